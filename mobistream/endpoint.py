@@ -146,15 +146,16 @@ class Endpoint:
 
     @contextlib.asynccontextmanager
     async def forward(
-        self, peer: str, service: str, listen: str = "0"
+        self, peer: str, service: str, listen: str = "0", *, any_user: bool = False
     ) -> AsyncIterator[tuple[str, int]]:
         """Give a local `(host, port)` whose connections lead to the peer's service.
 
         `listen` is `[HOST:]PORT` or a Unix socket's path; by default a free port on loopback.
+        There, only this user and root may connect, unless `any_user` is set.
         Leaving stops the listening, and the connections go on.
         """
         carry = functools.partial(self._running().bridges.forward, open=self._opener(peer, service))
-        async with accepting(parse_place(listen), carry) as address:
+        async with accepting(parse_place(listen), carry, any_user=any_user) as address:
             yield address
 
     async def expose(self, target: str, service: str, *, allow: Allow) -> Server:

@@ -48,7 +48,7 @@ class Runtime:
         """The network goes first, so that nothing new reaches the application's tasks."""
         self.table.shut()
         self._directory.close()
-        self.services.close()
+        self.services.stop_serving()
         await self.presence.aclose()
         await self.bridges.aclose()
         await self.handlers.aclose()

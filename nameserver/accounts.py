@@ -61,6 +61,7 @@ class Account:
     links: int = 0
     watches: int = 0
     relays: int = 0
+    served_twice: set[str] = field(default_factory=set)  # names, which the log has told of
     uses: dict[Use, None] = field(default_factory=dict)
 
 

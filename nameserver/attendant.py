@@ -189,6 +189,16 @@ class Attendant:
             self._record, self.ttl = record, ttl
             self._registry.attach(self.id, record.instance, self)
             self._alarm.set(self._heard_at + ttl)
+            if record.services:
+                await self._note_clones()
+
+    async def _note_clones(self) -> None:
+        twice = m.names_served_twice((await self._registry.records(self.id)).records)
+        for service in sorted(twice - self._account.served_twice):
+            log.warning(
+                "two machines hold one id", peer=self.id, service=service, cure=m.CLONE_CURE
+            )
+        self._account.served_twice = twice
 
     async def _release(self, lifetime: float) -> None:
         if record := self._record:

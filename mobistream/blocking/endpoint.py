@@ -55,8 +55,10 @@ class Endpoint:
         return self._thread.call(start)
 
     @contextlib.contextmanager
-    def forward(self, peer: str, service: str, listen: str = "0") -> Iterator[tuple[str, int]]:
-        forwarding = self._endpoint.forward(peer, service, listen)
+    def forward(
+        self, peer: str, service: str, listen: str = "0", *, any_user: bool = False
+    ) -> Iterator[tuple[str, int]]:
+        forwarding = self._endpoint.forward(peer, service, listen, any_user=any_user)
         address = self._thread.call(forwarding.__aenter__)
         try:
             yield address

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 
 import click
 
+from mobistream import log
 from mobistream.cli.options import Options, with_options
 from mobistream.cli.running import run
 from mobistream.cli.stdio import Stdin, Stdout
@@ -35,6 +37,8 @@ def command(options: Options, peer: str, service: str) -> None:
     """
     if options.verbose or options.json_logs:
         options.start_logging()
+    else:
+        log.logger.addHandler(_Warnings(logging.WARNING))
     try:
         run(_connect(options, peer, service))
     except StreamLost as error:
@@ -95,6 +99,19 @@ async def _until_over(stream: Stream, name: str | None) -> None:
         elif state is not State.LOST and noted:
             noted = False
             _say(f"mobistream: the link to {name} is back")
+
+
+class _Warnings(logging.Handler):
+    """Without a log, the user still hears the few events that explain a wait or a wrong peer."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        match record.msg:
+            case log.Event(name="waiting for peer", fields=fields):
+                _say("mobistream: waiting for {peer}: {cause}".format_map(fields))
+            case log.Event(name="two machines hold one id", fields=fields):
+                _say(
+                    "mobistream: two machines serve {service} as {peer}: {cure}".format_map(fields)
+                )
 
 
 def _say(line: str) -> None:

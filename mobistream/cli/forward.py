@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 
 import click
 
@@ -20,16 +21,19 @@ Examples:
 @click.command("forward", epilog=EXAMPLES)
 @click.argument("peer")
 @click.argument("routes", metavar="LOCAL=SERVICE...", nargs=-1, required=True)
+@click.option(
+    "--any-user", is_flag=True, help="Let every user of this machine connect, with your identity."
+)
 @with_options
-def command(options: Options, peer: str, routes: tuple[str, ...]) -> None:
+def command(options: Options, peer: str, routes: tuple[str, ...], any_user: bool) -> None:
     """Make a peer's services appear at local addresses.
 
     PEER is a nickname, an id or ID@HOST[:PORT]. LOCAL is [HOST:]PORT, on loopback unless it names
-    a host, or the path of a Unix socket.
+    a host, or the path of a Unix socket. On loopback, only you and root may connect.
     """
     options.start_logging()
     with contextlib.suppress(Stopped):
-        run(_forward(options, peer, [_parse_route(route) for route in routes]))
+        run(_forward(options, peer, [_parse_route(route) for route in routes], any_user))
     log.info("stopped")
 
 
@@ -40,11 +44,14 @@ def _parse_route(text: str) -> tuple[str, str]:
     return local, service
 
 
-async def _forward(options: Options, peer: str, routes: list[tuple[str, str]]) -> None:
+async def _forward(
+    options: Options, peer: str, routes: list[tuple[str, str]], any_user: bool
+) -> None:
     async with options.endpoint() as endpoint, contextlib.AsyncExitStack() as stack:
         name = endpoint.config.name_of(endpoint.config.contact(peer).id)
+        forward = functools.partial(endpoint.forward, peer, any_user=any_user)
         bound = [
-            (await stack.enter_async_context(endpoint.forward(peer, service, local)), service)
+            (await stack.enter_async_context(forward(service, local)), service)
             for local, service in routes
         ]
         for (host, port), service in bound:

@@ -29,6 +29,10 @@ class Inbox:
     def at_eof(self) -> bool:
         return self.ended and not self._unread
 
+    @property
+    def has_input(self) -> bool:
+        return self.ended or bool(self._unread)
+
     def receive(self, data: bytes) -> None:
         if self.ended:
             raise ProtocolError("data after end of file")

@@ -365,8 +365,6 @@ class Session(Generic[Link]):
         """End the stream now. That is a loss unless the outcome was fixed already."""
         if not self.over:
             self.loss = loss
-            if not self.inbox.ended:
-                self.inbox.discard()
         self._happened(event)
 
     def _happened(self, event: Event) -> None:

@@ -14,13 +14,14 @@ from mobistream.net.link import Link
 from mobistream.net.path import Path
 
 TIME_LIMIT = 2.5
+TARGET_TIME = 0.5
 PATIENCE_MS = 5000  # so that the peer soon forgets our stream even if it misses the abort
 
 
 async def check_handshake(probe: Probe, ways: Ways, service: str | None, say: Say) -> bool:
     deadline = probe.deadline(TIME_LIMIT + max((link.slowness for link in ways.links), default=0))
     trails: list[Trail] = []
-    answer = None
+    answer = ending = None
     for link in ways.links:
         trails.append(trail := Trail(deadline))
         where = link.remote or ("the relay" if link.path is Path.RELAY else "the line")
@@ -29,6 +30,7 @@ async def check_handshake(probe: Probe, ways: Ways, service: str | None, say: Sa
             answer = reply
             trail.ok("handshake", f"protocol version {f.VERSION}, by way of {where}")
             if isinstance(reply, f.ResumeOk):
+                ending = await _hear_abort(link)
                 await _abort(link, deadline)
             # Another of the peer's endpoints may serve the name.
             if isinstance(reply, f.ResumeOk) or reply.reason is not Reason.NO_SERVICE:
@@ -37,6 +39,10 @@ async def check_handshake(probe: Probe, ways: Ways, service: str | None, say: Sa
     if answer is None:
         return False
     say(finding := _judge(answer, service, ways.declined, probe.id))
+    if ending:
+        loss = Loss(ending.reason, by_peer=True, detail=printable(ending.detail))
+        cure = f"on the peer, start the program behind {service}, or correct the service's target"
+        say(finding := Finding(Verdict.FAIL, "target", f"{service}: {loss}", cure))
     return finding.verdict is not Verdict.FAIL
 
 
@@ -53,6 +59,16 @@ async def _greet(probe: Probe, link: Link, service: str | None) -> f.ResumeOk | 
     if not isinstance(answer, f.ResumeOk | f.Refuse):
         raise ProtocolError(f"{type(answer).__name__} instead of an answer")
     return answer
+
+
+async def _hear_abort(link: Link) -> f.Abort | None:
+    """A stream is accepted before its target is tried. Data shows that the target is there."""
+    with contextlib.suppress(OSError, ProtocolError):
+        async with asyncio.timeout(TARGET_TIME + link.round_trip):
+            while not isinstance(frame := await link.receive(), bytes | f.Eof):
+                if isinstance(frame, f.Abort):
+                    return frame
+    return None
 
 
 async def _abort(link: Link, deadline: float) -> None:

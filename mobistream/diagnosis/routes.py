@@ -53,6 +53,9 @@ def check_records(listings: list[Listing], service: str | None, say: Say) -> lis
         say(Finding(Verdict.FAIL, "services", outcome, cure))
         return []
     say(Finding(Verdict.OK, "services", offered))
+    if twice := m.names_served_twice(records):
+        outcome = f"two machines serve {', '.join(sorted(twice))} under this one id"
+        say(Finding(Verdict.WARN, "record", outcome, m.CLONE_CURE))
     servers = sorted(servers, key=lambda record: not record.attached)[:MAX_OTHER_INSTANCES]
     instances = {record.instance for record in servers}
     return [Route(address) for record in servers for address in record.addresses] + [

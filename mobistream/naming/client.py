@@ -44,6 +44,7 @@ class Client:
         self.reached_at: Address | None = None
         self.records: dict[str, tuple[m.Record, ...]] = {}  # kept through outages
         self.attached = False
+        self.refused = False  # the last that it said to us
         self._loop = asyncio.get_running_loop()
         self._presence = presence
         self._subscriber = subscriber
@@ -144,7 +145,7 @@ class Client:
             match frame:
                 case m.Published() if not self.attached:
                     log.info("nameserver reached", nameserver=str(self.address))
-                    self.attached, self._complaint = True, ""
+                    self.attached, self.refused, self._complaint = True, False, ""
                 case m.Records(id, records) if id in self._subscriber.watched:
                     self.records[id] = tuple(
                         dataclasses.replace(r, addresses=candidates(r.addresses, link.remote))
@@ -156,6 +157,10 @@ class Client:
                 case m.Denied(detail):
                     self.attached = False  # so that it is reported, and the retries slow down
                     link.fail(ConnectionRefusedError(f"it refused us: {printable(detail)}"))
+                    if not self.refused:
+                        self.refused = True
+                        for id in list(self._subscriber.watched):
+                            self._subscriber.on_records(id)
                     return
 
     def on_room(self, link: Link) -> None:

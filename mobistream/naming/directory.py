@@ -32,6 +32,7 @@ class Directory:
         self._serial = 0
         self._accepting = 0
         self._watchers: dict[str, list[Callable[[], None]]] = {}
+        self._served_twice: dict[str, set[str]] = {}
         self.clients = [Client(presence, each, self._heartbeat, self) for each in nameservers]
         presence.on_moved.append(self._publish)
         presence.on_wake.append(self.doubt)
@@ -51,6 +52,7 @@ class Directory:
         self._watchers[id].remove(on_change)
         if not self._watchers[id]:
             del self._watchers[id]
+            self._served_twice.pop(id, None)
             for client in self.clients:
                 client.records.pop(id, None)
                 client.send(m.Unwatch(id))
@@ -69,20 +71,30 @@ class Directory:
             if client.reached_at and record.instance == instance and record.attached
         ]
 
-    def report(self, id: str, service: str) -> list[str]:
-        """What each nameserver has done to explain why `id` can't be reached."""
+    def report(self, id: str, service: str | None, *, only_answers: bool = False) -> list[str]:
+        """Why the nameservers don't lead to `id` or, for an opening, to its `service`."""
 
-        def outcome(client: Client) -> str:
+        def outcome(client: Client) -> str | None:
             records = client.records.get(id)
             if not client.attached:
-                return client.problem
+                return client.problem if client.refused or not only_answers else None
+            if records is None or not service:
+                return None
             if not records:
                 return "it has no record of the peer, which is offline or uses another"
             if not any(service in record.services for record in records):
                 return f"the peer is online, but does not serve {service!r}"
-            return "it knows the peer"
+            return None
 
-        return [f"nameserver {client.address}: {outcome(client)}" for client in self.clients]
+        outcomes = ((client.address, outcome(client)) for client in self.clients)
+        return [f"nameserver {address}: {text}" for address, text in outcomes if text]
+
+    def note_clones(self, id: str, name: str) -> None:
+        """Warn, once for as long as `id` is watched, of each name that two machines serve."""
+        twice = m.names_served_twice(self.records(id))
+        for service in sorted(twice - self._served_twice.get(id, set())):
+            log.warning("two machines hold one id", peer=name, service=service, cure=m.CLONE_CURE)
+            self._served_twice.setdefault(id, set()).add(service)
 
     def check(self) -> None:
         for client in self.clients:

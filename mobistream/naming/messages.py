@@ -1,17 +1,21 @@
 """What endpoints and nameservers say to each other. See docs/nameserver-protocol.md."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mobistream.core.addresses import Address, Whereabouts
 from mobistream.core.frames import Alive, Ping, check_service, check_token
 from mobistream.core.wire import Hello, Vocabulary
 from mobistream.ids import parse_id
+from mobistream.net.instances import Origin
 
 VERSION = 1
 MAX_SERVICES = 32
 MAX_INSTANCES = 64  # of one id
 MAX_WATCHES = 20_000  # of one id
 DECLINED = "the peer declined"  # the one detail of a `Denied` that programs act on
+CLONE_CURE = "a key was probably copied with a disk: delete `identity` in one's config folder"
 
 
 def _check_id(id: str) -> None:
@@ -40,6 +44,17 @@ class Record:
     def __post_init__(self) -> None:
         check_token(self.instance)
         _check_services(self.services)
+
+
+def names_served_twice(records: Iterable[Record]) -> set[str]:
+    """The services that two machines offer under one id, as after a disk was cloned."""
+    attached = [(Origin.of(each.instance), each.services) for each in records if each.attached]
+    return {
+        service
+        for (origin, services), (other_origin, others) in itertools.combinations(attached, 2)
+        if services and others and not origin.shares_machine_with(other_origin)
+        for service in set(services).intersection(others)
+    }
 
 
 # From an endpoint

@@ -15,7 +15,7 @@ import psutil
 from mobistream.core.addresses import Address, parse_ip
 from mobistream.core.frames import TOKEN_SIZE
 from mobistream.core.line.address import LineAddress
-from mobistream.net import claims, control, dns
+from mobistream.net import claims, control, dns, instances
 from mobistream.net.events import Watcher
 from mobistream.net.link import Link
 from mobistream.net.serial.device import open_device
@@ -110,6 +110,14 @@ class Host:
     def claim(self, name: str) -> Callable[[], None] | None:
         """Hold `name` on this machine until the returned function is called. None if it is held."""
         return claims.claim(name)
+
+    def register(self) -> tuple[bytes, Callable[[], None]]:
+        """A new instance id, which is alive until the returned function is called."""
+        return instances.register()
+
+    def is_dead(self, instance: bytes, own_instance: bytes) -> bool:
+        """Did `instance` run on this machine, and has it ended?"""
+        return instances.is_dead(instance, own_instance)
 
     async def serve_status(self, answer: control.Answerer) -> None:
         """Let `mobistream status` reach `answer`, until cancelled."""

@@ -118,6 +118,9 @@ class Link(asyncio.BufferedProtocol):
             self._stride.ramp_up(len(ciphertext))
             self.room = self.room and self._stride.sending
         self._transport.write(ciphertext)
+        if self._tls.is_worn_out:
+            self.room = 0
+            self._loop.call_soon(self.fail, ConnectionAbortedError("its TLS keys are used up"))
 
     def pause_reading(self) -> None:
         self._valve.pause()
@@ -285,9 +288,9 @@ class Link(asyncio.BufferedProtocol):
             await self._backlog.wait()
 
 
-def reset_on_close(sock: socket.socket) -> None:
+def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
     with contextlib.suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
 
 def _closed_by_us() -> Exception:

@@ -23,7 +23,7 @@ from mobistream.net.tls import Credentials
 class Presence:
     def __init__(self, host: Host, identity: Identity) -> None:
         self.host = host
-        self.instance = host.token()
+        self.instance, self._unregister = host.register()
         self.credentials = Credentials(identity)
         self.tasks = Tasks()
         self.listeners: list[Listener] = []
@@ -56,6 +56,7 @@ class Presence:
             link.drop()
         await self.tasks.aclose()
         await self.lines.aclose()
+        self._unregister()
         await asyncio.sleep(0)  # transports close on the next turn of the loop
 
     async def dial(self, address: Address, peer_id: str, vocabulary: Vocabulary) -> Link:

@@ -14,6 +14,9 @@ from mobistream.net.pace import Pace
 from mobistream.net.stride import FRAMING, WIDEST_STRIDE
 
 RECORD_SIZE = 1 << 14
+# RFC 8446 allows 2^24.5 records under one AES-GCM key. pyOpenSSL can't update a key, so the link
+# is replaced.
+MAX_RECORDS = 1 << 23
 _MODE_PARTIAL_WRITE = 1  # from openssl/ssl.h
 _CIPHERS = b"TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256:TLS_AES_256_GCM_SHA384"
 
@@ -54,10 +57,15 @@ class Credentials:
 class Tls:
     """One end of a TLS connection. Feed it ciphertext, and collect what it has to send."""
 
-    __slots__ = ("_connection",)
+    __slots__ = ("_connection", "_records")
 
     def __init__(self, connection: SSL.Connection) -> None:
         self._connection = connection
+        self._records = 0  # at least as many as we have sent
+
+    @property
+    def is_worn_out(self) -> bool:
+        return self._records > MAX_RECORDS
 
     def feed(self, ciphertext: bytes | memoryview) -> None:
         if ciphertext:
@@ -97,6 +105,7 @@ class Tls:
                 size += self._connection.send(piece)
         except SSL.Error as error:
             raise _failure(error) from None
+        self._records += len(pieces) + size // RECORD_SIZE - 1
         return self.output(size)
 
     def output(self, size: int = RECORD_SIZE) -> bytes:

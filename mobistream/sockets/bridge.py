@@ -15,15 +15,16 @@ from typing import cast
 from mobistream.core.reasons import Reason
 from mobistream.net.alarm import Alarm
 from mobistream.net.host import TCP_NOTSENT_LOWAT
-from mobistream.net.link import STEP
+from mobistream.net.link import STEP, reset_on_close
 from mobistream.sockets import local
 from mobistream.streams.transport import Intermediary, StreamTransport
 
 HIGH_WATER = 1 << 14
 # A socket that we neither read nor write can't wake us when it is reset.
 POLL_INTERVAL = 1.0
-# How long a reply waits for a program whose own writes can no longer go anywhere.
-POLLS_BEFORE_RESET = 30
+# After a loss, what had arrived waits for the program to read it. The program's writes are dropped
+# meanwhile, as it may be stuck in one. If it only writes, for this long or this much, it is reset.
+POLLS_BEFORE_RESET, BYTES_BEFORE_RESET = 30, 16 << 20
 # A path that takes this much in a second soon empties even a wide socket's queue.
 LAP = 1 << 20
 
@@ -46,14 +47,14 @@ class Bridge(Intermediary):
         self._peer_ended = False  # the stream's end of file has come
         self._output_over = False  # that is passed on, or the program has closed
         self._stream_over = self._stream_failed = False
-        self._idle_polls = 0
+        self._idle_polls = self._dropped = 0  # since the program last read
         self._lap_began, self._lap_end = self._loop.time(), LAP
 
     def plug(self, sock: socket.socket) -> None:
         self.sock = sock
         sock.setblocking(False)
         if self.ended:
-            local.reset(sock)
+            sock.close()
         elif self.stream:
             self.stream.resume_reading()
         self._update()
@@ -95,29 +96,34 @@ class Bridge(Intermediary):
 
     def eof_received(self) -> bool:
         self._peer_ended = True
-        if self.sock and self.sock.family != socket.AF_UNIX and not self.ended:
-            # Writable now means that all has left, so that a reset of ours can't destroy any.
-            self.sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1)
-        self._update()
+        self._finish_output()
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         assert self.stream
         self._stream_over, self._stream_failed = True, self.stream.driver.error is not None
-        if not self._peer_ended:
+        self._stream_failed |= not self._peer_ended
+        self._finish_output()
+
+    def _finish_output(self) -> None:
+        if self.sock and self.sock.family != socket.AF_UNIX and not self.ended:
+            # Writable now means that all has left, so that a reset of ours can't destroy any.
+            self.sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1)
+        elif not self.sock:
             self._end(reset=True)
         self._update()
 
     def _on_writable(self) -> None:
         assert self.sock and self.stream
-        self._idle_polls = 0
+        self._idle_polls = self._dropped = 0
         if self._unsent:
             del self._unsent[: self._send(self._unsent)]
             if not self._unsent:
                 self.stream.resume_reading()
         else:
-            with contextlib.suppress(OSError):  # a read or a poll will say what happened
-                self.sock.shutdown(socket.SHUT_WR)
+            if self._peer_ended:
+                with contextlib.suppress(OSError):  # a read or a poll will say what happened
+                    self.sock.shutdown(socket.SHUT_WR)
             self._output_over = True
         self._update()
 
@@ -141,6 +147,10 @@ class Bridge(Intermediary):
         self._stream_full = False
         self._update()
 
+    @property
+    def _cannot_write(self) -> bool:
+        return bool(self.stream and self.stream.driver.error)
+
     def _on_readable(self) -> None:
         assert self.sock and self.stream
         try:
@@ -150,7 +160,12 @@ class Bridge(Intermediary):
         except OSError as error:
             self._on_error(error)
             return
-        if data:
+        if data and self._cannot_write:
+            self._dropped += len(data)
+            self._alarm.set(self._loop.time() + POLL_INTERVAL)
+            if self._dropped > BYTES_BEFORE_RESET:
+                self.abort()
+        elif data:
             self.bytes_read += len(data)
             if self.bytes_read >= self._lap_end:
                 self._widen_if_fast()
@@ -182,11 +197,11 @@ class Bridge(Intermediary):
 
     def _poll(self) -> None:
         assert self.sock
-        self._idle_polls += self._stream_failed
+        self._idle_polls += bool(self._dropped)
         if code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self._on_error(OSError(code, os.strerror(code)))
         elif self._idle_polls >= POLLS_BEFORE_RESET:
-            self._end(reset=True)
+            self.abort()
         self._update()
 
     def _update(self) -> None:
@@ -198,10 +213,13 @@ class Bridge(Intermediary):
             return
         input_over = self.input_over.is_set()
         self._watch(
-            read=bool(self.stream) and not (input_over or self._stream_full or self._stream_over),
-            write=not self._output_over and bool(self._unsent or self._peer_ended),
+            read=bool(self.stream)
+            and not input_over
+            and (self._cannot_write or not self._stream_full),
+            write=not self._output_over
+            and bool(self._unsent or self._peer_ended or self._stream_over),
         )
-        if not self._reading:
+        if self._dropped or not self._reading:
             self._alarm.set(self._loop.time() + POLL_INTERVAL)
         if self.stream and input_over and (self._output_over or self._peer_ended):
             self.stream.close()
@@ -228,8 +246,7 @@ class Bridge(Intermediary):
         self._unsent.clear()
         if self.sock:
             self._watch(read=False, write=False)
-            if reset:
-                local.reset(self.sock)
+            reset_on_close(self.sock, reset)
             self.sock.close()
         self._on_end(self)
 

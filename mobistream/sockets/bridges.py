@@ -108,7 +108,7 @@ class Bridges:
         self._all[bridge] = self._tasks.start(run())
 
     async def _wind_down(self, bridge: Bridge) -> OSError | None:
-        if (set_up := self._all.get(bridge)) and not bridge.stream and _has_data(bridge.sock):
+        if (set_up := self._all.get(bridge)) and not bridge.stream and local.has_input(bridge.sock):
             await asyncio.wait([set_up], timeout=self._linger)
             if not set_up.done():
                 return PeerUnreachable("a forwarded connection still had no stream on leaving")
@@ -146,13 +146,6 @@ async def _handle(work: Awaitable[object], bridge: Bridge) -> None:
         if not bridge.input_over.is_set():
             bridge.abort(Reason.HANDLER_FAILED)
         raise
-
-
-def _has_data(sock: socket.socket | None) -> bool:
-    try:
-        return bool(sock and sock.recv(1, socket.MSG_PEEK))
-    except OSError:
-        return False
 
 
 def _let_go_in_child() -> None:

@@ -18,6 +18,7 @@ from mobistream.net.link import reset_on_close
 Place = Address | str  # a str is the path of a Unix socket
 
 PAIR_TIMEOUT = 5.0
+FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
 # Loopback has no delay to cover, yet the kernel would queue megabytes there, and a Ctrl-C would
 # wait behind them all. Linux grows the other end's send buffer to many times the window that we
 # announce, and to at least ten of our segments. So both start small, until `widen`.
@@ -42,11 +43,24 @@ async def connect(place: Place) -> socket.socket:
     for family, address in await _resolve(place):
         try:
             with _new_socket(family, address) as sock:
-                await asyncio.get_running_loop().sock_connect(sock, address)
+                if family == socket.AF_UNIX:
+                    await _connect_unix(sock, address)
+                else:
+                    await asyncio.get_running_loop().sock_connect(sock, address)
                 return sock
         except OSError as failure:
             error = failure
     raise error
+
+
+async def _connect_unix(sock: socket.socket, path: str | tuple[str, int]) -> None:
+    """A full backlog gives EAGAIN, which asyncio takes for a connection under way."""
+    delay = FIRST_RETRY
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return sock.connect(path)
+        await asyncio.sleep(delay)
+        delay = min(2 * delay, LONGEST_RETRY)
 
 
 async def listen(place: Place) -> socket.socket:
@@ -94,6 +108,13 @@ def widen(sock: socket.socket) -> None:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, WIDE_BUFFER)
 
 
+def has_input(sock: socket.socket | None) -> bool:
+    try:
+        return bool(sock and sock.recv(1, socket.MSG_PEEK))
+    except OSError:
+        return False
+
+
 def reset(sock: socket.socket) -> None:
     reset_on_close(sock)
     sock.close()
@@ -113,6 +134,9 @@ def _new_socket(
     with _closed_on_error(socket.socket(family)) as sock:
         sock.setblocking(False)
         if not isinstance(address, str):
+            # Until an orderly end says otherwise. If we are killed, the kernel would send end of
+            # file, and half a transfer would look whole. Accepted sockets inherit it.
+            reset_on_close(sock)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if Address(*address).is_loopback:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOOPBACK_BUFFER)

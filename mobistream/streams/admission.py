@@ -8,6 +8,7 @@ from mobistream.core.frames import Open, Refuse, Resume
 from mobistream.core.reasons import Reason
 from mobistream.naming.directory import Directory
 from mobistream.net.gate import Gate
+from mobistream.net.instances import Origin
 from mobistream.net.link import Link
 from mobistream.net.presence import Presence
 from mobistream.settings import Settings
@@ -50,24 +51,22 @@ class Admission:
         we_initiated = isinstance(greeting, Resume) and not greeting.from_initiator
         key = link.peer_id, greeting.stream, we_initiated
         if refusal := self._refusal(key, greeting):
-            link.send([Refuse(refusal)])
+            link.send([Refuse(refusal, self._detail(refusal, greeting))])
             link.finish()
         elif driver := self._table.drivers.get(key):
             driver.check_access()
             driver.accepted(link, greeting)
             link.attach(driver)
         elif isinstance(greeting, Open):
-            self._accept(link, greeting)
+            server = self._services.servers[greeting.service]
+            server.context.copy().run(self._accept, link, greeting, server)
 
     def _refusal(self, key: Key, greeting: Open | Resume) -> Reason | None:
         if isinstance(greeting, Resume):
             instance = greeting.to_instance
             if instance is not None and instance != self._presence.instance:
-                # Many processes share an identity. Only a successor may speak for another.
-                succeeded = greeting.from_initiator and self._services.succeeds(
-                    instance, greeting.service
-                )
-                return Reason.RESTARTED if succeeded else Reason.WRONG_INSTANCE
+                dead = self._presence.host.is_dead(instance, self._presence.instance)
+                return Reason.RESTARTED if dead else Reason.WRONG_INSTANCE
         if driver := self._table.drivers.get(key):
             # A retried `open` may have been taken by two instances, and only one has the stream.
             tied_to = driver.session.terms.peer_instance
@@ -83,8 +82,18 @@ class Admission:
             return Reason.NOT_ALLOWED
         return None if self._quota.admits(peer_id) else Reason.BUSY
 
-    def _accept(self, link: Link, greeting: Open) -> None:
-        server, table = self._services.servers[greeting.service], self._table
+    def _detail(self, refusal: Reason, greeting: Open | Resume) -> str:
+        if refusal is Reason.WRONG_INSTANCE and isinstance(greeting, Resume):
+            wanted, ours = (
+                Origin.of(greeting.to_instance or b""),
+                Origin.of(self._presence.instance),
+            )
+            if greeting.service in self._services.servers and not wanted.shares_machine_with(ours):
+                return "two machines hold one id"
+        return repr(greeting.service) if refusal is Reason.NO_SERVICE else ""
+
+    def _accept(self, link: Link, greeting: Open, server: Server) -> None:
+        table = self._table
         target = Target(link.peer_id, greeting.standing.instance)
         terms = table.terms(greeting.stream, greeting.service, initiator=False, wrap=greeting.wrap)
         driver = table.add(target, terms, server.allows, window=self._quota.first_window(target.id))
@@ -109,7 +118,7 @@ class Admission:
         if stream:
             del server.streams[stream]
         inbox = driver.session.inbox
-        if stream and inbox.ended and not inbox.at_eof:
+        if stream and inbox.has_input and not inbox.at_eof:
             self._presence.tasks.start(self._quota.release_once_read(stream.transport))
         else:
             self._quota.release(driver)

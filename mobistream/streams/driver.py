@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mobistream import log
 from mobistream.core.addresses import Whereabouts
 from mobistream.core.frames import Open, Refuse, Resume
 from mobistream.core.lifecycle import State
-from mobistream.core.reasons import Loss, Reason
+from mobistream.core.reasons import TRY_AGAIN, Loss, Reason
 from mobistream.core.session import Session
-from mobistream.core.wire import ProtocolError, VersionMismatch
+from mobistream.core.wire import ProtocolError, VersionMismatch, printable
 from mobistream.errors import StreamLost, describe
 from mobistream.net.alarm import Alarm
 from mobistream.net.link import Link
@@ -128,10 +127,8 @@ class Driver:
         self.on_input()
         if control or session.over:
             self.pump()
-        elif not self._pump_pending:
-            # The application goes first. If it answers, that pumps too.
-            self._pump_pending = True
-            self.loop.call_soon(self._pump_if_pending)
+        else:
+            self.pump_soon()
 
     def on_room(self, link: Link) -> None:
         self.pump()
@@ -168,6 +165,12 @@ class Driver:
             if not future.done() and condition():
                 future.set_result(None)
 
+    def pump_soon(self) -> None:
+        """The application goes first. If it answers, that pumps too."""
+        if not self._pump_pending:
+            self._pump_pending = True
+            self.loop.call_soon(self._pump_if_pending)
+
     def _pump_if_pending(self) -> None:
         if self._pump_pending:
             self.pump()
@@ -202,10 +205,9 @@ class Driver:
     def _overhear(self, link: Link, frame: object) -> None:
         if isinstance(frame, Whereabouts) and link is self.session.links.current:
             self.peer.told(frame, link.remote)
-        elif isinstance(frame, Refuse) and self.route:
-            outcome = str(Loss(frame.reason, by_peer=True))
-            self.peer.dialler.failures[self.route] = outcome
-            log.debug("attempt refused", peer=self.peer.name, cause=outcome)
+        elif isinstance(frame, Refuse) and frame.reason in TRY_AGAIN and self.route:
+            detail = printable(frame.detail)
+            self.peer.refused(self.route, Loss(frame.reason, by_peer=True, detail=detail))
 
     def _expire(self) -> None:
         if (deadline := self.session.deadline) > (now := self.loop.time()):

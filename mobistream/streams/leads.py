@@ -76,6 +76,9 @@ class Leads:
         known = max(self._told_moves, before.moves if before else -1)
         return self.listed is not None and self.listed.moves > known
 
+    def serves_us(self) -> bool:
+        return bool(self._services)
+
     def other_servers(self) -> list[Record]:
         """The other instances that serve what we opened, those that are attached first."""
         others = [

@@ -1,15 +1,19 @@
 """One remote instance: the dialling that all our streams to it share, and when to step it up."""
 
+import asyncio
 from collections.abc import Mapping
 
+from mobistream import log
 from mobistream.core.addresses import Address, Whereabouts
 from mobistream.core.frames import STREAM
 from mobistream.core.lifecycle import State
 from mobistream.core.line.address import LineAddress
+from mobistream.core.reasons import Loss
 from mobistream.core.resume import Phase
 from mobistream.naming.directory import Directory
 from mobistream.naming.messages import Relay
 from mobistream.naming.relay import splice
+from mobistream.net.alarm import Alarm
 from mobistream.net.dialler import Dialler
 from mobistream.net.link import Link
 from mobistream.net.path import Path
@@ -18,6 +22,8 @@ from mobistream.net.route import Route
 from mobistream.streams.driver import Driver
 from mobistream.streams.leads import Leads, Target
 from mobistream.streams.needs import Needs, is_on_detour
+
+EXPLAIN_AFTER = 1.0  # seconds of waiting, within which most causes pass by themselves
 
 
 class Peer:
@@ -31,6 +37,9 @@ class Peer:
         self.drivers: dict[Driver, Phase | None] = {}  # each with its phase when last reviewed
         self._directory = directory
         self._needs = Needs()
+        self._explanation = Alarm(self._explain)
+        self._refusal = ""  # the latest, of those that are tried again
+        self._explained: set[str] = set()  # during this wait
         directory.watch(self.id, self._on_records)
         self.leads.reread_record()
 
@@ -44,6 +53,7 @@ class Peer:
         self._needs.forget(driver)
         self.dialler.update()
         if not self.drivers:
+            self._explanation.cancel()
             self._directory.unwatch(self.id, self._on_records)
 
     def review(self, driver: Driver) -> None:
@@ -56,6 +66,7 @@ class Peer:
         self._needs.review(driver)
         if session.wants_link and was in (None, Phase.ACTIVE):
             self.dialler.restart()
+            self._explain_soon()
         elif was is not Phase.ACTIVE or was_detoured or is_on_detour(driver):
             self.dialler.update()
         if session.liveness.silent and session.links.current:
@@ -66,6 +77,14 @@ class Peer:
     def reached(self, route: Route) -> None:
         self.leads.reached(route)
         self.dialler.succeeded(route)
+        self._refusal = ""
+        self._explained.clear()
+
+    def refused(self, route: Route, loss: Loss) -> None:
+        self._refusal = self.dialler.failures[route] = str(loss)
+        log.debug("attempt refused", peer=self.name, cause=self._refusal)
+        if self._refusal not in self._explained:
+            self._explain_soon()
 
     def told(self, whereabouts: Whereabouts, source: Address | None) -> None:
         if self.leads.told(whereabouts, source) and self._needs:
@@ -73,9 +92,26 @@ class Peer:
 
     def report(self) -> list[str]:
         """What was tried, and what happened."""
-        return self.dialler.report() + self._directory.report(self.id, self.target.service or "")
+        return self.dialler.report() + self._directory.report(self.id, self.target.service)
+
+    def _explain_soon(self) -> None:
+        self._explanation.set(asyncio.get_running_loop().time() + EXPLAIN_AFTER)
+
+    def _explain(self) -> None:
+        """Log, once each, the answers that keep a stream waiting. Mere silence is no news."""
+        if not self._needs.unsettled:
+            return
+        causes = self._directory.report(self.id, self.target.service, only_answers=True)
+        for cause in filter(None, [self._refusal, *causes]):
+            if cause not in self._explained:
+                self._explained.add(cause)
+                log.warning("waiting for peer", peer=self.name, cause=cause)
 
     def _on_records(self) -> None:
+        if self._needs.unsettled:
+            self._explain_soon()
+        if self.leads.serves_us():
+            self._directory.note_clones(self.id, self.name)
         before = self.leads.listed
         self.leads.reread_record()
         record = self.leads.listed

@@ -8,36 +8,14 @@ from collections.abc import Callable
 from typing import cast
 
 from mobistream.core.reasons import Reason
-from mobistream.core.window import Window
 from mobistream.errors import StreamLost
 from mobistream.net.tasks import Tasks
+from mobistream.streams.reader import Reader
 from mobistream.streams.transport import Intermediary, StreamTransport
 
 DEFAULT_LIMIT = 1 << 16
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], object]
-
-
-class Reader(asyncio.StreamReader):
-    """Unless a read is waiting, it takes in no more than a window, which is what is budgeted.
-
-    asyncio has no public way to say so. This relies on `StreamReader`'s `_buffer`, `_paused`,
-    `_transport` and `_maybe_resume_transport`, and on its resuming whenever a read has to wait.
-    """
-
-    window: Window
-    _buffer: bytearray
-    _transport: StreamTransport
-
-    def feed_data(self, data: bytes) -> None:  # type: ignore[override]
-        super().feed_data(data)
-        if len(self._buffer) >= self.window.size:
-            self._paused = True
-            self._transport.pause_reading()
-
-    def _maybe_resume_transport(self) -> None:
-        if self._paused and len(self._buffer) < self.window.size:
-            super()._maybe_resume_transport()  # type: ignore[misc]
 
 
 class Writer(asyncio.StreamWriter):
@@ -78,18 +56,20 @@ class Writer(asyncio.StreamWriter):
 
 class ReaderProtocol(Intermediary):
     finds_write_errors = True  # `drain` raises them
+    reads_after_close = True
 
     def __init__(self, limit: int) -> None:
-        self.reader = Reader(limit)
+        self.reader = Reader(limit, lambda: self.transport.deliver())
         self.transport: StreamTransport
+
+    def wants_data(self) -> bool:
+        return self.reader.wants_data
 
     def may_miss_a_loss(self) -> bool:
         return True  # nothing makes a writer wait for its close
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(StreamTransport, transport)
-        self.reader.set_transport(transport)
-        self.reader.window = self.transport.driver.session.inbox.window
 
     def data_received(self, data: bytes) -> None:
         self.reader.feed_data(data)

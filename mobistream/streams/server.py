@@ -1,6 +1,7 @@
 """One service that an endpoint offers."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 
 from mobistream.streams.stream import Stream
@@ -18,7 +19,8 @@ class Server(asyncio.AbstractServer):
     ) -> None:
         self.service = service
         self.factory = factory
-        self.allows = allows
+        self.context = contextvars.copy_context()  # of whoever started it, as in asyncio
+        self.allows: Callable[[str], bool] = lambda id: self.context.copy().run(allows, id)
         self.sockets = ()
         self.streams: dict[Stream, None] = {}
         self._on_close = on_close

@@ -18,7 +18,6 @@ class Services:
         self._presence = presence
         self._directory = directory
         self._releases: dict[str, Callable[[], None]] = {}
-        self._release_instance: Callable[[], None] | None = None
 
     def add(
         self,
@@ -29,9 +28,7 @@ class Services:
         check_service(service)
         if len(self.servers) >= MAX_SERVICES:
             raise ValueError(f"an endpoint serves at most {MAX_SERVICES} names")
-        host = self._presence.host
-        self._release_instance = self._release_instance or host.claim(self._presence.instance.hex())
-        if (release := host.claim(f"{self.own_id}-{service}")) is None:
+        if (release := self._presence.host.claim(f"{self.own_id}-{service}")) is None:
             raise OSError(
                 errno.EADDRINUSE,
                 f"address in use: this identity already serves {service!r} on this machine",
@@ -41,27 +38,9 @@ class Services:
         self._directory.offer(self.servers)
         return server
 
-    def succeeds(self, instance: bytes, service: str) -> bool:
-        """Have we taken over `service` from an instance that is no longer alive on this machine?"""
-        if service not in self.servers:
-            return False
-        try:
-            release = self._presence.host.claim(instance.hex())
-        except OSError:  # out of descriptors, say: then we can't tell
-            return False
-        if release:
-            release()
-        return release is not None
-
     def stop_serving(self) -> None:
         for server in list(self.servers.values()):
             server.close()
-
-    def close(self) -> None:
-        self.stop_serving()
-        if self._release_instance:
-            self._release_instance()
-            self._release_instance = None
 
     def _remove(self, server: Server) -> None:
         del self.servers[server.service]

@@ -1,6 +1,7 @@
 """A stream as an `asyncio.Transport`."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -19,6 +20,10 @@ class Intermediary(asyncio.Protocol):
     """A protocol of the library's own. It can say how the application behind it meets a loss."""
 
     finds_write_errors = False  # by itself, so it need not wait for `connection_lost`
+    reads_after_close = False  # what had arrived by then
+
+    def wants_data(self) -> bool:
+        return True
 
     def may_miss_a_loss(self) -> bool:
         return False
@@ -35,6 +40,8 @@ class StreamTransport(asyncio.Transport):
         self._session = driver.session
         self._loop = driver.loop
         self._protocol: Any = protocol
+        self._context = contextvars.copy_context()  # of the protocol's callbacks
+        self._in_callback = False
         # Writing
         self.writing_paused = False
         self._batch: list[bytes] | None = None  # later writes of this turn of the loop
@@ -62,6 +69,8 @@ class StreamTransport(asyncio.Transport):
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         self._protocol = protocol
+        self._intermediary = protocol if isinstance(protocol, Intermediary) else Intermediary()
+        self._loop.call_soon(self._catch_up)
 
     # Writing
 
@@ -158,6 +167,12 @@ class StreamTransport(asyncio.Transport):
             self._reading = True
             self._loop.call_soon(self._catch_up)
 
+    def deliver(self) -> None:
+        """An intermediary wants data again."""
+        if self._session.inbox.has_input and not self.at_eof:
+            self._deliver()
+            self.driver.pump_soon()
+
     def _catch_up(self) -> None:
         self._deliver()
         self.driver.pump()
@@ -167,7 +182,9 @@ class StreamTransport(asyncio.Transport):
             return
         self._delivering = True
         session, now = self._session, self._loop.time()
-        while (self._reading or regardless) and not self.closing:
+        while not self.closing and (
+            regardless or (self._reading and self._intermediary.wants_data())
+        ):
             if data := self._leftover or session.read(now):
                 self._call(self._feed, data)
                 continue
@@ -197,8 +214,7 @@ class StreamTransport(asyncio.Transport):
 
     def close(self) -> None:
         if not self.closing:
-            self._seal()
-            self.closing = True
+            self._stop_delivering()
             self._session.close()
             self.driver.pump()
 
@@ -212,11 +228,15 @@ class StreamTransport(asyncio.Transport):
         self.fail(Reason.ABORTED)
 
     def fail(self, reason: Reason, detail: str = "") -> None:
-        if self._session.over and not self.closing and not self.driver.error:
-            self._cut_reading_short(reason, "was aborted before it was all read")
+        self._stop_delivering()
+        self.driver.abort(reason, detail)
+
+    def _stop_delivering(self) -> None:
+        if self._intermediary.reads_after_close:
+            self._deliver(regardless=True)
         self._seal()
         self.closing = True
-        self.driver.abort(reason, detail)
+        self._session.inbox.discard()
 
     @property
     def read_error(self) -> StreamLost | None:
@@ -262,11 +282,10 @@ class StreamTransport(asyncio.Transport):
         paused_both_ways = self.writing_paused and not self._reading
         if error and paused_both_ways and not self._intermediary.finds_write_errors:
             # It would wait for ever to hear that its writes are failing.
-            if session.inbox.ended:
-                self._deliver(regardless=True)
-            elif not session.over:
-                self.fail(Reason.PEER_CLOSED)
-        nothing_to_read = self.at_eof or (session.loss and not session.inbox.ended)
+            if not (session.inbox.ended or session.over):
+                self.driver.abort(Reason.PEER_CLOSED)
+            self._deliver(regardless=True)
+        nothing_to_read = self.at_eof or not (self._leftover or session.inbox.has_input)
         if session.over and not self._lost and (self.closing or (error and nothing_to_read)):
             self._seal()
             self._lost = self.closing = True
@@ -274,14 +293,18 @@ class StreamTransport(asyncio.Transport):
 
     def _say_lost(self) -> None:
         driver = self.driver
-        self._protocol.connection_lost(None if driver.aborted_on_purpose else driver.error)
+        error = None if driver.aborted_on_purpose else driver.error
+        self._context.run(self._protocol.connection_lost, error)
 
     def _call(self, callback: Callable[..., Any], *arguments: object) -> Any:
+        nested, self._in_callback = self._in_callback, True
         try:
-            return callback(*arguments)
+            return callback(*arguments) if nested else self._context.run(callback, *arguments)
         except (Exception, asyncio.CancelledError) as error:  # a cancelled future's `result()`
             self._loop.call_exception_handler(
                 {"message": "A protocol's callback failed", "exception": error, "transport": self}
             )
             self.fail(Reason.HANDLER_FAILED)
             return None
+        finally:
+            self._in_callback = nested

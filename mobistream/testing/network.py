@@ -12,6 +12,7 @@ from mobistream.core.addresses import Address
 from mobistream.core.frames import TOKEN_SIZE
 from mobistream.net.control import Answerer
 from mobistream.net.host import Host, Listener
+from mobistream.net.instances import Origin
 from mobistream.net.link import Link
 from mobistream.testing.pipe import PipeEnd, Way, os_error
 
@@ -56,6 +57,7 @@ class Machine(Host):
         self._watchers: list[tuple[Callable[[], None], Callable[[], None]]] = []
         self._claims: set[str] = set()
         self._ports = itertools.count(20000)
+        self._hardware = self._boot = self.token().hex()
 
     # Disturbances
 
@@ -97,6 +99,7 @@ class Machine(Host):
         """
         self.cut()
         successor = Machine(self.network, nat=self.nat)
+        successor._hardware = self._hardware
         public = self._public
         self.ips, successor.ips = [], self.ips
         self._take({})
@@ -144,6 +147,15 @@ class Machine(Host):
             return None
         self._claims.add(name)
         return lambda: self._claims.remove(name)
+
+    def register(self) -> tuple[bytes, Callable[[], None]]:
+        origin = Origin.from_facts(self._hardware, self._boot, self._boot, self._boot)
+        instance = origin.instance(self.token())
+        return instance, self.claim(instance.hex()) or (lambda: None)
+
+    def is_dead(self, instance: bytes, own_instance: bytes) -> bool:
+        ran_here = Origin.of(instance).shares_machine_with(Origin.of(own_instance))
+        return ran_here and instance.hex() not in self._claims
 
     async def serve_status(self, answer: Answerer) -> None:
         """Nothing of a simulated machine shows on the real one."""

@@ -292,3 +292,11 @@ def test_a_look_up_that_never_returns_does_not_hold_up_the_exit(monkeypatch):
 def test_another_machine_s_words_stay_text(capsys):
     doctor.show(Finding(Verdict.FAIL, "admission", "\x1b]0;title\x07\nok  handshake"))
     assert capsys.readouterr().out == "FAIL  admission       ?]0;title??ok  handshake\n"
+
+
+@virtual
+async def test_two_machines_that_serve_one_name_under_one_id_are_named(clinic):
+    peer = await clinic.peer()
+    await clinic.peer(identity=peer.identity)
+    await clinic.examine(peer.id, "ssh")
+    assert any("two machines serve ssh" in finding.outcome for finding in clinic.findings)

@@ -103,7 +103,7 @@ async def test_both_ends_of_a_stream_are_reported_and_leave_nothing_behind():
         row = [near.stream.id[:6], "robot", "test", "connected", "direct"]
         lines = [line.split() for line in (await output_of()).splitlines()]
         assert [line[6:9] for line in lines if line[:5] == row] == [["1.2k", "0", "0"]]
-    assert list(claims.runtime_folder().iterdir()) == []
+    assert [path.name for path in claims.runtime_folder().iterdir()] == ["name"]
 
 
 @one_loop
@@ -291,6 +291,7 @@ async def test_the_socket_and_the_claims_outlive_a_cleaner_of_old_files(monkeypa
         await first.start_server(print, "ssh", allow=[])
         await until(control.sockets)
         folder = claims.runtime_folder()
+        (folder / "name").unlink()  # which the next process makes anew
         files = set(folder.iterdir())
         for path in files:
             os.utime(path, (0, 0))

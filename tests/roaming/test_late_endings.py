@@ -33,9 +33,7 @@ async def test_aborting_a_finished_stream_gives_its_reader_no_early_end_of_file(
     await pair.server.writer.wait_closed()
     assert pair.client.stream.state is State.CLOSED
     pair.client.stream.abort()
-    with pytest.raises(StreamLost) as caught:
-        await pair.client.reader.read()
-    assert caught.value.reason is Reason.ABORTED
+    assert await pair.client.reader.read() == b"unread"
 
 
 @pytest.mark.parametrize("open_timeout", [None, 10 * MINUTE])

@@ -7,7 +7,7 @@ import logging
 import pytest
 
 from mobistream import ANYONE, Reason, Settings, State, StreamLost
-from mobistream.net import events
+from mobistream.net import events, tls
 from tests.roaming.support import (
     DAY,
     HOUR,
@@ -147,15 +147,57 @@ async def test_a_sibling_process_cannot_declare_a_stream_lost(world):
     assert await there_and_back(pair) < 1
 
 
-async def test_a_twin_on_another_machine_cannot_declare_a_sleeping_one_s_stream_lost(world):
-    client, server = await world.endpoint(), await world.endpoint()
+@pytest.mark.parametrize("nameserver", [True, False])
+async def test_a_clone_cannot_end_a_stream_during_the_real_peer_s_outage(world, caplog, nameserver):
+    options = {"listen": ":7401"} | ({} if nameserver else {"nameserver": []})
+    client, server = await world.endpoint(**options), await world.endpoint(**options)
     await server.start_server(echo, "echo", allow=ANYONE)
-    end = await client.open_connection(server.id, "echo")
-    twin = await world.endpoint(identity=server.identity)
-    await twin.start_server(echo, "echo", allow=ANYONE)
-    await asyncio.sleep(5)
-    world.machine_of(client).move()
-    await round_trip(*end)
+    world.network.names["robot"] = world.machine_of(server).ips
+    end = await client.open_connection(f"{server.id}@robot", "echo")
+    clone = await world.endpoint(identity=server.identity, **options)
+    await clone.start_server(echo, "echo", allow=ANYONE)
+    world.network.names["robot"] = world.machine_of(server).ips + world.machine_of(clone).ips
+    with world.machine_of(server).outage():
+        end[1].write(b"anyone there?")
+        await asyncio.sleep(10)
+    assert await end[0].readexactly(13) == b"anyone there?"
+    assert "another process of the peer answered (two machines hold one id)" in caplog.text
+    warnings = [record for record in caplog.records if record.msg.name.startswith("two machines")]
+    assert len(warnings) == 2 * nameserver  # the nameserver's, and the client's
+
+
+async def test_a_reboot_ends_a_stream_in_seconds_and_is_not_taken_for_a_clone(world, caplog):
+    pair = await connected(world)
+    with pair.server.machine.outage():
+        rebooted = pair.server.machine.crash()
+    successor = await world.endpoint(rebooted, pair.server.endpoint.identity)
+    await successor.start_server(echo, pair.server.stream.service, allow=ANYONE)
+    pair.client.writer.write(b"hello")
+    with pytest.raises(StreamLost, match="restarted"):
+        await asyncio.wait_for(pair.client.reader.read(), 5)
+    assert "two machines" not in caplog.text
+
+
+async def test_a_relayed_user_whom_the_nameserver_removes_is_told_why(world, caplog):
+    removed = set()
+    await world.start_nameserver(allow=lambda id: id not in removed)
+    pair = await connected(world, nat=["client", "server"])
+    removed.add(pair.client.endpoint.id)
+    world.nameserver.check_access()
+    await asyncio.sleep(2)
+    assert "waiting for peer" in caplog.text
+    await asyncio.sleep(HOUR)
+    (told,) = [record for record in caplog.records if record.msg.name == "waiting for peer"]
+    assert "this id is not admitted" in told.msg.fields["cause"]
+
+
+@pytest.mark.parametrize("nat", [(), ("client", "server")])
+async def test_a_link_is_replaced_before_its_tls_keys_are_used_up(world, monkeypatch, nat):
+    pair = await connected(world, nat=nat)
+    monkeypatch.setattr(tls, "MAX_RECORDS", 50)
+    for _ in range(200):
+        await one_way(pair.client, pair.server)
+    assert pair.client.stream.stats.resumes >= 4
 
 
 async def test_a_longer_heartbeat_sends_less(world):

@@ -190,9 +190,10 @@ async def test_a_target_that_is_down_is_a_loss_that_says_so(server):
 async def test_a_client_that_connects_sends_and_closes_just_before_leaving_loses_nothing(
     server, accepted
 ):
-    async with endpoint() as client, client.forward(contact(server), "test") as address:
-        with socket.create_connection(address) as sock:
-            sock.sendall(b"in the backlog")
+    async with endpoint() as client:
+        async with client.forward(contact(server), "test", any_user=True) as address:
+            with socket.create_connection(address) as sock:
+                sock.sendall(b"in the backlog")
     assert await (await accepted.get())[0].read() == b"in the backlog"
 
 

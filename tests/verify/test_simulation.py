@@ -11,7 +11,7 @@ from mobistream.core.outbox import Outbox
 from mobistream.net.alarm import Alarm
 from mobistream.streams.peer import Peer
 from mobistream.streams.readers import ReaderProtocol, Writer
-from mobistream.streams.services import Services
+from mobistream.testing import Machine
 from tests.verify.simulation.run import simulate
 
 SEEDS, BATCH = 500, 100
@@ -69,7 +69,7 @@ async def _return_at_once(writer):
         (ReaderProtocol, "connection_lost", lambda self, _: self.reader.feed_eof(), "end of file"),
         (Writer, "wait_closed", _return_at_once, "returned with"),
         (Peer, "_on_records", lambda self: None, "unfinished"),
-        (Services, "succeeds", lambda *_: False, "unfinished"),
+        (Machine, "is_dead", lambda *_: False, "unfinished"),
         (Alarm, "cancel", lambda self: None, "has left, but not"),
     ],
     ids=[

@@ -83,15 +83,15 @@ class Computer(Machine):
         """Cut this one off for good, and give the one that takes its addresses."""
         self.cut(errno.ECONNRESET if resets else errno.ENETDOWN)
         successor = Computer(self._run, name, self.line, nat=self.nat)
+        successor._hardware = self._hardware
         public, successor.ips, self.ips = self._public, self.ips, []
         self._take({})
         successor._take(public)
         return successor
 
-    def token(self):
-        token = super().token()
-        self.instance = self.instance or token  # which is the first that an endpoint asks for
-        return token
+    def register(self):
+        self.instance, release = super().register()
+        return self.instance, release
 
     def notify(self):
         self.program.call_soon(super().notify)

@@ -33,6 +33,8 @@ class Credentials(tls.Credentials):
 
 
 class Tls:
+    is_worn_out = False
+
     def __init__(self, certificate, dialling):
         self._certificate = certificate
         self._awaits_hello = not dialling

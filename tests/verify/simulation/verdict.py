@@ -71,7 +71,7 @@ def _has_cause(run, end, reason, at):
             linger = min(node.place.settings.linger for node in nodes)
             return "leave" in endings and (stalled or peer_is_gone or trouble >= linger)
         case Reason.RESTARTED:
-            return end.initiator and peer_is_gone
+            return peer_is_gone
         case Reason.PATIENCE:
             waited = at - began_at >= end.terms.patience
             return unwanted or outlasted or (peer_is_gone and waited)

@@ -49,6 +49,8 @@ class Contact:
         """Read `ID`, or `ID@` and `host[:port]`, `serial://...` or both with a comma between."""
         id, at, where = text.partition("@")
         places = where.split(",") if at else []
+        if len(places) > 1 and not all(map(str.strip, places)):
+            raise ValueError(f"{where!r} has a comma too many")
         lines = [LineAddress.parse(place) for place in places if names_line(place)]
         hosts = [Address.parse(place, default_port) for place in places if not names_line(place)]
         if len(lines) > 1 or len(hosts) > 1:

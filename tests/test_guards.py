@@ -129,7 +129,9 @@ async def test_the_relay_sees_no_plaintext(world, monkeypatch):
 
 
 def record(id, *addresses, instance=bytes(16), moves=0):
-    where = tuple(map(Address.parse, addresses))
+    # Not by `Address.parse`, which refuses some of what a liar can send.
+    parts = (address.rpartition(":") for address in addresses)
+    where = tuple(Address(host.strip("[]"), int(port)) for host, _, port in parts)
     return m.Records(id, (m.Record(instance, 1 + moves, moves, ("echo",), where, True),))
 
 

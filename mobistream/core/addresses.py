@@ -3,12 +3,16 @@
 import functools
 import ipaddress
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 MAX_CANDIDATES = 8
 MAX_HOST = 253
-_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<host>[\w.-]*))(?::(?P<port>[0-9]+))?")
+_HOST_AND_PORT = re.compile(
+    r"(?:\[(?P<ipv6>[\w:.]+(?:%[\w.-]+)?)\]|(?P<host>[\w.-]*))(?::(?P<port>[0-9]+))?"
+)
+_NUMBERS = re.compile(r"(?:(?:[0-9]+|0x[0-9a-f]*)(?:\.|$))+")
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -42,7 +46,7 @@ class Address:
         match = _HOST_AND_PORT.fullmatch(f"[{text}]" if ":" in text and parse_ip(text) else text)
         if not match or (match["ipv6"] and not parse_ip(match["ipv6"])):
             raise ValueError(f"{text!r} is no address: expected HOST:PORT or [IPV6]:PORT")
-        host = match["ipv6"] or match["host"]
+        host = match["ipv6"] or _unambiguous(match["host"])
         if not all(0 < len(part) < 64 for part in _labels(host)):
             raise ValueError(f"{host!r} is no host name")
         port = int(match["port"]) if match["port"] else default_port
@@ -60,6 +64,18 @@ class Address:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _unambiguous(host: str) -> str:
+    """Resolvers take any numbers for an IPv4 address: 127.0.0.010 is 127.0.0.8, and 10.1 works."""
+    if not _NUMBERS.fullmatch(unicodedata.normalize("NFKC", host).lower()):
+        return host
+    plain = re.sub(r"\b0+(?=[0-7]\b)", "", host)  # these are the same in octal
+    if not parse_ip(plain):
+        raise ValueError(
+            f"{host!r} is no IPv4 address: expected four numbers up to 255, without leading zeros"
+        )
+    return plain
 
 
 def _labels(host: str) -> list[str]:

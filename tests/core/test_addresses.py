@@ -10,6 +10,9 @@ REMOTE, LOOPBACK = Address("198.51.100.7", 50000), Address("127.0.0.1", 50000)
     [
         ("192.0.2.1:80", "192.0.2.1", 80),
         (" Robot.Example.:80\r\n", "robot.example.", 80),
+        ("192.168.001.000", "192.168.1.0", 7401),
+        ("10.0.0.010.example", "10.0.0.010.example", 7401),
+        ("web.1", "web.1", 7401),
         ("robot", "robot", 7401),
         (":0", "", 0),
         ("[2001:DB8::1]:80", "2001:db8::1", 80),
@@ -32,6 +35,7 @@ def test_an_address_reads_as_people_type_it(text, host, port):
         ("robot:ssh", "is no address"),
         ("tcp://robot:80", "is no address"),
         ("[robot]:80", "is no address"),
+        ("fe80::1%eth0:7401", "is no address"),
         ("robot:65536", "above 65535"),
         ("a..b:80", "is no host name"),
         ("a" * 64 + ":80", "is no host name"),
@@ -40,6 +44,20 @@ def test_an_address_reads_as_people_type_it(text, host, port):
 def test_a_bad_address_names_its_fault(text, cause):
     with pytest.raises(ValueError, match=cause):
         Address.parse(text)
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        *("127.000.000.010", "0177.0.0.1", "127.0.0.09", "0x7f.0.0.1", "0X7F000001", "127.1"),
+        *("127.0.1", "2130706433", "7401", "0", "127.0.0.1.", "127.0.0.256", "1.2.3.4.5"),
+        "127.0.0.\uff10\uff11\uff10",
+    ],
+    ids=ascii,
+)
+def test_numbers_that_a_resolver_would_read_in_its_own_way_are_refused(host):
+    with pytest.raises(ValueError, match="is no IPv4 address"):
+        Address.parse(host, 7401)
 
 
 @pytest.mark.parametrize(

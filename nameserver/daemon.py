@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from mobistream import ANYONE, Identity, log
@@ -35,27 +35,30 @@ class Nameserver:
 
     `allow` is a predicate on ids: call `check_access()` when its answers change. Without `store`,
     records are kept in memory. Without `relay`, it relays unless `allow` is `ANYONE`.
-    `advertise` is where other replicas dial it, if not where it listens.
+    `advertise` is where other replicas dial it, if not where it listens. Both that and `listen`
+    may be lists.
     """
 
     def __init__(
         self,
         identity: Identity,
         *,
-        listen: str = f":{NAMESERVER_PORT}",
+        listen: str | Sequence[str] = f":{NAMESERVER_PORT}",
         allow: Callable[[str], bool],
         store: Store | None = None,
-        advertise: str | None = None,
+        advertise: str | Sequence[str] | None = None,
         relay: bool | None = None,
         host: Host | None = None,
         limits: Limits | None = None,
     ) -> None:
         self.id = identity.id
         self.relays = allow is not ANYONE if relay is None else relay
-        self._address = Address.parse(listen, NAMESERVER_PORT)
-        self._advertised = None if advertise is None else Address.parse(advertise, 0)
-        if self._advertised and not self._advertised.host:
-            raise ValueError(f"{advertise!r} can't be advertised: expected HOST[:PORT]")
+        self._addresses = _parse_all(listen, NAMESERVER_PORT)
+        if not self._addresses:
+            raise ValueError("a nameserver needs an address to listen on")
+        self._advertised = [] if advertise is None else _parse_all(advertise, 0)
+        if not all(address.host for address in self._advertised):
+            raise ValueError("an address without a host can't be advertised: expected HOST[:PORT]")
         self._allows = predicate_of(allow, Contact.parse)
         self._store = store or MemoryStore()
         self._host = host or Host()
@@ -68,12 +71,13 @@ class Nameserver:
 
     @property
     def port(self) -> int:
-        return self._address.port
+        """That of the first address."""
+        return self._addresses[0].port
 
     @property
     def contact(self) -> str:
-        """`ID@host:port`. If it listens on every address, the host is one of them."""
-        return str(Contact(self.id, self._own_addresses()[0]))
+        """`ID@host:port`, for the first address. If that is every address, the host is one."""
+        return self._contact_at(self._addresses[0])
 
     @property
     def problem(self) -> str | None:
@@ -119,27 +123,36 @@ class Nameserver:
             stack.push_async_callback(self._store.aclose)
             await self._forget_strangers()
             stack.push_async_callback(self._hang_up)
-            listener = await self._host.listen(self._address, self._accept)
-            stack.callback(listener.close)
-            self._address, self._running = listener.address, stack.pop_all()
+            bound = []
+            for address in self._addresses:
+                listener = await self._host.listen(address, self._accept)
+                stack.callback(listener.close)
+                bound.append(listener.address)
+            self._addresses, self._running = bound, stack.pop_all()
         self._trunks.introduce(self.id, self._trunk_addresses())
-        log.info("listening", port=self.port, contact=self.contact, relay=self.relays)
+        for address in self._addresses:
+            contact = self._contact_at(address)
+            log.info("listening", port=address.port, contact=contact, relay=self.relays)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self._running.aclose()
 
-    def _own_addresses(self) -> tuple[Address, ...]:
-        address = self._address
-        if address.host and not (address.ip and address.ip.is_unspecified):
-            return (address,)
-        ips = [ip for ip in self._host.addresses() if address.host != "0.0.0.0" or "." in ip]
-        own = candidates((Address(ip, self.port) for ip in ips), source=None)
-        return own or (Address("127.0.0.1", self.port),)
+    def _contact_at(self, listening: Address) -> str:
+        return str(Contact(self.id, self._own_addresses(listening)[0]))
 
-    def _trunk_addresses(self) -> tuple[Address, ...]:
-        given = self._advertised
-        return (Address(given.host, given.port or self.port),) if given else self._own_addresses()
+    def _own_addresses(self, listening: Address) -> tuple[Address, ...]:
+        if listening.host and not (listening.ip and listening.ip.is_unspecified):
+            return (listening,)
+        ips = [ip for ip in self._host.addresses() if listening.host != "0.0.0.0" or "." in ip]
+        own = candidates((Address(ip, listening.port) for ip in ips), source=None)
+        return own or (Address("127.0.0.1", listening.port),)
+
+    def _trunk_addresses(self) -> list[Address]:
+        if self._advertised:
+            return [Address(given.host, given.port or self.port) for given in self._advertised]
+        own = [each for listening in self._addresses for each in self._own_addresses(listening)]
+        return [each for each in own if not each.is_loopback] or own
 
     async def _hang_up(self) -> None:
         await self._tasks.aclose()
@@ -192,6 +205,11 @@ class Nameserver:
             self._refusals.append((link.peer_id, detail))
             log.info("denied", peer=link.peer_id, source=str(link.remote), cause=detail)
         deny(link, detail)
+
+
+def _parse_all(texts: str | Sequence[str], default_port: int) -> list[Address]:
+    listed = [texts] if isinstance(texts, str) else texts
+    return [Address.parse(text, default_port) for text in listed]
 
 
 def _not_admitted(id: str) -> str:

@@ -34,8 +34,12 @@ async def check_nameservers(
 ) -> list[Listing]:
     deadline = probe.deadline(TIME_LIMIT)
     results = await asyncio.gather(*(_check(probe, each, about, deadline) for each in nameservers))
-    for look_up, trails, _ in results:
-        tell([look_up], say)
+    ways: dict[str, list[Trail]] = {}  # to each nameserver, of which one has to work
+    for nameserver, (look_up, trails, _) in zip(nameservers, results, strict=True):
+        if trails:
+            tell([look_up], say)
+        ways.setdefault(nameserver.id, []).extend(trails or [look_up])
+    for trails in ways.values():
         tell(trails, say)
     return [listing for *_, listing in results if listing]
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from mobistream import log
@@ -11,7 +11,6 @@ from mobistream.core.frames import Ping
 from mobistream.core.liveness import Liveness, RoundTrip
 from mobistream.core.wire import ProtocolError, printable
 from mobistream.errors import describe
-from mobistream.ids import Contact
 from mobistream.naming import messages as m
 from mobistream.naming.holdoff import Holdoff
 from mobistream.net.alarm import Alarm
@@ -36,11 +35,15 @@ class Subscriber(Protocol):
 
 class Client:
     def __init__(
-        self, presence: Presence, nameserver: Contact, heartbeat: float, subscriber: Subscriber
+        self,
+        presence: Presence,
+        id: str,
+        addresses: Sequence[Address],
+        heartbeat: float,
+        subscriber: Subscriber,
     ) -> None:
-        assert nameserver.address
-        self.id = nameserver.id
-        self.address = nameserver.address
+        self.id = id
+        self.address = ",".join(map(str, addresses))  # for people
         self.reached_at: Address | None = None
         self.records: dict[str, tuple[m.Record, ...]] = {}  # kept through outages
         self.attached = False
@@ -48,6 +51,8 @@ class Client:
         self._loop = asyncio.get_running_loop()
         self._presence = presence
         self._subscriber = subscriber
+        self._routes = dict.fromkeys(map(Route, addresses), 0.0)
+        self._reset_at: set[Route] = set()  # since we last held off
         self._link: Link | None = None
         self._liveness = Liveness(heartbeat, RoundTrip())
         self._alarm = Alarm(self._expire)
@@ -108,7 +113,7 @@ class Client:
     # The dialler's goal
 
     def routes(self) -> Mapping[Route, float] | None:
-        return {Route(self.address): 0.0} if self.demand() else None
+        return self._routes if self.demand() else None
 
     def demand(self, route: Route | None = None) -> int:
         if self._closed or self._holdoff.active:
@@ -122,7 +127,11 @@ class Client:
         try:
             return await self._presence.dial(route.address, self.id, m.AS_ENDPOINT)
         except ConnectionResetError:
-            self._turned_away()
+            # Holding off ends every dial, so one bad address must not cause it.
+            self._reset_at.add(route)
+            if len(self._reset_at) >= len(self._routes):
+                self._reset_at.clear()
+                self._turned_away()
             raise
 
     def use(self, link: Link, route: Route) -> None:
@@ -144,7 +153,7 @@ class Client:
         for frame in frames:
             match frame:
                 case m.Published() if not self.attached:
-                    log.info("nameserver reached", nameserver=str(self.address))
+                    log.info("nameserver reached", nameserver=self.address)
                     self.attached, self.refused, self._complaint = True, False, ""
                 case m.Records(id, records) if id in self._subscriber.watched:
                     self.records[id] = tuple(
@@ -170,7 +179,7 @@ class Client:
         self._link, complaint = None, describe(error)
         self._liveness = Liveness(self._liveness.heartbeat, RoundTrip())
         if self.attached:
-            log.info("nameserver lost", nameserver=str(self.address), cause=complaint)
+            log.info("nameserver lost", nameserver=self.address, cause=complaint)
             self._dialler.restart()
             if not self._checking:  # or a stream may be waiting for it
                 self._holdoff.start()
@@ -178,7 +187,7 @@ class Client:
             self._turned_away()
         elif complaint != self._complaint:
             if isinstance(error, ConnectionRefusedError | ProtocolError):  # not just the network
-                log.warning("nameserver unusable", nameserver=str(self.address), cause=complaint)
+                log.warning("nameserver unusable", nameserver=self.address, cause=complaint)
             self._complaint = complaint
         self.attached = False
         self._dialler.update()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Sequence
 
 from mobistream import log
+from mobistream.core.addresses import Address
 from mobistream.core.liveness import DEFAULT_HEARTBEAT
 from mobistream.core.terms import milliseconds
 from mobistream.core.wire import ProtocolError
@@ -33,7 +34,10 @@ class Directory:
         self._accepting = 0
         self._watchers: dict[str, list[Callable[[], None]]] = {}
         self._served_twice: dict[str, set[str]] = {}
-        self.clients = [Client(presence, each, self._heartbeat, self) for each in nameservers]
+        self.clients = [
+            Client(presence, id, addresses, self._heartbeat, self)
+            for id, addresses in _addresses_by_id(nameservers).items()
+        ]
         presence.on_moved.append(self._publish)
         presence.on_wake.append(self.doubt)
         presence.on_event += [client.hurry for client in self.clients]
@@ -148,3 +152,12 @@ class Directory:
     def _publish(self) -> None:
         for client in self.clients:
             client.ask(self.publication())
+
+
+def _addresses_by_id(nameservers: Sequence[Contact]) -> dict[str, list[Address]]:
+    """A nameserver gets one link, however many addresses it has: a second would end the first."""
+    addresses: dict[str, list[Address]] = {}
+    for nameserver in dict.fromkeys(nameservers):
+        assert nameserver.address
+        addresses.setdefault(nameserver.id, []).append(nameserver.address)
+    return addresses

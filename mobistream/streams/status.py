@@ -84,7 +84,7 @@ class Status:
 def _nameserver(client: Client) -> Message:
     return {
         "id": client.id,
-        "address": str(client.address),
+        "address": client.address,
         "attached": client.attached,
         "problem": None if client.attached else client.problem,
     }

@@ -1,80 +1,110 @@
-"""A file of who is allowed in, which takes effect as it is edited."""
+"""Who is allowed in, according to files that take effect as they are edited."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
 from mobistream import log
-from mobistream.errors import ConfigError
-from mobistream.files import blaming, check_version, read_text
+from mobistream.entries import EntryFile, Fault
+from mobistream.net import control
+from mobistream.net.control import Message
+from mobistream.net.tasks import Tasks
 
 Entry = TypeVar("Entry")
 
 FORMAT = 1
-POLL_INTERVAL = 0.5
+POLL_INTERVAL = 0.25
+# A save may be halfway, so a missing entry still counts until the files have been left alone for
+# the first of these times. If they keep changing or look unfinished, it counts for the second.
+SETTLE_TIME, LONGEST_SAVE = 1.0, 4.0
+SOCKET_PREFIX = "allow-"
+ANSWER_TIMEOUT = 3.0
 
 
-class AllowFile(Generic[Entry]):
-    """One entry a line, read by `parse`. `#` starts a comment, and `version 1` is optional."""
+def allow_file(path: Path) -> EntryFile:
+    return EntryFile(path, FORMAT)
 
-    def __init__(self, path: Path, parse: Callable[[str], Entry]) -> None:
-        self.path = path
+
+class AllowList(Generic[Entry]):
+    """`parse` gives the entries and the faults of `files`, as they were last loaded."""
+
+    def __init__(
+        self, files: Sequence[EntryFile], parse: Callable[[], tuple[set[Entry], list[Fault]]]
+    ) -> None:
+        self._files = files
         self._parse = parse
-        self._complaint = ""
-        self.entries, faults = self._read()
-        if faults:
-            raise next(iter(faults.values()))
+        self.entries, self.faults = parse()
+        self._missing_since: dict[Entry, float] = {}
+        self._settles_at: dict[EntryFile, float] = {}
 
     async def follow(self, on_change: Callable[[], None]) -> NoReturn:
-        """Reload for ever.
+        """Reload for ever, and report the faults to the log and to `running_lists`."""
+        for fault in self.faults:
+            fault.log()
+        listed, faults = self.entries, self.faults
+        async with contextlib.aclosing(Tasks()) as tasks:
+            tasks.start(control.serve(self._answer, SOCKET_PREFIX))
+            while True:
+                await asyncio.sleep(POLL_INTERVAL)
+                now = asyncio.get_running_loop().time()
+                listed_before, faults_before = listed, faults
+                if self._load(now):
+                    listed, faults = self._parse()
+                # What is new has to be seen twice, as half of one nickname may be another.
+                self._report([fault for fault in faults if fault in faults_before])
+                added = (listed - self.entries) & listed_before
+                removed = self._due(self.entries - listed, now)
+                if added or removed:
+                    self.entries = (self.entries | added) - removed
+                    edited = next(reversed(self._settles_at)).path
+                    log.info("allow file reloaded", path=str(edited), entries=len(self.entries))
+                    on_change()
 
-        The edit that breaks the file changes nothing, as a typo must not lock its owner out. Later
-        edits can still revoke.
-        """
-        previous = self.entries
-        spared: dict[frozenset[str], frozenset[Entry]] = {}  # whom the broken lines may have meant
-        while True:
-            await asyncio.sleep(POLL_INTERVAL)
-            try:
-                entries, faults = self._read()
-            except (OSError, ValueError) as error:
-                self._complain(error)
-                continue
-            if faults:
-                self._complain(next(iter(faults.values())))
-                entries |= spared.setdefault(frozenset(faults), self.entries - entries)
-                entries &= self.entries
-            # An editor that is halfway through saving must not revoke everyone.
-            settled = entries == previous or entries >= self.entries
-            previous = entries
-            if settled and not faults:
-                self._complaint, spared = "", {}
-            if settled and entries != self.entries:
-                self.entries = entries
-                log.info("allow file reloaded", path=str(self.path), entries=len(entries))
-                on_change()
+    def _load(self, now: float) -> bool:
+        changed = [file for file in self._files if file.load()]
+        for file in changed:
+            self._settles_at.pop(file, None)  # so that the latest edit stands last
+            self._settles_at[file] = now + (SETTLE_TIME if file.looks_whole else LONGEST_SAVE)
+        return bool(changed)
 
-    def _complain(self, error: Exception) -> None:
-        if str(error) != self._complaint:
-            self._complaint = str(error)
-            log.warning("allow file broken, keeping the last good list", cause=self._complaint)
+    def _due(self, missing: set[Entry], now: float) -> set[Entry]:
+        """Those of the missing entries that have had their time to come back."""
+        self._missing_since = {entry: self._missing_since.get(entry, now) for entry in missing}
+        if all(now >= time for time in self._settles_at.values()):
+            return missing
+        return {entry for entry in missing if now >= self._missing_since[entry] + LONGEST_SAVE}
 
-    def _read(self) -> tuple[frozenset[Entry], dict[str, ConfigError]]:
-        """The entries, and what is wrong with each line that gives none."""
-        entries = set()
-        faults: dict[str, ConfigError] = {}
-        for number, line in enumerate(read_text(self.path).splitlines(), 1):
-            entry = line.partition("#")[0].strip()
-            try:
-                with blaming(self.path, number):
-                    match entry.lower().split():
-                        case []:
-                            pass
-                        case ["version", version]:
-                            check_version(version, FORMAT)
-                        case _:
-                            entries.add(self._parse(entry))
-            except ConfigError as error:
-                faults.setdefault(entry, error)
-        return frozenset(entries), faults
+    def _report(self, faults: list[Fault]) -> None:
+        for fault in faults:
+            if fault not in self.faults:
+                fault.log()
+        self.faults = faults
+
+    async def _answer(self, request: Message) -> Message:
+        return {"entries": len(self.entries), "faults": list(map(dataclasses.asdict, self.faults))}
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningList:
+    pid: int
+    entries: int
+    faults: list[Fault]
+
+
+def running_lists() -> list[RunningList]:
+    """Ask this user's `serve`s and nameservers. One that does not answer is left out."""
+
+    def ask(path: Path) -> RunningList | None:
+        with contextlib.suppress(OSError, ValueError):
+            if answer := control.ask(path, {}, ANSWER_TIMEOUT):
+                faults = [Fault(**fault) for fault in answer["faults"]]
+                return RunningList(control.pid_of(path), answer["entries"], faults)
+        return None
+
+    paths = control.sockets(SOCKET_PREFIX)
+    with ThreadPoolExecutor(len(paths) or 1) as pool:
+        return list(filter(None, pool.map(ask, paths)))

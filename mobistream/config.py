@@ -18,7 +18,9 @@ from pathlib import Path
 
 import platformdirs
 
-from mobistream.files import blaming, check_version, read_text, words_of, write_private
+from mobistream.entries import EntryFile, Fault, encode, entry_of
+from mobistream.errors import ConfigError
+from mobistream.files import write_private
 from mobistream.identity import Identity
 from mobistream.ids import Contact, short
 
@@ -30,49 +32,74 @@ _NICKNAME = re.compile(r"\w[\w.-]{0,31}")
 @dataclass
 class Config:
     peers: dict[str, Contact] = field(default_factory=dict)
-    nameservers: list[Contact] = field(default_factory=list)
+    nameservers: list[Contact] = field(default_factory=list)  # one for each address
+    faults: list[Fault] = field(default_factory=list)
+
+    @classmethod
+    def parse(cls, file: EntryFile) -> "Config":
+        config = cls()
+        config.faults = file.parse(config._take)
+        return config
+
+    def usable(self) -> "Config":
+        """Raise `ConfigError` if no line of the file counts, as when it can't be opened."""
+        for fault in self.faults:
+            if fault.whole_file:
+                raise ConfigError(str(fault))
+        return self
 
     def contact(self, peer: str) -> Contact:
         """Look up a nickname, or read an id or `ID@host[:port]`."""
         name = peer.strip().lower()
         if name in self.peers:
             return self.peers[name]
-        if _NICKNAME.fullmatch(name):
-            raise ValueError(
+        if is_nickname(name):
+            unknown = (
                 f"{name!r} is neither a known nickname nor an id: "
                 f"add it with `mobistream peer add {name} ID`"
             )
+            if self.faults:
+                raise ConfigError(f"{unknown}, or mend {self.faults[0]}")
+            raise ValueError(unknown)
         return Contact.parse(peer)
 
     def name_of(self, id: str) -> str:
         """What to call `id` in a message."""
         return next((name for name, peer in self.peers.items() if peer.id == id), short(id))
 
-    def _take(self, words: list[str]) -> None:
-        match [word.lower() for word in words]:
-            case []:
-                pass
-            case ["version", version]:
-                check_version(version, FORMAT)
-            case ["peer", name, _]:
-                contact = Contact.parse(words[2])  # a device's path minds its case
-                if self.peers.setdefault(check_nickname(name), contact) != contact:
+    def _take(self, entry: str) -> None:
+        kind, *words = entry.split()
+        match kind.lower(), words:
+            case "peer", [name, peer]:
+                name, contact = check_nickname(name), Contact.parse(peer)
+                if self.peers.setdefault(name, contact) != contact:
                     raise ValueError(f"the nickname {name!r} is taken by an earlier line")
-            case ["nameserver", nameserver]:
+            case "nameserver", [nameserver]:
                 self.nameservers.append(Contact.parse_nameserver(nameserver))
             case _:
                 raise ValueError("expected `peer NAME ID[@HOST]` or `nameserver ID@HOST`")
 
 
+def is_nickname(text: str) -> bool:
+    return bool(_NICKNAME.fullmatch(text.strip().lower()))
+
+
 def check_nickname(name: str) -> str:
-    nickname = name.strip().lower()
-    if not _NICKNAME.fullmatch(nickname):
+    if not is_nickname(name):
         raise ValueError(f"{name!r} is no nickname: use up to 32 letters, digits, '.', '_' and '-'")
-    return nickname
+    return name.strip().lower()
 
 
 def _fields_of(line: str) -> list[str]:
-    return words_of(line.lower().replace("@", " "))
+    return entry_of(line).lower().replace("@", " ").split()
+
+
+def _nameserver_of(line: str) -> Contact | None:
+    try:
+        _, nameserver = entry_of(line).split()
+        return Contact.parse_nameserver(nameserver)
+    except ValueError:
+        return None
 
 
 def _restate(entries: list[str], entry: str) -> None:
@@ -95,12 +122,22 @@ class Home:
                 Identity.generate().save(self.identity_file)
         return Identity.load(self.identity_file)
 
+    def load_config(self) -> EntryFile:
+        return EntryFile(self.config_file, FORMAT, optional=True)
+
     def stored_config(self) -> Config:
-        return self._parse(self._lines())
+        """The readable lines of the file, even if that is none."""
+        return Config.parse(self.load_config())
 
     def config(self) -> Config:
-        """The stored config, with `MOBISTREAM_NAMESERVER` in place of its nameservers if set."""
-        config = self.stored_config()
+        """What an endpoint uses. Broken lines are logged, and an unusable file is an error."""
+        config = self.stored_config().usable()
+        for fault in config.faults:
+            fault.log()
+        return self.overridden(config)
+
+    def overridden(self, config: Config) -> Config:
+        """With `MOBISTREAM_NAMESERVER`, if that is set, in place of its nameservers."""
         if (override := os.environ.get("MOBISTREAM_NAMESERVER")) is not None:
             try:
                 entries = filter(str.strip, override.split(","))
@@ -124,11 +161,21 @@ class Home:
         self._remove("peer", name.strip().lower())
 
     def add_nameserver(self, nameserver: Contact) -> None:
+        """Its other addresses stay."""
         with self._editing("nameserver", nameserver.id) as entries:
-            _restate(entries, f"nameserver {nameserver}")
+            if nameserver not in map(_nameserver_of, entries):
+                entries.append(f"nameserver {nameserver}")
 
-    def remove_nameserver(self, id: str) -> None:
-        self._remove("nameserver", id.partition("@")[0].strip().lower())
+    def remove_nameserver(self, text: str) -> None:
+        """Remove one address, given as `ID@HOST[:PORT]`, or all those of an id."""
+        if "@" not in text:
+            self._remove("nameserver", text.strip().lower())
+            return
+        nameserver = Contact.parse_nameserver(text)
+        with self._editing("nameserver", nameserver.id) as entries:
+            if nameserver not in map(_nameserver_of, entries):
+                raise ValueError(f"there is no nameserver '{nameserver}' in {self.config_file}")
+            entries[:] = [line for line in entries if _nameserver_of(line) != nameserver]
 
     def _remove(self, kind: str, key: str) -> None:
         with self._editing(kind, key) as entries:
@@ -140,7 +187,8 @@ class Home:
     def _editing(self, kind: str, key: str) -> Iterator[list[str]]:
         """Lend out the lines for one nickname or nameserver, and store what they become.
 
-        They may be broken, so that a command can mend them. Every other line stays as it was typed.
+        They may be broken, so that a command can mend them. Every other line stays as it was typed,
+        broken or not.
         """
 
         def is_entry(line: str) -> bool:
@@ -150,22 +198,13 @@ class Home:
         folder = os.open(self.path, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            lines = self._lines() or [f"version {FORMAT}"]
-            self._parse(["" if is_entry(line) else line for line in lines])
+            file = self.load_config()
+            Config.parse(file).usable()
+            lines = file.lines or [f"version {FORMAT}"]
             place = next((n for n, line in enumerate(lines) if is_entry(line)), len(lines))
             entries = list(filter(is_entry, lines))
             yield entries
             lines[place:] = [*entries, *(line for line in lines[place:] if not is_entry(line))]
-            write_private(self.config_file, "\n".join([*lines, ""]), replace=True)
+            write_private(self.config_file, encode(lines), replace=True)
         finally:
             os.close(folder)
-
-    def _lines(self) -> list[str]:
-        return read_text(self.config_file).splitlines() if self.config_file.exists() else []
-
-    def _parse(self, lines: list[str]) -> Config:
-        config = Config()
-        for number, line in enumerate(lines, 1):
-            with blaming(self.config_file, number):
-                config._take(words_of(line))
-        return config

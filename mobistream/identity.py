@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from mobistream.errors import ConfigError
-from mobistream.files import read_text, write_private
+from mobistream.files import write_private
 from mobistream.ids import id_of
 
 FORMAT = 1
@@ -26,9 +26,8 @@ class Identity:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Identity":
-        text = "\n".join(
-            line.strip() for line in read_text(Path(path)).splitlines() if line.strip()
-        )
+        lines = Path(path).read_text("utf-8-sig", "replace").splitlines()
+        text = "\n".join(line.strip() for line in lines if line.strip())
         header = re.match(r"mobistream identity ([0-9]+)\n", text)
         if header and int(header[1]) != FORMAT:
             raise ConfigError(f"{path} has format {header[1]}, which needs a newer mobistream")
@@ -48,9 +47,7 @@ class Identity:
             serialization.NoEncryption(),
         )
         try:
-            write_private(
-                Path(path), f"mobistream identity {FORMAT}\n{pem.decode()}", replace=False
-            )
+            write_private(Path(path), b"mobistream identity %d\n" % FORMAT + pem, replace=False)
         except FileExistsError:
             if Identity.load(path).id != self.id:
                 raise FileExistsError(f"{path} already holds another identity") from None

@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 from click.core import ParameterSource
 
 from mobistream import ANYONE, log
-from mobistream.allowfile import AllowFile
+from mobistream.allowfile import AllowList, allow_file
 from mobistream.cli import logs
 from mobistream.cli.running import Stopped, one_line_errors, run
 from mobistream.config import Home
 from mobistream.core.addresses import Address
+from mobistream.entries import Fault
 from mobistream.ids import NAMESERVER_PORT, parse_id
 from mobistream.net.tasks import Tasks
 from nameserver import admin, garbage, monitor
@@ -48,15 +49,18 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream nameserver add` on e
 @click.option(
     "--listen",
     metavar="[HOST]:PORT",
-    default=f":{NAMESERVER_PORT}",
-    help="Where to listen. Without a host, on every address.",
+    multiple=True,
+    default=[f":{NAMESERVER_PORT}"],
+    help="Where to listen. Without a host, on every address. May be repeated.",
 )
 @click.option("--allow", metavar="ID", multiple=True, help="Admit this id. May be repeated.")
 @click.option(
     "--allow-file",
+    "allow_files",
     metavar="FILE",
     type=Path,
-    help="Admit the ids in this file, one a line. Edits take effect at once.",
+    multiple=True,
+    help="Admit the ids in this file, one a line. Edits need no restart. May be repeated.",
 )
 @click.option("--open", "is_open", is_flag=True, help="Admit anyone.")
 @click.option(
@@ -70,7 +74,8 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream nameserver add` on e
 @click.option(
     "--advertise",
     metavar="HOST[:PORT]",
-    help="Where other replicas can dial this one.  [default: where it listens]",
+    multiple=True,
+    help="Where other replicas can dial this one. May be repeated.  [default: where it listens]",
 )
 @click.option(
     "--relay/--no-relay",
@@ -102,41 +107,42 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream nameserver add` on e
     "--monitor",
     "monitor_at",
     metavar="[HOST:]PORT",
-    help="Serve /health and /metrics over HTTP. Without a host, on loopback.",
+    multiple=True,
+    help="Serve /health and /metrics over HTTP. Without a host, on loopback. May be repeated.",
 )
 @click.option("--json-logs", is_flag=True, help="Log one JSON object a line.")
 @click.option("-v", "--verbose", is_flag=True, help="Log each publish, link and relay too.")
 @click.version_option(package_name="mobistream", prog_name="mobistream-nameserver")
 @one_line_errors()
 def main(
-    listen: str,
+    listen: tuple[str, ...],
     allow: tuple[str, ...],
-    allow_file: Path | None,
+    allow_files: tuple[Path, ...],
     is_open: bool,
     store: str | None,
-    advertise: str | None,
+    advertise: tuple[str, ...],
     relay: bool | None,
     max_relays: int,
     max_relays_per_id: int,
     relay_rate: float,
-    monitor_at: str | None,
+    monitor_at: tuple[str, ...],
     json_logs: bool,
     verbose: bool,
 ) -> None:
     """Tell mobistream peers where to find each other, and relay for those behind NATs."""
     if _is_only_asking(click.get_current_context()):
         return
-    if is_open and (allow or allow_file):
+    if is_open and (allow or allow_files):
         raise ValueError("--open admits anyone, so it can't go with --allow or --allow-file")
-    if not (is_open or allow or allow_file):
+    if not (is_open or allow or allow_files):
         raise ValueError("say who may use it: --allow ID, --allow-file FILE, or --open for anyone")
-    pages_at = None if monitor_at is None else monitor.parse_address(monitor_at)
+    pages_at = list(map(monitor.parse_address, monitor_at))
     logs.configure(json=json_logs, verbose=verbose)
     home = Home()
-    file = AllowFile(allow_file, parse_id) if allow_file else None
+    admitted = allow_list(allow, allow_files)
     nameserver = Nameserver(
-        listen=f":{listen.strip()}" if listen.strip().isdecimal() else listen,
-        allow=ANYONE if is_open else _admitting(allow, file),
+        listen=[f":{text.strip()}" if text.strip().isdecimal() else text for text in listen],
+        allow=ANYONE if is_open else lambda id: id in admitted.entries,
         store=SqliteStore(home.path / DATABASE) if store is None else _store_at(store),
         advertise=advertise,
         relay=relay,
@@ -148,7 +154,7 @@ def main(
         identity=home.identity(),
     )
     with contextlib.suppress(Stopped):
-        run(_serve(nameserver, file, pages_at))
+        run(_serve(nameserver, admitted if allow_files else None, pages_at))
     log.info("stopped")
 
 
@@ -159,9 +165,16 @@ def _is_only_asking(context: click.Context) -> bool:
     return command is not None
 
 
-def _admitting(given: tuple[str, ...], file: AllowFile[str] | None) -> Callable[[str], bool]:
-    ids = frozenset(map(parse_id, given))
-    return lambda id: id in ids or (file is not None and id in file.entries)
+def allow_list(given: Sequence[str], paths: Sequence[Path]) -> AllowList[str]:
+    files = list(map(allow_file, paths))
+
+    def parse() -> tuple[set[str], list[Fault]]:
+        ids, faults = set(map(parse_id, given)), []
+        for file in files:
+            faults += file.parse(lambda entry: ids.add(parse_id(entry)))
+        return ids, faults
+
+    return AllowList(files, parse)
 
 
 def _store_at(url: str) -> Store:
@@ -183,15 +196,15 @@ def _store_at(url: str) -> Store:
 
 
 async def _serve(
-    nameserver: Nameserver, file: AllowFile[str] | None, pages_at: Address | None
+    nameserver: Nameserver, admitted: AllowList[str] | None, pages_at: list[Address]
 ) -> None:
     async with nameserver, contextlib.AsyncExitStack() as stack:
-        if pages_at:
-            await stack.enter_async_context(monitor.monitoring(nameserver, pages_at))
+        for address in pages_at:
+            await stack.enter_async_context(monitor.monitoring(nameserver, address))
         tasks = await stack.enter_async_context(contextlib.aclosing(Tasks()))
         tasks.start(admin.serve(nameserver))
         tasks.start(garbage.collect_in_steps())
-        await (file.follow(nameserver.check_access) if file else asyncio.Future())
+        await (admitted.follow(nameserver.check_access) if admitted else asyncio.Future())
 
 
 if __name__ == "__main__":

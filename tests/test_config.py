@@ -1,9 +1,10 @@
+import re
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mobistream import ConfigError
+from mobistream import ConfigError, Endpoint
 from mobistream.config import Config, Home
 from mobistream.core.addresses import Address
 from mobistream.ids import Contact
@@ -26,6 +27,9 @@ MEANING = Config(
 SAVED = {
     "as written": VERSION_1,
     "CRLF": VERSION_1.replace("\n", "\r\n"),
+    "CR": VERSION_1.replace("\n", "\r"),
+    "a cp1252 comment": VERSION_1.replace("fleet", "Zo\udceb"),
+    "a line separator in a comment": VERSION_1.replace("fleet", f"\u2028peer gone {ID}"),
     "BOM": "\ufeff" + VERSION_1,
     "blank lines": "\n" + VERSION_1.replace("\n", "\n \n\n"),
     "spaces": VERSION_1.replace(" ", " \t").replace("\n", "  \n "),
@@ -38,7 +42,7 @@ SAVED = {
 def home_with(text):
     home = Home()
     home.path.mkdir()
-    home.config_file.write_bytes(text.encode())
+    home.config_file.write_bytes(text.encode(errors="surrogateescape"))
     return home
 
 
@@ -86,23 +90,52 @@ def test_edits_at_the_same_time_are_all_kept():
     assert set(Home().config().peers) == names
 
 
-@pytest.mark.parametrize(
-    ("text", "error"),
-    [
-        ("version 2\nsomething new", "line 1: .* needs a newer mobistream"),
-        (f"\npeer robot b{ID[1:]}", "line 2: .* fails its checksum"),
-        (f"peer a {ID}\npeer A {OTHER_ID}", "line 2: .* taken by an earlier line"),
-        (f"nameserver {ID}", "line 1: .* expected ID@HOST"),
-        ("robot", "line 1: expected `peer NAME"),
-    ],
-)
-def test_a_file_that_cannot_be_used_names_the_line_and_is_not_rewritten(text, error):
-    home = home_with(text)
-    with pytest.raises(ConfigError, match=error):
-        home.config()
-    with pytest.raises(ConfigError, match=error):
-        home.add_peer("drone", Contact(ID))
+BROKEN = {
+    f"peer drone b{ID[1:]}": "fails its checksum",
+    f"peer Robot {OTHER_ID}": "taken by an earlier line",
+    f"peer drone {ID}@barn,": "a comma too many",
+    f"peer drone {ID}@127.000.000.010": "no IPv4 address",
+    f"peer Zo\udceb {ID}": "not UTF-8",
+    f"nameserver {ID}": "expected ID@HOST",
+    "version 1,": "is no version",
+    "robot": "expected `peer NAME",
+}
+
+
+@pytest.mark.parametrize("line", BROKEN, ids=BROKEN.values())
+def test_a_broken_line_is_named_and_kept_and_the_others_count(line, caplog):
+    home = home_with(f"{VERSION_1}{line}\n")
+    saved, config = home.config_file.read_bytes(), Endpoint().config
+    assert (config.peers, config.nameservers) == (MEANING.peers, MEANING.nameservers)
+    (fault,) = config.faults
+    assert str(fault).startswith(f"{home.config_file}, line 6: ") and BROKEN[line] in fault.cause
+    assert "entry ignored" in caplog.text
+    with pytest.raises(ConfigError, match="line 6"):
+        config.contact("drone")
+    home.remove_peer("base")
+    assert home.config_file.read_bytes() == re.sub(b"peer base.*\n", b"", saved)
+
+
+def test_a_newer_file_is_neither_used_nor_rewritten():
+    home = home_with(text := VERSION_1.replace("version 1", "version 2"))
+    for use in Endpoint, lambda: home.add_peer("drone", Contact(ID)):
+        with pytest.raises(ConfigError, match="line 1: version 2 needs a newer mobistream"):
+            use()
     assert home.config_file.read_text() == text
+
+
+def test_a_file_that_cannot_be_opened_is_not_taken_for_an_empty_one():
+    home = Home()
+    home.config_file.mkdir(parents=True)
+    for use in Endpoint, lambda: home.add_peer("drone", Contact(ID)):
+        with pytest.raises(ConfigError, match="config: it is not a regular file"):
+            use()
+
+
+def test_the_name_of_an_interface_keeps_its_case():
+    home = home_with(f"PEER robot {ID}@[FE80::1%enP2s0]\nNAMESERVER {ID}@[FE80::1%enP2s0]\n")
+    contacts = home.config().peers["robot"], *home.config().nameservers
+    assert [contact.address.host for contact in contacts] == ["fe80::1%enP2s0"] * 2
 
 
 def test_a_broken_entry_can_be_removed():

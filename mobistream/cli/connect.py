@@ -48,6 +48,9 @@ def command(options: Options, peer: str, service: str) -> None:
 
 async def _connect(options: Options, peer: str, service: str) -> None:
     async with options.endpoint() as endpoint:
+        if not (options.verbose or options.json_logs):  # or they are in the log
+            for fault in endpoint.config.faults:
+                _say(f"mobistream: ignored {fault}")
         reader, writer = await endpoint.open_connection(peer, service)
         stream: Stream = writer.get_extra_info("stream")
         name = None if options.json_logs else endpoint.config.name_of(stream.peer_id)

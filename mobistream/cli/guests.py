@@ -1,16 +1,17 @@
 """Who may use which of `serve`'s services, and telling its owner of those who may not."""
 
-import functools
 import logging
+import re
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from mobistream import log
-from mobistream.allowfile import AllowFile
-from mobistream.config import Config, Home
+from mobistream.allowfile import AllowList, allow_file
+from mobistream.config import Config, Home, is_nickname
 from mobistream.core.frames import check_service
+from mobistream.entries import Fault
 from mobistream.ids import ID_LENGTH, Contact
 
 # Ids cost nothing to make, so strangers could otherwise fill the log and our memory.
@@ -20,60 +21,79 @@ MAX_REMEMBERED = 4096
 
 class Grant(NamedTuple):
     service: str | None  # None: every one
-    id: str | None  # None: nobody
+    peer: str  # an id or, until it is looked up, a nickname
 
 
 class Guests:
-    def __init__(self, services: Collection[str], given: Iterable[str], file: Path | None) -> None:
+    """What `--allow` and the allow files grant, with nicknames as `config` has them now."""
+
+    def __init__(
+        self, services: Collection[str], given: Iterable[str], paths: Iterable[Path]
+    ) -> None:
         self._services = services
-        self._home = Home()
-        self._nicknames: set[str] = set()  # every one that has been in the config
-        self.given = frozenset(map(self._parse, given))
-        for grant in self.given:
+        self._given = list(map(self._parse_grant, given))
+        # A file may name other services, as several `serve`s may share it.
+        for grant in self._given:
             if grant.service and grant.service not in services:
                 served = ", ".join(services)
                 raise ValueError(f"--allow names {grant.service!r}, but only {served} is served")
-        # A file may name other services, as several `serve`s may share it.
-        self.file = AllowFile(file, self._parse) if file else None
+        self._files = list(map(allow_file, paths))
+        self._config_file = Home().load_config()
+        self.grants = AllowList([self._config_file, *self._files], self._parse_files)
 
     def allows(self, service: str, id: str) -> bool:
-        grants = {Grant(service, id), Grant(None, id)}
-        return bool(grants & self.given or (self.file and grants & self.file.entries))
+        return not self.grants.entries.isdisjoint({Grant(service, id), Grant(None, id)})
 
     def cure(self, service: str, id: str) -> str:
         entry = f"{service}={id}" if service else id
-        if self.file:
-            return f"add the line `{entry}` to {self.file.path}"
+        if self._files:
+            return f"add the line `{entry}` to {self._files[0].path}"
         return f"restart with `--allow {entry}`"
 
-    def _parse(self, text: str) -> Grant:
-        service, equals, peer = map(str.strip, text.rpartition("="))
-        if not peer or (equals and not service):
-            raise ValueError(f"{text!r} is not [SERVICE=]PEER")
-        return Grant(self._as_served(check_service(service)) if equals else None, self._id_of(peer))
+    def _parse_files(self) -> tuple[set[Grant], list[Fault]]:
+        config = Config.parse(self._config_file)
+        grants, faults = set(), list(config.faults)
+        nicknames = Config(config.peers)  # without the faults, which each error would repeat
 
-    def _id_of(self, peer: str) -> str | None:
-        if len(peer) >= ID_LENGTH:
-            return Contact.parse(peer).id
-        config = self._config()
-        self._nicknames.update(config.peers)
-        # Were a removed nickname an error, the last good list would go on letting its peer in.
-        removed = peer.lower() in self._nicknames and peer.lower() not in config.peers
-        return None if removed else config.contact(peer).id
+        def add(grant: Grant) -> None:
+            grants.add(Grant(grant.service, nicknames.contact(grant.peer).id))
+
+        for grant in self._given:
+            try:
+                add(grant)
+            except ValueError as error:
+                faults.append(Fault(str(self._config_file.path), None, f"for --allow, {error}"))
+        for file in self._files:
+            faults += file.parse(lambda entry: add(self._parse_grant(entry)))
+        return grants, faults
+
+    def _parse_grant(self, text: str) -> Grant:
+        name, equals, peer = map(str.strip, text.partition("="))
+        if "@" in name or not equals:  # then any `=` is a serial line's
+            name, equals, peer = "", "", text.strip()
+        if not peer or (equals and not name):
+            raise ValueError(f"{text!r} is not [SERVICE=]PEER")
+        service = self._as_served(check_service(name)) if equals else None
+        if is_nickname(peer):
+            return Grant(service, peer)
+        if len(peer) < ID_LENGTH and not peer.isalnum():
+            raise ValueError(f"{peer!r} is neither a nickname nor an id")
+        if service is None:
+            self._check_not_service(peer.partition("@")[2].strip())
+        return Grant(service, Contact.parse(peer).id)
+
+    def _check_not_service(self, where: str) -> None:
+        """An address after an id is ignored, so `ID@ssh` would grant every service."""
+        host = where.partition(":")[0]
+        if re.fullmatch(r"[\w-]+", where) or self._as_served(host) in self._services:
+            raise ValueError(
+                f"'@{host}' looks like a service: write {host}=ID to grant that, "
+                "or the id alone to grant every service"
+            )
 
     def _as_served(self, service: str) -> str:
         alike = (name for name in self._services if name.lower() == service.lower())
         return service if service in self._services else next(alike, service)
-
-    def _config(self) -> Config:
-        """As it is now, so that a new nickname needs no restart."""
-        path = self._home.config_file
-        return _parsed(self._home, path.read_bytes() if path.exists() else b"")
-
-
-@functools.lru_cache(maxsize=1)
-def _parsed(home: Home, _content: bytes) -> Config:
-    return home.stored_config()
 
 
 class Refusals(logging.Filter):

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from mobistream.cli.durations import Duration
+from mobistream.config import Config, Home
 from mobistream.core.addresses import Address
 from mobistream.core.line.address import LineAddress, names_line
 from mobistream.endpoint import Endpoint
@@ -80,7 +81,10 @@ class Options:
         logs.configure(json=self.json_logs, verbose=self.verbose)
 
     @contextlib.asynccontextmanager
-    async def endpoint(self, default_port: int = 0) -> AsyncIterator[Endpoint]:
+    async def endpoint(
+        self, default_port: int = 0, config: Config | None = None
+    ) -> AsyncIterator[Endpoint]:
+        """Given a `config`, the endpoint does not read its own."""
         settings = Settings(
             patience=self.patience,
             heartbeat=self.heartbeat,
@@ -88,7 +92,12 @@ class Options:
         )
         listen = [str(address) for address in self._addresses(default_port)]
         nameserver = self.nameserver or None
-        async with Endpoint(nameserver=nameserver, listen=listen, settings=settings) as endpoint:
+        identity = Home().identity() if config else None
+        endpoint = Endpoint(identity, nameserver=nameserver, listen=listen, settings=settings)
+        if config:
+            nameservers = endpoint.config.nameservers or config.nameservers
+            endpoint.config = dataclasses.replace(config, nameservers=nameservers)
+        async with endpoint:
             try:
                 yield endpoint
             except asyncio.CancelledError:

@@ -2,6 +2,7 @@
 
 import click
 
+from mobistream.cli.faults import checked_config
 from mobistream.config import Home
 from mobistream.ids import Contact
 
@@ -28,12 +29,13 @@ def add(name: str, peer: str) -> None:
     Adding a name again changes its address. To give it to another id, remove it first.
     """
     Home().add_peer(name, Contact.parse(peer))
+    checked_config()
 
 
 @command.command("list")
 def list_() -> None:
     """Print each nickname, and what it stands for."""
-    peers = Home().stored_config().peers
+    peers = checked_config().peers
     width = max(map(len, peers), default=0)
     for name, contact in sorted(peers.items()):
         click.echo(f"{name:{width}}  {contact}")
@@ -44,3 +46,4 @@ def list_() -> None:
 def remove(name: str) -> None:
     """Forget the nickname NAME."""
     Home().remove_peer(name)
+    checked_config()

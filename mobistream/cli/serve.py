@@ -1,6 +1,5 @@
 """`mobistream serve`"""
 
-import asyncio
 import contextlib
 import errno
 import functools
@@ -13,6 +12,7 @@ from mobistream.cli.guests import Guests, Refusals
 from mobistream.cli.invitation import invitation
 from mobistream.cli.options import Options, with_options
 from mobistream.cli.running import Stopped, run
+from mobistream.config import Home
 from mobistream.core.frames import check_service
 from mobistream.endpoint import Endpoint
 from mobistream.ids import PEER_PORT
@@ -37,11 +37,12 @@ Examples:
     "--allow-file",
     metavar="FILE",
     type=Path,
-    help="Likewise for each line of this file. Edits take effect at once.",
+    multiple=True,
+    help="Likewise for each line of this file. Edits need no restart. May be repeated.",
 )
 @with_options
 def command(
-    options: Options, offers: tuple[str, ...], allow: tuple[str, ...], allow_file: Path | None
+    options: Options, offers: tuple[str, ...], allow: tuple[str, ...], allow_file: tuple[Path, ...]
 ) -> None:
     """Offer local servers to the peers that you allow.
 
@@ -68,9 +69,11 @@ def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
 
 
 async def _serve(options: Options, targets: dict[str, str], guests: Guests) -> None:
+    # Whatever state the file is in: a device in the field may have no other way in.
+    config = Home().overridden(Home().stored_config())
     async with contextlib.AsyncExitStack() as stack:
         try:
-            endpoint = await stack.enter_async_context(options.endpoint(PEER_PORT))
+            endpoint = await stack.enter_async_context(options.endpoint(PEER_PORT, config))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 error.strerror = (
@@ -90,12 +93,12 @@ async def _serve(options: Options, targets: dict[str, str], guests: Guests) -> N
                 server.check_access()
 
         _announce(endpoint, targets, guests)
-        await (guests.file.follow(review) if guests.file else asyncio.Future())
+        await guests.grants.follow(review)
 
 
 def _announce(endpoint: Endpoint, targets: dict[str, str], guests: Guests) -> None:
     with contextlib.suppress(BrokenPipeError):  # that nobody reads it is no reason to stop
         click.echo("\n".join(invitation(endpoint, targets)))
     log.info("serving", id=endpoint.id, port=endpoint.port, services=targets)
-    if not (guests.given or guests.file):
-        log.warning("nobody is allowed yet: use --allow or --allow-file")
+    if not guests.grants.entries:
+        log.warning("nobody is allowed yet: see --allow and --allow-file")

@@ -1,6 +1,7 @@
 """`mobistream status`"""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,9 @@ from pathlib import Path
 import click
 import psutil
 
+from mobistream.allowfile import running_lists
 from mobistream.cli.status_table import lines_of
-from mobistream.config import Home
+from mobistream.config import Config, Home
 from mobistream.errors import describe
 from mobistream.net import control
 from mobistream.net.control import Message
@@ -37,25 +39,36 @@ Examples:
 def command(as_json: bool, end: str | None) -> None:
     """Show this user's running endpoints and their streams.
 
-    That covers every program that uses the library, not only commands.
+    That covers every program that uses the library, not only commands. It also names the broken
+    lines of the config, and of the allow files that are in use.
     """
-    endpoints = _survey()
+    config = Home().stored_config()
+    with ThreadPoolExecutor() as pool:
+        lists = pool.submit(running_lists)  # meanwhile, or a stopped `serve` is waited for twice
+        endpoints = _survey(config)
     if end is not None:
         stream = _end(end.strip().lower(), endpoints)
         report: Message = {"ended": stream}
         lines = [f"Ended stream {stream['id']} ({stream['service']})."]
     else:
-        report = {"endpoints": list(endpoints.values())}
-        lines = [] if as_json else lines_of(endpoints.values(), shutil.get_terminal_size().columns)
+        running = (fault for each in lists.result() for fault in each.faults)
+        faults = list(dict.fromkeys([*config.faults, *running]))
+        report = {
+            "endpoints": list(endpoints.values()),
+            "faults": list(map(dataclasses.asdict, faults)),
+        }
+        columns = shutil.get_terminal_size().columns
+        lines = [] if as_json else lines_of(endpoints.values(), faults, columns)
     click.echo(json.dumps({"version": JSON_VERSION, **report}) if as_json else "\n".join(lines))
 
 
-def _survey() -> dict[Path, Message]:
+def _survey(config: Config) -> dict[Path, Message]:
     paths = control.sockets()
     with ThreadPoolExecutor(MAX_ASKING) as pool:
         answers = dict(zip(paths, pool.map(_look_at, paths), strict=True))
     endpoints = {path: endpoint for path, endpoint in answers.items() if endpoint}
-    nicknames = _nicknames()
+    # For endpoints that read no config, or read it before the nickname was added.
+    nicknames = {peer.id: name for name, peer in reversed(config.peers.items())}
     for endpoint in endpoints.values():
         for stream in endpoint["streams"]:
             stream["nickname"] = stream["nickname"] or nicknames.get(stream["peer"])
@@ -91,15 +104,6 @@ def _silent(pid: int, error: Exception) -> Message:
         "nameservers": [],
         "streams": [],
     }
-
-
-def _nicknames() -> dict[str, str]:
-    """For endpoints that read no config, or read it before the nickname was added."""
-    try:
-        return {peer.id: name for name, peer in reversed(Home().stored_config().peers.items())}
-    except (OSError, ValueError) as error:
-        click.echo(f"Warning: cannot read nicknames: {error}", err=True)
-        return {}
 
 
 def _end(prefix: str, endpoints: dict[Path, Message]) -> Message:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 
 from mobistream.core.wire import printable
+from mobistream.entries import Fault
 from mobistream.ids import short
 from mobistream.net.control import Message
 
@@ -13,7 +14,7 @@ NAMES = HEADINGS.index("PEER"), HEADINGS.index("SERVICE")  # which give way in a
 SHORTEST_ID, SHORTEST_NAME = 6, 8
 
 
-def lines_of(endpoints: Collection[Message], columns: int) -> list[str]:
+def lines_of(endpoints: Collection[Message], faults: Collection[Fault], columns: int) -> list[str]:
     digits = _digits_to_tell_apart({s["id"] for each in endpoints for s in each["streams"]})
     lines: list[str] = []
     for endpoint in endpoints:
@@ -21,7 +22,10 @@ def lines_of(endpoints: Collection[Message], columns: int) -> list[str]:
         if endpoint["streams"]:
             lines += _table([_row(stream, digits) for stream in endpoint["streams"]], columns)
             lines += _problems(endpoint["streams"])
-    return [printable(line, len(line)) for line in lines[1:]] or ["No endpoint is running."]
+    lines = lines[1:] or ["No endpoint is running."]
+    if faults:
+        lines += ["", "Ignored, and granting nothing:", *(f"  {fault}" for fault in faults)]
+    return [printable(line, len(line)) for line in lines]
 
 
 def _process(endpoint: Message) -> str:

@@ -25,6 +25,8 @@ async def examine(host: Host, peer: str | None, service: str | None, say: Say) -
         return False
     identity, config = machine.check_key(home, note), machine.check_config(home, note)
     machine.check_runtime_folder(note)
+    if peer is None:
+        machine.check_allow_lists(home, note)
     machine.check_addresses(host, note)
     if not identity or not config:
         return False

@@ -1,12 +1,14 @@
-"""The checks that need no packet: folders, the key, the config file and our addresses."""
+"""The checks that need no packet: folders, the key, config and allow files, and our addresses."""
 
 import os
 import shlex
 import stat
 
+from mobistream.allowfile import running_lists
 from mobistream.config import Config, Home
 from mobistream.core.addresses import Address, candidates
 from mobistream.diagnosis.findings import Finding, Say, Verdict
+from mobistream.entries import Fault
 from mobistream.identity import Identity
 from mobistream.net.claims import runtime_folder
 from mobistream.net.host import Host
@@ -54,18 +56,45 @@ def check_key(home: Home, say: Say) -> Identity | None:
 
 def check_config(home: Home, say: Say) -> Config | None:
     try:
-        config = home.config()
-    except OSError as error:
-        outcome = f"{home.config_file}: {error.strerror}"
-        say(Finding(Verdict.FAIL, "config file", outcome, "make it a file that you can read"))
-        return None
+        config = home.overridden(home.stored_config())
     except ValueError as error:
-        say(Finding(Verdict.FAIL, "config file", str(error), "correct that entry, or remove it"))
+        say(Finding(Verdict.FAIL, "config file", str(error), "correct that variable, or unset it"))
         return None
-    source = " (from MOBISTREAM_NAMESERVER)" if "MOBISTREAM_NAMESERVER" in os.environ else ""
-    outcome = f"nicknames: {len(config.peers)}, nameservers: {len(config.nameservers)}{source}"
-    say(Finding(Verdict.OK, "config file", outcome))
+    for fault in config.faults:
+        say(_finding("config file", fault))
+    if any(fault.whole_file for fault in config.faults):
+        return None
+    if not config.faults:
+        source = " (from MOBISTREAM_NAMESERVER)" if "MOBISTREAM_NAMESERVER" in os.environ else ""
+        nameservers = len({nameserver.id for nameserver in config.nameservers})
+        outcome = f"nicknames: {len(config.peers)}, nameservers: {nameservers}{source}"
+        say(Finding(Verdict.OK, "config file", outcome))
     return config
+
+
+def check_allow_lists(home: Home, say: Say) -> None:
+    """Only a running `serve` or nameserver knows which files it was given."""
+    try:
+        lists = running_lists()
+    except OSError:  # which `check_runtime_folder` has named
+        return
+    told = home.stored_config().faults
+    for each in lists:
+        faults = [fault for fault in each.faults if fault not in told]
+        for fault in faults:
+            say(_finding("allow list", fault))
+        if not faults:
+            say(Finding(Verdict.OK, "allow list", f"pid {each.pid}, entries: {each.entries}"))
+
+
+def _finding(step: str, fault: Fault) -> Finding:
+    if not fault.whole_file:
+        cure = "correct that entry, or remove it: it is ignored, and the others count"
+    elif fault.line:
+        cure = "upgrade mobistream: until then, the whole file is ignored"
+    else:
+        cure = "make it a file that this user can read: until then, the whole file is ignored"
+    return Finding(Verdict.FAIL, step, str(fault), cure)
 
 
 def check_runtime_folder(say: Say) -> None:

@@ -96,14 +96,35 @@ def test_a_nickname_may_change_its_address_but_not_its_key():
     assert output_of("peer", "list") == f"robot  {ID}@127.0.0.1:1\n"
 
 
-def test_nameservers_are_added_listed_moved_and_removed():
-    output_of("nameserver", "add", f"{ID}@old.example")
+def test_nameservers_are_added_listed_and_removed():
+    output_of("nameserver", "add", f"{ID}@ns.example")
     output_of("nameserver", "add", f"{OTHER_ID}@[::1]:9")
-    output_of("nameserver", "add", f"{ID.upper()}@new.example")
-    assert output_of("nameserver", "list") == f"{ID}@new.example:7400\n{OTHER_ID}@[::1]:9\n"
+    output_of("nameserver", "add", f"{ID.upper()}@NS.example:7400")
+    assert output_of("nameserver", "list") == f"{ID}@ns.example:7400\n{OTHER_ID}@[::1]:9\n"
     output_of("nameserver", "remove", ID.upper())
     output_of("nameserver", "remove", f"{OTHER_ID}@[::1]:9")
     assert output_of("nameserver", "list") == ""
+
+
+def test_a_nameserver_keeps_each_address_until_that_is_removed():
+    output_of("nameserver", "add", f"{ID}@a")
+    assert f"nameserver remove {ID}@a:7400" in invoke("nameserver", "add", f"{ID}@b").stderr
+    invoke("nameserver", "add", f"{ID}@c")
+    assert "there is no nameserver" in error_of("nameserver", "remove", f"{ID}@b:1")
+    output_of("nameserver", "remove", f"{ID}@b")
+    assert output_of("nameserver", "list") == f"{ID}@a:7400\n{ID}@c:7400\n"
+    output_of("nameserver", "remove", ID)
+    assert output_of("nameserver", "list") == ""
+
+
+def test_commands_work_around_a_broken_line_and_name_it():
+    output_of("peer", "add", "robot", ID)
+    Home().config_file.write_text("oops\n" + Home().config_file.read_text())
+    for command in ["peer", "list"], ["nameserver", "list"], ["peer", "remove", "robot"]:
+        result = invoke(*command)
+        assert result.exit_code == 0
+        assert f"{Home().config_file}, line 1: expected" in result.stderr
+    assert Home().config_file.read_text() == "oops\nversion 1\n"
 
 
 def test_nameserver_commands_say_when_the_environment_overrides_them(monkeypatch):

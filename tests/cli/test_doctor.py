@@ -125,6 +125,23 @@ async def test_one_dead_address_of_a_nameserver_is_only_a_warning(clinic):
 
 
 @virtual
+@pytest.mark.parametrize("dead", ["10.9.9.9", "typo.test"])
+async def test_a_dead_second_address_of_a_nameserver_is_only_a_warning(clinic, dead):
+    Home().add_nameserver(Contact.parse_nameserver(f"{clinic.nameserver.id}@{dead}"))
+    assert await clinic.examine()
+    assert [each.verdict for each in clinic.findings if each.verdict != "ok"] == ["warn"]
+
+
+@virtual
+async def test_every_broken_line_of_the_config_is_named_and_the_peer_is_still_examined(clinic):
+    Home().add_peer("robot", Contact((await clinic.peer()).id))
+    Home().config_file.write_text(f"oops\n{Home().config_file.read_text()}peer a b\n")
+    assert await clinic.examine("robot")
+    first, second = (each.outcome for each in clinic.findings if each.verdict is Verdict.FAIL)
+    assert "line 1: expected" in first and "line 5: 'b' is no id" in second
+
+
+@virtual
 async def test_each_fault_on_this_machine_is_named(clinic, monkeypatch):
     home = Home()
     runtime_folder().chmod(0o777)

@@ -1,3 +1,4 @@
+import json
 import shlex
 import signal
 import socket
@@ -5,11 +6,12 @@ import socket
 import click
 import pytest
 
-from mobistream import Identity, PeerRefused, Reason, StreamLost
+from mobistream import ANYONE, Identity, PeerRefused, Reason, StreamLost
 from mobistream.cli.durations import Duration
 from mobistream.cli.guests import REFUSALS_A_MINUTE
 from mobistream.config import Home
 from mobistream.ids import Contact
+from nameserver.daemon import Nameserver
 from tests.cli.processes import Command, contact_of, echo_server, echoes, stranger, until
 
 pytestmark = pytest.mark.one_loop
@@ -103,26 +105,86 @@ async def test_the_allow_file_enrols_and_revokes_as_people_edit_it(target, tmp_p
             assert await is_refused(guest, contact, "db")
             reader, writer = await guest.open_connection(contact, "web")
 
-            file.write_text(f"{ID}\nweb=\n")
-            assert "line 2" in (await serve.logged("allow file broken"))["cause"]
+            file.write_text("web=\nweb=laptop\n")
+            assert (await serve.logged("entry ignored"))["line"] == 1
+            await until(lambda: serve.events("allow file reloaded")[-1]["entries"] == 1)
             assert await echoes(reader, writer)
             await writer.get_extra_info("stream").flush()
 
-            file.write_text(ID)
+            file.write_text(f"{ID}\noops,\n")
             with pytest.raises(StreamLost) as loss:
                 await reader.read()
             assert loss.value.reason is Reason.NOT_ALLOWED
 
 
-async def test_removing_a_nickname_revokes_the_lines_that_use_it(target, tmp_path):
+@pytest.mark.parametrize("option", ["--allow", "--allow-file"])
+async def test_removing_a_nickname_ends_the_streams_that_it_allowed(target, tmp_path, option):
     (file := tmp_path / "allow").write_text("Laptop")
+    allow = option, "Laptop" if option == "--allow" else file
     async with stranger() as guest:
         Home().add_peer("laptop", Contact(guest.id))
-        with Command("serve", "--json-logs", "--allow-file", file, f"web={target}") as serve:
+        with Command("serve", "--json-logs", *allow, f"web={target}") as serve:
             reader, _writer = await guest.open_connection(await contact_of(serve), "web")
             Home().remove_peer("laptop")
             with pytest.raises(StreamLost, match="does not allow"):
                 await reader.read()
+
+
+async def output_of(*arguments, status=0):
+    with Command(*arguments) as command:
+        assert await command.status() == status
+        return command.output.decode()
+
+
+async def test_it_starts_on_the_readable_lines_and_the_others_are_named(target, tmp_path):
+    (file := tmp_path / "allow").write_text(f"{ID}@web\nlaptop\n")
+    async with stranger() as guest:
+        Home().add_peer("laptop", Contact(guest.id))
+        config = Home().config_file
+        config.write_text(f"{config.read_text()}oops\n")
+        with Command("serve", "--json-logs", "--allow-file", file, f"web={target}") as serve:
+            reader, writer = await guest.open_connection(await contact_of(serve), "web")
+            assert await echoes(reader, writer)
+            writer.transport.abort()
+            logged = serve.events("entry ignored")
+            listed = json.loads(await output_of("status", "--json"))["faults"]
+            table, findings = await output_of("status"), await output_of("doctor", status=1)
+    for faults in logged, listed:
+        assert [(each["file"], each["line"]) for each in faults] == [
+            (str(config), 3),
+            (str(file), 1),
+        ]
+    for text in table, findings:
+        assert text.count(f"{config}, line 3: expected `peer NAME") == 1
+        assert text.count(f"{file}, line 1: '@web' looks like a service") == 1
+
+
+async def test_it_starts_for_the_ids_that_it_is_given_though_no_file_is_usable(target, tmp_path):
+    Home().path.mkdir()
+    Home().config_file.write_text(f"version 2\npeer laptop {ID}\n")
+    async with stranger() as guest:
+        allow = "--allow", guest.id, "--allow", "laptop", "--allow-file", tmp_path / "missing"
+        with Command("serve", "--json-logs", *allow, f"web={target}") as serve:
+            assert not await is_refused(guest, await contact_of(serve), "web")
+    newer, missing = (event["cause"] for event in serve.events("file ignored"))
+    assert "newer mobistream" in newer and "No such file" in missing
+    assert "peer add laptop" in serve.events("entry ignored")[0]["cause"]
+
+
+async def test_it_uses_the_nameserver_of_a_config_that_has_a_broken_line():
+    async with Nameserver(Identity.generate(), listen="127.0.0.1:0", allow=ANYONE) as nameserver:
+        Home().path.mkdir()
+        Home().config_file.write_text(f"oops\nnameserver {nameserver.contact}\n")
+        with Command("serve", "--json-logs", "web=80") as serve:
+            await serve.logged("nameserver reached")
+
+
+async def test_connect_names_a_broken_line_of_the_config_and_goes_on(target):
+    with Command("serve", "--json-logs", "--allow", Home().identity().id, f"web={target}") as serve:
+        Home().config_file.write_text(f"oops\npeer robot {await contact_of(serve)}\n")
+        with Command("connect", "robot", "web") as connect:
+            assert await connect.status() == 0
+            assert f"ignored {Home().config_file}, line 1" in connect.said
 
 
 async def test_it_starts_without_its_nameserver_and_names_that_in_the_command():
@@ -140,7 +202,8 @@ BAD_INPUT = {
     "two targets": ["serve", "ssh=22", "ssh=23"],
     "--allow names 'shh'": ["serve", "--allow", f"shh={ID}", "ssh=22"],
     "not [SERVICE=]PEER": ["serve", "--allow", f"={ID}", "ssh=22"],
-    "peer add laptop": ["serve", "--allow", "laptop", "ssh=22"],
+    "write ssh=ID": ["serve", "--allow", f"{ID}@ssh", "ssh=22"],
+    "is no id": ["serve", "--allow", ID[1:], "ssh=22"],
     "not LOCAL=SERVICE": ["forward", ID, "8080"],
 }
 

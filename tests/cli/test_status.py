@@ -82,7 +82,7 @@ async def opening(client, port, count=1):
 
 def test_with_nothing_running_it_says_so():
     assert invoke().stdout == "No endpoint is running.\n"
-    assert json.loads(invoke("--json").stdout) == {"version": 1, "endpoints": []}
+    assert json.loads(invoke("--json").stdout) == {"version": 1, "endpoints": [], "faults": []}
 
 
 async def test_both_ends_of_a_stream_are_reported_and_leave_nothing_behind():

@@ -5,12 +5,11 @@ import functools
 import tempfile
 from pathlib import Path
 
-from mobistream import ConfigError
-from mobistream.allowfile import AllowFile
 from mobistream.cli.guests import Guests
-from mobistream.config import Home
+from mobistream.config import Config, Home
 from mobistream.core.addresses import Address
 from mobistream.ids import Contact, id_of, parse_id
+from nameserver.main import allow_list
 
 ID = id_of(bytes(32))
 ADDRESSES = ["robot.example:22", "192.0.2.1", "[2001:db8::1]:7401", "fe80::1%eth0", ":0", "größe"]
@@ -40,32 +39,27 @@ def check_config(data):
     with scratch_file(data) as path:
         home = Home()
         home.path, home.config_file = path.parent, path
-        config = read_or_blame(home.stored_config, path)
-        if config is None:
-            return
+        config = home.stored_config()
+        check_faults(config.faults, path)
         lines = [f"peer {name} {contact}" for name, contact in config.peers.items()]
         lines += [f"nameserver {contact}" for contact in config.nameservers]
         path.write_text("\n".join(lines), encoding="utf-8")
-        assert home.stored_config() == config
+        assert home.stored_config() == Config(config.peers, config.nameservers)
 
 
 def check_allow_file(data):
     with scratch_file(data) as path:
-        ids = read_or_blame(lambda: AllowFile(path, parse_id).entries, path) or ()
-        grants = read_or_blame(lambda: Guests(["ssh"], [], path).file.entries, path) or ()
-        uncommented = [
-            line.partition("#")[0] for line in data.decode(errors="replace").splitlines()
-        ]
-        for id in [*ids, *(grant.id for grant in grants)]:
+        ids, grants = allow_list([], [path]), Guests(["ssh"], [], [path]).grants
+        check_faults([*ids.faults, *grants.faults], path)
+        lines = data.split(b"\n" if b"\n" in data else b"\r")
+        uncommented = [line.partition(b"#")[0].decode(errors="replace") for line in lines]
+        for id in [*ids.entries, *(grant.peer for grant in grants.entries)]:
             assert any(id in line.lower() for line in uncommented)
 
 
-def read_or_blame(read, path):
-    try:
-        return read()
-    except ConfigError as error:
-        assert str(error).startswith(str(path)) and str(error).isprintable()
-        return None
+def check_faults(faults, path):
+    for fault in faults:
+        assert str(fault).startswith(f"{path}, line ") and str(fault).isprintable()
 
 
 @contextlib.contextmanager

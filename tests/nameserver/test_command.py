@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from mobistream import Endpoint, Identity
+from mobistream.cli.main import main as mobistream
 from mobistream.config import Home
 from mobistream.naming import messages as m
 from nameserver.main import main
@@ -77,9 +78,36 @@ async def test_removal_from_the_allow_file_takes_effect_while_it_runs(tmp_path):
     async with daemon("--allow-file", fleet, "--store", "memory:") as (_, contact):
         link = await dial(contact, ROBOT)
         assert await ask(link, publish()) == m.Published()
-        fleet.write_text("")
+        fleet.write_text(f"{LAPTOP.id},\n")
         assert "not admitted" in (await link.receive()).detail
         link.drop()
+
+
+async def test_it_starts_on_the_readable_lines_and_the_others_are_named(tmp_path):
+    (fleet := tmp_path / "fleet").write_bytes(f"# Zoë\noops\n{ROBOT.id}\n".encode("cp1252"))
+    files = "--allow-file", fleet, "--allow-file", tmp_path / "missing"
+    Home().path.mkdir()
+    Home().config_file.write_text("oops\n")
+    async with daemon(*files, "--store", "memory:") as (process, contact):
+        broken, missing = [json.loads(await process.stderr.readline()) for _ in range(2)]
+        assert (broken["event"], broken["file"], broken["line"]) == ("entry ignored", str(fleet), 2)
+        assert (missing["event"], missing["cause"]) == ("file ignored", "No such file or directory")
+        link = await dial(contact, ROBOT)
+        assert await ask(link, publish()) == m.Published()
+        link.drop()
+        status = CliRunner().invoke(mobistream, ["status"]).output
+        assert f"{fleet}, line 2: 'oops' is no id" in status
+
+
+async def test_it_listens_wherever_it_is_told_to():
+    async with daemon("--open", "--listen", "127.0.0.1:0") as (process, first):
+        second = json.loads(await process.stderr.readline())["contact"]
+        links = [await dial(contact, ROBOT) for contact in (first, second)]
+        assert first != second
+        assert await ask(links[0], publish()) == m.Published()
+        assert len((await ask(links[1], m.Lookup(ROBOT.id))).records) == 1
+        for link in links:
+            link.drop()
 
 
 async def test_a_corrupt_database_stops_it_with_one_line(tmp_path):
@@ -98,7 +126,7 @@ async def test_a_corrupt_database_stops_it_with_one_line(tmp_path):
         ([], "say who may use it"),
         (["--open", "--allow", ROBOT.id], "can't go with --allow"),
         (["--allow", "a" * 56], "fails its checksum"),
-        (["--allow-file", "/no/such/file"], "/no/such/file: No such file"),
+        (["--open", "--advertise", ":7400"], "can't be advertised"),
         (["--open", "--store", "ftp://user:secret@127.0.0.1"], "or memory:, not 'ftp:'"),
         (["--open", "--listen", "127.0.0.1:99999"], "above 65535"),
     ],

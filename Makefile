@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
+# Between them, these use every dependency and extra.
+LOWEST_TESTS := tests/cli/test_serve.py tests/cli/test_demo.py tests/nameserver/test_command.py \
+	tests/nameserver/test_operating.py tests/nameserver/test_stores.py \
+	tests/serial/test_devices.py tests/streams/test_contract.py
 
-.PHONY: demo test bench verify compose-test lint clean
+.PHONY: demo test test-lowest bench verify compose-test lint clean
 
 demo: .venv/installed
 	$(BIN)/mobistream demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --ignore tests/verify
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -q -n 2 $(LOWEST_TESTS)
 
 verify: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 tests/verify
@@ -38,4 +46,10 @@ $(BIN)/pip:
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
+
+$(LOWEST)/installed: pyproject.toml .ci/lowest-versions
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) .ci/lowest-versions >$(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install -q -c $(LOWEST)/constraints.txt -e '.[test]'
 	touch $@

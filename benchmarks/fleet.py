@@ -30,6 +30,9 @@ class ThinHost(Host):
     def watch(self, on_change, on_wake):
         return lambda: None
 
+    def local_addresses(self):
+        return []
+
     def addresses(self):
         return []
 

@@ -17,16 +17,16 @@ _MOST_EVENTS_AT_ONCE = 1024
 class Watcher:
     def __init__(
         self,
-        addresses: Callable[[], list[str]],
+        snapshot: Callable[[], object],
         on_change: Callable[[], None],
         on_wake: Callable[[], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._addresses, self._on_change, self._on_wake = addresses, on_change, on_wake
+        self._snapshot, self._on_change, self._on_wake = snapshot, on_change, on_wake
         self._netlink = _open_netlink()
         if self._netlink:
             self._loop.add_reader(self._netlink, self._on_netlink, self._netlink)
-        self._polled = [] if self._netlink else addresses()
+        self._polled = None if self._netlink else snapshot()
         self._schedule_tick()
 
     def close(self) -> None:
@@ -47,13 +47,21 @@ class Watcher:
 
     def _tick(self, last_tick: float) -> None:
         self._schedule_tick()
-        if not self._netlink and (addresses := self._addresses()) != self._polled:
-            self._polled = addresses
-            self._on_change()
+        if not self._netlink:
+            self._poll()
         # The loop's clock stands still in sleep, and the wall clock doesn't. If that was only
         # stepped, the cost is one ping for each link.
         if abs(time.time() - last_tick - TICK) > SLEPT_AFTER:
             self._on_wake()
+
+    def _poll(self) -> None:
+        try:
+            snapshot = self._snapshot()
+        except OSError:  # out of descriptors; the next tick tries again
+            return
+        if snapshot != self._polled:
+            self._polled = snapshot
+            self._on_change()
 
 
 def _open_netlink() -> socket.socket | None:

@@ -10,13 +10,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import psutil
-
-from mobistream.core.addresses import Address, parse_ip
+from mobistream.core.addresses import Address
 from mobistream.core.frames import TOKEN_SIZE
 from mobistream.core.line.address import LineAddress
-from mobistream.net import claims, control, dns, instances
+from mobistream.net import claims, control, dns, instances, interfaces
 from mobistream.net.events import Watcher
+from mobistream.net.interfaces import LocalAddress
 from mobistream.net.link import Link
 from mobistream.net.serial.device import open_device
 
@@ -27,6 +26,8 @@ UNSENT_IN_KERNEL = 1 << 15
 BACKLOG = 1024
 # Reserved for documentation, so only a default route leads there.
 FAR_AWAY = "198.51.100.1", "2001:db8::1"
+
+SocketAddress = tuple[str, int] | tuple[str, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,21 @@ class Host:
         return random.random()
 
     async def connect(self, address: Address, link: Link, source: str | None = None) -> None:
-        transport, _ = await asyncio.get_running_loop().create_connection(
-            lambda: link, address.host, address.port, local_addr=(source, 0) if source else None
-        )
+        loop = asyncio.get_running_loop()
+        if "%" in address.host:  # uvloop would drop the zone, and guess the interface
+            sock = await _connect_in_zone(address, source)
+            transport, _ = await loop.create_connection(lambda: link, sock=sock)
+        else:
+            transport, _ = await loop.create_connection(
+                lambda: link, address.host, address.port, local_addr=(source, 0) if source else None
+            )
         _send_promptly(transport.get_extra_info("socket"))
 
     async def listen(self, address: Address, accept: Callable[[], Link]) -> Listener:
         sock = await self.bind(address)
         _send_promptly(sock)  # accepted sockets inherit it
         host, port = sock.getsockname()[:2]
+        host += "".join(address.host.partition("%")[1:])  # the zone, if any
         server = await asyncio.get_running_loop().create_server(accept, sock=sock, backlog=BACKLOG)
         return Listener(Address(address.host and host, port), server.close)
 
@@ -63,7 +70,8 @@ class Host:
                 host = (await self.resolve(host))[0]
             both = host in ("", "::") and socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
-            return socket.create_server((host, address.port), family=family, dualstack_ipv6=both)
+            where = socket_address(host, address.port)
+            return socket.create_server(where, family=family, dualstack_ipv6=both)
         except OSError as error:
             code = error.errno or errno.EINVAL
             cause = os.strerror(code) if code > 0 else error.strerror
@@ -75,16 +83,13 @@ class Host:
     async def resolve(self, name: str) -> list[str]:
         return await dns.resolve(name)
 
+    def local_addresses(self) -> list[LocalAddress]:
+        return interfaces.addresses()
+
     def addresses(self) -> list[str]:
-        """The IP addresses of the interfaces that are up."""
-        up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-        return [
-            entry.address
-            for name, entries in psutil.net_if_addrs().items()
-            for entry in entries
-            if entry.family in (socket.AF_INET, socket.AF_INET6)
-            if name in up and parse_ip(entry.address)
-        ]
+        """The IP addresses that we can be dialled at, the likeliest first."""
+        ips = [*self._default_sources(), *(address.ip for address in self.local_addresses())]
+        return list(dict.fromkeys(ips))
 
     def source_for(self, ip: str) -> str | None:
         """The local address that the routing table picks for `ip`. No packet is sent."""
@@ -104,8 +109,11 @@ class Host:
         """Report network events and waking from sleep, until the returned function is called."""
         return Watcher(self._snapshot, on_change, on_wake).close
 
-    def _snapshot(self) -> list[str]:
-        return [*self.addresses(), *filter(None, map(self.source_for, FAR_AWAY))]
+    def _snapshot(self) -> list[object]:
+        return [self._default_sources(), self.local_addresses(), interfaces.routes()]
+
+    def _default_sources(self) -> list[str]:
+        return [source for ip in FAR_AWAY if (source := self.source_for(ip))]
 
     def claim(self, name: str) -> Callable[[], None] | None:
         """Hold `name` on this machine until the returned function is called. None if it is held."""
@@ -122,6 +130,29 @@ class Host:
     async def serve_status(self, answer: control.Answerer) -> None:
         """Let `mobistream status` reach `answer`, until cancelled."""
         await control.serve(answer)
+
+
+def socket_address(ip: str, port: int) -> SocketAddress:
+    """What a socket takes. It heeds the zone in `fe80::5%eth0` only as a number of its own."""
+    if not (zone := ip.partition("%")[2]):
+        return ip, port
+    try:
+        name = socket.if_indextoname(int(zone)) if zone.isdecimal() else zone
+        return ip, port, 0, socket.if_nametoindex(name)
+    except (OSError, OverflowError):
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV)) from None
+
+
+async def _connect_in_zone(address: Address, source: str | None) -> socket.socket:
+    with contextlib.ExitStack() as on_error:
+        sock = on_error.enter_context(socket.socket(socket.AF_INET6))
+        sock.setblocking(False)
+        if source:
+            sock.bind(socket_address(source, 0))
+        target = socket_address(address.host, address.port)
+        await asyncio.get_running_loop().sock_connect(sock, target)
+        on_error.pop_all()
+    return sock
 
 
 def _send_promptly(sock: socket.socket | None) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import functools
+import ipaddress
 from collections.abc import Callable, Sequence
 
 from mobistream import log
@@ -13,7 +14,8 @@ from mobistream.core.line.address import LineAddress
 from mobistream.core.wire import Vocabulary
 from mobistream.identity import Identity
 from mobistream.net.gate import HANDSHAKE_TIMEOUT
-from mobistream.net.host import FAR_AWAY, Host, Listener
+from mobistream.net.host import Host, Listener
+from mobistream.net.interfaces import LocalAddress
 from mobistream.net.link import Link
 from mobistream.net.serial.lines import Lines
 from mobistream.net.tasks import Tasks
@@ -35,7 +37,7 @@ class Presence:
         self.on_wake: list[Callable[[], None]] = []  # any link may have died unseen
         self._links: dict[Link, str | None] = {}  # each with the source that its route had
         self._source: Address | None = None
-        self._local_ips: list[str] = []
+        self._local: dict[str, LocalAddress] = {}  # by IP
         self._stop_watching: Callable[[], None] | None = None
 
     async def start(self, addresses: Sequence[Address | LineAddress]) -> None:
@@ -45,7 +47,7 @@ class Presence:
                 await self.lines.open(address)
             else:
                 self.listeners.append(await self.host.listen(address, self._accept))
-        self._local_ips = self.host.addresses()
+        self._local = self._read_local()
         self.whereabouts = self._locate(0)
 
     async def aclose(self) -> None:
@@ -121,9 +123,9 @@ class Presence:
     def _on_change(self) -> None:
         """Break the links that the event touched. Their owners dial again at once."""
         try:
-            local_ips = self.host.addresses()
-            touched = self._touched(gone=set(self._local_ips) - set(local_ips))
-            self._local_ips = local_ips
+            local = self._read_local()
+            touched = self._touched(local)
+            self._local = local
             changed = self._locate(self.whereabouts.moves) != self.whereabouts
         except OSError as error:  # out of descriptors; silence will show any dead link
             log.warning("cannot read the network's state", cause=str(error))
@@ -134,14 +136,21 @@ class Presence:
             self._announce_move()
         _notify(self.on_event)
 
-    def _touched(self, gone: set[str]) -> list[Link]:
-        source_for = functools.cache(self.host.source_for)
-        return [
-            link
-            for link, source in self._links.items()
-            if link.local and link.remote and not link.remote.is_loopback and not link.error
-            if link.local.host in gone or source_for(link.remote.host) != source
-        ]
+    def _read_local(self) -> dict[str, LocalAddress]:
+        return {address.ip: address for address in self.host.local_addresses()}
+
+    def _touched(self, local: dict[str, LocalAddress]) -> list[Link]:
+        """The links whose address has gone, or whose route now leads another way."""
+        source_for, gone = functools.cache(self.host.source_for), self._local.keys() - local
+        touched = []
+        for link, old in self._links.items():
+            if link.local and link.remote and not link.remote.is_loopback and not link.error:
+                own, new = link.local.host, source_for(link.remote.host)
+                if new == own or (old and new and _is_renewal(local.get(old), local.get(new))):
+                    self._links[link] = new
+                if own in gone or new != self._links[link]:
+                    touched.append(link)
+        return touched
 
     def _on_wake(self) -> None:
         self._on_change()
@@ -161,10 +170,20 @@ class Presence:
     def _expand(self, bound: Address) -> Sequence[Address]:
         if not _is_wildcard(bound):
             return [bound]
-        # The default route's addresses go first, so that container bridges can't crowd them out.
-        ips = [*filter(None, map(self.host.source_for, FAR_AWAY)), *self._local_ips]
-        served = (ip for ip in ips if bound.host != "0.0.0.0" or ":" not in ip)
+        served = (ip for ip in self.host.addresses() if bound.host != "0.0.0.0" or ":" not in ip)
         return candidates((Address(ip, bound.port) for ip in served), source=None)
+
+
+def _is_renewal(old: LocalAddress | None, new: LocalAddress | None) -> bool:
+    """Whether a route's source has changed only because IPv6 replaces addresses as they age.
+
+    The old one works on. A temporary address gets its successor just before it is deprecated.
+    """
+    if not old or not new or old == new or ":" not in old.ip:
+        return False
+    subnet = ipaddress.IPv6Network((old.ip, 64), strict=False)
+    succeeds = new.interface == old.interface and ipaddress.IPv6Address(new.ip) in subnet
+    return old.deprecated or succeeds
 
 
 def _is_wildcard(address: Address) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from mobistream.core.addresses import Address
 from mobistream.errors import describe
 from mobistream.net import dns
-from mobistream.net.host import BACKLOG
+from mobistream.net.host import BACKLOG, SocketAddress, socket_address
 from mobistream.net.link import reset_on_close
 
 Place = Address | str  # a str is the path of a Unix socket
@@ -120,16 +120,19 @@ def reset(sock: socket.socket) -> None:
     sock.close()
 
 
-async def _resolve(place: Place) -> list[tuple[socket.AddressFamily, str | tuple[str, int]]]:
+async def _resolve(place: Place) -> list[tuple[socket.AddressFamily, str | SocketAddress]]:
     if isinstance(place, str):
         return [(socket.AF_UNIX, place)]
     ips = [place.host] if place.ip else await dns.resolve(place.host)
-    return [(socket.AF_INET6 if ":" in ip else socket.AF_INET, (ip, place.port)) for ip in ips]
+    return [
+        (socket.AF_INET6 if ":" in ip else socket.AF_INET, socket_address(ip, place.port))
+        for ip in ips
+    ]
 
 
 @contextlib.contextmanager
 def _new_socket(
-    family: socket.AddressFamily, address: str | tuple[str, int]
+    family: socket.AddressFamily, address: str | SocketAddress
 ) -> Iterator[socket.socket]:
     with _closed_on_error(socket.socket(family)) as sock:
         sock.setblocking(False)
@@ -138,7 +141,7 @@ def _new_socket(
             # file, and half a transfer would look whole. Accepted sockets inherit it.
             reset_on_close(sock)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if Address(*address).is_loopback:
+            if Address(*address[:2]).is_loopback:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOOPBACK_BUFFER)
                 with contextlib.suppress(OSError):  # macOS only takes it once connected
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, LOOPBACK_SEGMENT)

@@ -13,6 +13,7 @@ from mobistream.core.frames import TOKEN_SIZE
 from mobistream.net.control import Answerer
 from mobistream.net.host import Host, Listener
 from mobistream.net.instances import Origin
+from mobistream.net.interfaces import LocalAddress
 from mobistream.net.link import Link
 from mobistream.testing.pipe import PipeEnd, Way, os_error
 
@@ -124,8 +125,9 @@ class Machine(Host):
     def jitter(self) -> float:
         return self.network.random.random()
 
-    def addresses(self) -> list[str]:
-        return self.bridges + self.ips
+    def local_addresses(self) -> list[LocalAddress]:
+        held = {"br0": self.bridges, "eth0": self.ips}
+        return [LocalAddress(ip, interface) for interface, ips in held.items() for ip in ips]
 
     def source_for(self, ip: str) -> str | None:
         return next((own for own in self.ips if (":" in own) == (":" in ip)), None)

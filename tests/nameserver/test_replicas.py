@@ -40,7 +40,7 @@ class Site(contextlib.AsyncExitStack):
 
     async def replica(self, identity=None, *, bridges=(), advertise=None, **limits):
         store, machine, banned = RedisStore(self.redis.url, QUICK), self.network.machine(), set()
-        machine.bridges += bridges
+        machine.addresses = lambda: [*bridges, *machine.ips]  # the useless ones first
         daemon = Nameserver(
             identity or Identity.generate(),
             allow=lambda id: id not in banned,

@@ -9,7 +9,6 @@ import dataclasses
 import json
 import logging
 import random
-import socket
 import sys
 
 import uvloop
@@ -76,15 +75,6 @@ class Agent:
             self.verified += len(data)
 
 
-class SocketWithoutNetlink(socket.socket):
-    """As on Android, and in some sandboxes."""
-
-    def __init__(self, family=-1, *arguments, **options):
-        if family == socket.AF_NETLINK:
-            raise PermissionError("netlink is forbidden")
-        super().__init__(family, *arguments, **options)
-
-
 async def take_orders(agent):
     orders = asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(orders)
@@ -102,9 +92,7 @@ async def connect(endpoint, role, peer):
     return await accepted.get()
 
 
-async def main(role, peer, settings, netlink, verbose):
-    if not netlink:
-        socket.socket = SocketWithoutNetlink
+async def main(role, peer, settings, verbose):
     level = logging.DEBUG if verbose else logging.ERROR
     logging.basicConfig(level=level, format=f"%(asctime)s {role}: %(message)s")
     agent = Agent(role)

@@ -54,10 +54,10 @@ class Fleet:
 class End:
     """The handle on an agent."""
 
-    def __init__(self, fleet, host, peer, role, *, netlink=True, **settings):
+    def __init__(self, fleet, host, peer, role, **settings):
         self.host = host
         options = {"role": role, "peer": fleet.ids[peer], "settings": settings}
-        options |= {"netlink": netlink, "verbose": fleet.verbose}
+        options |= {"verbose": fleet.verbose}
         self.process = host.start(
             *(sys.executable, Path(__file__).with_name("agent.py"), json.dumps(options)),
             env=fleet.environment(host),
@@ -79,7 +79,7 @@ class End:
 
 
 class Pair:
-    """Keywords are fields of `Settings` for both ends, or `netlink=False`."""
+    """Keywords are fields of `Settings` for both ends."""
 
     def __init__(self, lab, client, server, *, verbose=False, **options):
         self.fleet = Fleet(lab, client, server, verbose=verbose)

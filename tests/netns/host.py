@@ -5,6 +5,7 @@ import json
 import time
 from ipaddress import ip_address
 
+from tests.netns import no_netlink
 from tests.netns.namespace import Namespace, wait_for
 
 GATEWAY = {4: "10.0.0.1", 6: "fe80::1"}
@@ -36,9 +37,13 @@ class Host(Namespace):
         """Its own, those that it prefers first."""
         return [str(ip) for ips in reversed(self._plugged.values()) for ip in ips]
 
+    def start(self, *command, **options):
+        sandbox = () if self._lab.netlink else no_netlink.PREFIX
+        return super().start(*sandbox, *command, **options)
+
     def plug(self, interface="eth0", *, ipv4=True, ipv6=False, nat=False, default_route=True):
         """Join a new network, which becomes the preferred one. `nat` applies to IPv4."""
-        number, port = next(self._lab.numbers), self._port(interface)
+        number, port = next(self._lab.numbers), self.router_port(interface)
         ips = [(PRIVATE if nat else PUBLIC[4]) + number] * ipv4 + [PUBLIC[6] + number] * ipv6
         self._plugged[interface] = ips
         self._lab.update_names()
@@ -110,7 +115,7 @@ class Host(Namespace):
         listing = "ss", "--no-header", "--listening", "--tcp", "--udp", f"sport = :{port}"
         wait_for(lambda: self.run(*listing), f"{self.label} to listen on port {port}")
 
-    def _port(self, interface):
+    def router_port(self, interface="eth0"):
         if interface not in self._ports:
             self._ports[interface] = port = f"port{next(self._lab.numbers)}"
             self._lab.router.ip(

@@ -59,6 +59,7 @@ class Lab:
     def __init__(self, *, round_trip=0.0):
         """`round_trip` is the delay in seconds between any two hosts and back."""
         self.round_trip = round_trip
+        self.netlink = True  # whether the programs that hosts start may use it
         self.hosts = []
         self.numbers = itertools.count(1)  # for addresses and ports
 

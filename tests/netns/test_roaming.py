@@ -189,11 +189,3 @@ def test_two_nats_are_crossed_by_the_relay_until_one_end_leaves_its_own(lab, con
     client.plug("wlan0", default_route=False)  # which leaves the relayed link intact
     pair.wait_for(path="direct")
     pair.exchange()
-
-
-def test_without_netlink_a_move_is_found_by_polling(client, server, connect):
-    pair = connect(client, server, netlink=False, **NO_HEARTBEAT)
-    let_fall_idle(pair)
-    server.move()
-    follow(pair)
-    pair.exchange()

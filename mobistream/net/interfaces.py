@@ -1,0 +1,127 @@
+"""Reading this machine's interfaces: their addresses, and the routes through them.
+
+On Linux this takes ioctls and /proc. The usual getifaddrs() takes netlink, which sandboxes forbid,
+and doesn't tell which addresses are deprecated or unusable.
+"""
+
+import array
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+MOST_ROUTES = 1024  # of each family; a router's table can hold a million
+
+# From linux/sockios.h, if.h, if_addr.h and route.h.
+_SIOCGIFCONF, _SIOCGIFFLAGS = 0x8912, 0x8913
+_IFCONF = struct.Struct("iP")
+_IFREQ_SIZE = struct.calcsize("16sLLHBBB0L")
+_IFF_RUNNING = 0x40
+_IFA_F_DADFAILED, _IFA_F_DEPRECATED, _IFA_F_TENTATIVE = 0x08, 0x20, 0x40
+_RTF_REJECT = 0x200
+
+
+@dataclass(frozen=True, slots=True)
+class LocalAddress:
+    ip: str  # without a zone
+    interface: str
+    deprecated: bool = False  # it works, but new connections should take another
+
+
+@dataclass(frozen=True, slots=True)
+class RouteEntry:
+    destination: str  # in the kernel's notation
+    is_default: bool
+    interface: str
+    metric: str
+
+
+def addresses() -> list[LocalAddress]:
+    """The usable addresses of the interfaces that are up, the best to be dialled at first."""
+    found = _linux_addresses() if sys.platform == "linux" else _portable_addresses()
+    outward = {route.interface for route in routes() if route.is_default}
+    return sorted(found, key=lambda each: (each.deprecated, each.interface not in outward))
+
+
+def routes() -> list[RouteEntry]:
+    """The routes that lead somewhere. Only Linux tells them, and for IPv4 only its main table."""
+    ipv4 = [
+        RouteEntry(f"{network}/{mask}", int(mask, 16) == 0, name, metric)
+        for name, network, _, flags, _, _, metric, mask, *_ in _table("route", MOST_ROUTES)[1:]
+        if not int(flags, 16) & _RTF_REJECT
+    ]
+    ipv6 = [
+        RouteEntry(f"{network}/{length}", int(length, 16) == 0, name, metric)
+        for network, length, *_, metric, _, _, flags, name in _table("ipv6_route", MOST_ROUTES)
+        if not int(flags, 16) & _RTF_REJECT
+    ]
+    return ipv4 + ipv6
+
+
+def _linux_addresses() -> list[LocalAddress]:
+    with _unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        found = [*_ipv4_addresses(sock), *_ipv6_addresses()]
+        return [address for address in found if not _is_down(sock, address.interface)]
+    return []
+
+
+def _ipv4_addresses(sock: socket.socket) -> Iterator[LocalAddress]:
+    listing, used = array.array("B"), 0
+    while used == len(listing):  # a full buffer may have left some out
+        listing = array.array("B", bytes(2 * used + 32 * _IFREQ_SIZE))
+        request = _IFCONF.pack(len(listing), listing.buffer_info()[0])
+        used, _ = _IFCONF.unpack(fcntl.ioctl(sock, _SIOCGIFCONF, request))
+    for start in range(0, used, _IFREQ_SIZE):
+        label, ip = struct.unpack_from("16s4x4s", listing, start)
+        name = label.partition(b"\0")[0].partition(b":")[0]  # eth0:1 is a label on eth0
+        yield LocalAddress(socket.inet_ntoa(ip), os.fsdecode(name))
+
+
+def _ipv6_addresses() -> Iterator[LocalAddress]:
+    for digits, _, _, _, flags, name in _table("if_inet6"):
+        if not int(flags, 16) & (_IFA_F_TENTATIVE | _IFA_F_DADFAILED):
+            ip = socket.inet_ntop(socket.AF_INET6, bytes.fromhex(digits))
+            yield LocalAddress(ip, name, deprecated=bool(int(flags, 16) & _IFA_F_DEPRECATED))
+
+
+def _is_down(sock: socket.socket, interface: str) -> bool:
+    request = os.fsencode(interface).ljust(_IFREQ_SIZE, b"\0")
+    with _unless_withheld():  # as for a label that doesn't name its interface
+        (flags,) = struct.unpack_from("16xH", fcntl.ioctl(sock, _SIOCGIFFLAGS, request))
+        return not flags & _IFF_RUNNING
+    return False
+
+
+def _table(name: str, most_rows: int | None = None) -> list[list[str]]:
+    # Unlike /proc/net, this path is there under systemd's ProcSubset=pid.
+    with _unless_withheld(), open(f"/proc/self/net/{name}", "rb") as file:
+        return [list(map(os.fsdecode, row.split())) for row in itertools.islice(file, most_rows)]
+    return []
+
+
+@contextlib.contextmanager
+def _unless_withheld() -> Iterator[None]:
+    """Go on without what the system lacks or forbids. A lack of descriptors is not that."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
+
+
+def _portable_addresses() -> list[LocalAddress]:
+    import psutil  # slow to load, so only where it is needed
+
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    return [
+        LocalAddress(entry.address.partition("%")[0], name)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6) and name in up
+    ]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import cast
 
 from mobistream.core.wire import HEADER, Hello, ProtocolError, Vocabulary, printable
-from mobistream.errors import ConfigError
+from mobistream.errors import ConfigError, describe
 from mobistream.naming.messages import Record
 
 FORMAT = 2
@@ -21,25 +21,24 @@ BUSY_TIMEOUT = 0.25
 # which endpoints publish again, and can't damage the file.
 _MODE = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
 
-# Each takes a file one format further, starting from an empty one.
-_FORMAT_1 = f"""
+_SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = 1;
+PRAGMA user_version = {FORMAT};
 CREATE TABLE IF NOT EXISTS records (
     id TEXT NOT NULL,
     instance BLOB NOT NULL,
     record BLOB NOT NULL,    -- msgpack, as on the wire
     lifetime REAL NOT NULL,  -- in seconds: the ttl, or if detached, what was left of it
     written REAL NOT NULL,   -- Unix time
+    since REAL,              -- Unix time of the instance's first publish
     PRIMARY KEY (id, instance)
 ) WITHOUT ROWID;
 """
-_FORMAT_2 = """
-PRAGMA user_version = 2;
-ALTER TABLE records ADD COLUMN since REAL;  -- Unix time of the instance's first publish
-UPDATE records SET since = written;
-"""
-_UPGRADES = _FORMAT_1, _FORMAT_2
+# These say that the content is wrong. Any other error is the disk's, or another program's doing.
+_DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
+# These may pass, so a daemon starts in spite of them, and each write tries again.
+_TRANSIENT = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY
+_MOVE_AWAY = "move it away, and endpoints will publish their records again"
 _MAGIC = b"SQLite format 3\0"
 _RECORD = 2
 _CODEC = Vocabulary(Hello("mobistream-store", FORMAT), {_RECORD: Record})
@@ -59,29 +58,60 @@ Changes = Mapping[tuple[str, bytes], Row | None]  # by id and instance; None rem
 
 def read(path: Path) -> list[Row]:
     """Check the file and give its rows, without writing to it."""
-    if not path.exists():
-        return []
+    try:
+        return _read(path) if path.exists() else []
+    except (OSError, sqlite3.Error) as error:
+        raise ConfigError(f"{path} can't be read: {cause_of(error)}") from None
+
+
+def cause_of(error: Exception) -> str:
+    # SQLite says only "disk I/O error" when the log's index has no room to grow.
+    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_SHMSIZE:
+        return "the disk is full"
+    filename = getattr(error, "filename", None)
+    return f"{Path(filename).name}: {describe(error)}" if filename else describe(error)
+
+
+def _code_of(error: Exception) -> int | None:
+    """SQLite's primary result code, if the error came from there."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF or None
+
+
+def _read(path: Path) -> list[Row]:
     with path.open("rb") as file:
         start = file.read(len(_MAGIC))
     # Even a reader makes side files, unless it is told that there is no log to read.
-    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    log = Path(f"{path}-wal")
+    mode = "mode=ro" if log.exists() and log.stat().st_size else "immutable=1"
     try:
         if start not in (b"", _MAGIC):  # SQLite would overwrite a one-byte file
             raise sqlite3.DatabaseError("it has no SQLite header")
-        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)) as database:
+        database = sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, timeout=BUSY_TIMEOUT)
+        with contextlib.closing(database):
             return _rows(database) if _holds_records(database, path) else []
     except ConfigError:
         raise
     except (sqlite3.Error, ProtocolError, TypeError, ValueError) as error:
-        raise ConfigError(
-            f"{path} is corrupt or not a database ({printable(str(error))}): "
-            "move it away, and endpoints will publish their records again"
-        ) from None
+        # SQLite hides the system's errors, and calls a page that the disk failed to give malformed.
+        for suffix in "", "-wal", "-shm":
+            _read_through(f"{path}{suffix}")
+        if _code_of(error) == sqlite3.SQLITE_CANTOPEN:  # all that it may have to make is the index
+            Path(f"{path}-shm").touch(0o600)
+        if _code_of(error) not in (None, *_DAMAGE):
+            raise
+        cause = printable(str(error))
+        raise ConfigError(f"{path} is corrupt or not a database ({cause}): {_MOVE_AWAY}") from None
+
+
+def _read_through(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        while file.read(1 << 20):
+            pass
 
 
 def _holds_records(database: sqlite3.Connection, path: Path) -> bool:
     [(application,)] = database.execute("PRAGMA application_id")
-    version = _format_of(database)
+    [(version,)] = database.execute("PRAGMA user_version")
     [(tables,)] = database.execute("SELECT count(*) FROM sqlite_master")
     if (application, version, tables) == (0, 0, 0):
         return False
@@ -89,6 +119,8 @@ def _holds_records(database: sqlite3.Connection, path: Path) -> bool:
         raise ConfigError(f"{path} is another program's database: choose a file with --store")
     if version > FORMAT:
         raise ConfigError(f"{path} has format {version}, which needs a newer mobistream")
+    if version < FORMAT:
+        raise ConfigError(f"{path} has format {version}, which no release wrote: {_MOVE_AWAY}")
     [(verdict,)] = database.execute("PRAGMA quick_check(1)")
     if verdict != "ok":
         raise sqlite3.DatabaseError(verdict.splitlines()[-1])
@@ -96,41 +128,44 @@ def _holds_records(database: sqlite3.Connection, path: Path) -> bool:
 
 
 def _rows(database: sqlite3.Connection) -> list[Row]:
-    since = "since" if _format_of(database) >= 2 else "written"
-    query = f"SELECT id, record, lifetime, written, {since} FROM records ORDER BY written"
+    query = "SELECT id, record, lifetime, written, since FROM records ORDER BY written"
     return [
         Row(id, cast(Record, _CODEC.decode(_RECORD, record)), *map(float, times))
         for id, record, *times in database.execute(query)
     ]
 
 
-def _format_of(database: sqlite3.Connection) -> int:
-    return int(database.execute("PRAGMA user_version").fetchone()[0])
-
-
 class Writer:
     """The file's only writer. Use it from one thread at a time."""
 
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._prepared = False
         with contextlib.ExitStack() as stack:
-            lock = stack.enter_context(open(f"{path}.lock", "a"))
             try:
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                lock = stack.enter_context(open(f"{path}.lock", "a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))  # who is where is private
                 self._database = sqlite3.connect(
                     path, timeout=BUSY_TIMEOUT, check_same_thread=False
                 )
                 stack.callback(self._database.close)
-                upgrades = "".join(_UPGRADES[_format_of(self._database) :])
-                self._database.executescript(f"{_MODE} BEGIN; {upgrades} COMMIT;")
+                self._prepare()
             except BlockingIOError:
                 raise ConfigError(f"{path} is in use by another nameserver") from None
-            except sqlite3.Error as error:
-                raise ConfigError(f"{path} can't be written: {error}") from None
+            except (OSError, sqlite3.Error) as error:
+                if _code_of(error) not in _TRANSIENT:
+                    raise ConfigError(f"{path} can't be written: {cause_of(error)}") from None
             self.close = stack.pop_all().close
 
+    def _prepare(self) -> None:
+        with self._database as database:
+            database.executescript(f"{_MODE} BEGIN; {_SCHEMA} COMMIT;")
+        self._prepared = True
+
     def write(self, changes: Changes) -> None:
+        if not self._prepared:
+            self._prepare()
         removed = [key for key, row in changes.items() if row is None]
         kept = [
             (*key, _CODEC.encode([row.record])[HEADER.size :], row.lifetime, row.written, row.since)

@@ -37,6 +37,7 @@ class SqliteStore(MemoryStore):
         self._writer = database.Writer(self.path)
         self._closing = False
         self._saving = asyncio.create_task(self._keep_saving())
+        self._due.set()  # so that a full disk shows at once
         for row in rows:
             self._since[row.id, row.record.instance] = row.since
             self._detach(row.id, row.record, _time_left(row))
@@ -83,9 +84,10 @@ class SqliteStore(MemoryStore):
         try:
             await asyncio.to_thread(self._writer.write, batch)
         except sqlite3.Error as error:
+            cause = database.cause_of(error)
             if not self._problem:
-                log.warning("store unwritable, serving from memory", cause=str(error))
-            self._problem = f"the database can't be written: {error}"
+                log.warning("store unwritable, serving from memory", cause=cause)
+            self._problem = f"the database can't be written: {cause}"
             self._unsaved = batch | self._unsaved
             self._saved.set()
         else:

@@ -5,13 +5,11 @@ import contextlib
 import dataclasses
 import sqlite3
 import time
-from pathlib import Path
 
 import pytest
 
 from mobistream import ConfigError, Identity
 from mobistream.core.addresses import Address
-from mobistream.ids import id_of
 from mobistream.naming.messages import Record
 from nameserver.daemon import Nameserver
 from nameserver.sqlite import SqliteStore
@@ -99,17 +97,6 @@ async def test_the_listing_tells_when_each_instance_first_registered(store):
     assert (await store.listing(), store.problem) == ([], None)
 
 
-async def test_a_file_of_format_1_opens_whole_and_keeps_its_times_from_then_on(path):
-    path.write_bytes(Path(__file__).with_name("format-1.db").read_bytes())
-    id = id_of(bytes(32))
-    for _ in range(2):
-        async with opened(SqliteStore(path)) as store:
-            assert set(await store.listing()) == {
-                (id, detached(record(1, serial=2**64 - 1)), 1_700_000_000),
-                (id, detached(record(2)), 1_700_000_100),
-            }
-
-
 @pytest.mark.parametrize(("later", "survivors"), [(0, [1, 2]), (-1e9, [1, 2]), (61, [1])])
 async def test_unexpired_records_return_detached(path, monkeypatch, later, survivors):
     async with opened(SqliteStore(path)) as store:
@@ -157,6 +144,8 @@ async def test_two_daemons_cannot_share_a_file(path):
         (lambda path: path.write_bytes(path.read_bytes()[:4096] + b"\xff" * 4096), "corrupt"),
         (lambda path: execute(path, "UPDATE records SET record = x'c1'"), "corrupt"),
         (lambda path: execute(path, "PRAGMA application_id = 0"), "another program's"),
+        (lambda path: execute(path, "DROP TABLE records"), "corrupt"),
+        (lambda path: execute(path, "PRAGMA user_version = 1"), "format 1.*move it away"),
         (lambda path: execute(path, "PRAGMA user_version = 3"), "format 3.*newer mobistream"),
     ],
 )

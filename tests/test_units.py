@@ -1,0 +1,43 @@
+"""The systemd units, as systemd reads them."""
+
+import json
+import re
+import subprocess
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+from tests import needs
+
+UNITS = Path(__file__).parents[1] / "contrib/systemd"
+SERVE = UNITS / "mobistream-serve.service"
+
+
+def analyze(*arguments):
+    command = needs.program("systemd-analyze", "systemd"), *arguments
+    return subprocess.run(command, capture_output=True, text=True, check=True)
+
+
+@pytest.mark.parametrize("unit", sorted(UNITS.iterdir()), ids=lambda unit: unit.name)
+def test_systemd_finds_no_fault_in_a_unit(unit, tmp_path):
+    installed = unit.read_text().replace("/usr/local/bin", str(Path(sys.executable).parent))
+    (copy := tmp_path / unit.name).write_text(installed)
+    assert unit.name not in analyze("verify", copy).stderr
+
+
+def test_serve_may_open_serial_ports_and_no_other_hardware():
+    report = json.loads(analyze("security", "--offline=true", "--json=short", SERVE).stdout)
+    checks = {check["name"]: check for check in report}
+    assert not checks["PrivateDevices="]["set"]
+    assert checks["SystemCallFilter=~@raw-io"]["set"]
+    assert checks["CapabilityBoundingSet=~CAP_MKNOD"]["set"]
+    assert "\nDevicePolicy=closed\n" in SERVE.read_text()
+    allowed = re.findall(r"(\S+):rw", checks["DeviceAllow="]["description"])
+
+    def may_open(driver):
+        return any(fnmatchcase(f"char-{driver}", pattern) for pattern in allowed)
+
+    assert all(map(may_open, ["ttyS", "ttyUSB", "ttyACM", "ttyAMA", "ttyTHS", "ttymxc", "rfcomm"]))
+    assert not any(map(may_open, ["mem", "input", "video4linux", "usb_device", "i2c"]))

@@ -21,8 +21,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from mobistream.net import claims
 
 Release = Callable[[], None]
@@ -131,12 +129,16 @@ def _folder() -> str:
 def _boot() -> str:
     if sys.platform == "linux":  # whose boot time follows steps of the clock
         return _read("/proc/sys/kernel/random/boot_id")
+    import psutil  # slow to import, and Linux needs none of it
+
     return str(psutil.boot_time())
 
 
 def _hardware() -> str:
     """Only what is built in: a part that comes and goes would hide a reboot."""
     if sys.platform != "linux":
+        import psutil
+
         entries = psutil.net_if_addrs().get("en0", ())
         return " ".join(entry.address for entry in entries if entry.family == psutil.AF_LINK)
     if not _boot():  # then any restart would pass for a reboot

@@ -53,7 +53,7 @@ async def connect(place: Place) -> socket.socket:
     raise error
 
 
-async def _connect_unix(sock: socket.socket, path: str | tuple[str, int]) -> None:
+async def _connect_unix(sock: socket.socket, path: str | SocketAddress) -> None:
     """A full backlog gives EAGAIN, which asyncio takes for a connection under way."""
     delay = FIRST_RETRY
     while True:

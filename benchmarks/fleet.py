@@ -13,12 +13,12 @@ import time
 import uvloop
 
 from mobistream import Identity
-from mobistream.core.addresses import Address
+from mobistream.discovery import messages as m
+from mobistream.discovery.directory import Directory
 from mobistream.ids import Contact
-from mobistream.naming import messages as m
-from mobistream.naming.directory import Directory
-from mobistream.net.host import Host, Listener
-from mobistream.net.presence import Presence
+from mobistream.links.host import Host, Listener
+from mobistream.links.manager import LinkManager
+from mobistream.protocol.addresses import Address
 
 JOINING_AT_ONCE = 32
 PEER_PORT = 7401
@@ -41,13 +41,13 @@ class ThinHost(Host):
 
 
 class Member(Directory):
-    def __init__(self, id, presence, nameserver):
-        super().__init__(presence, [nameserver], heartbeat=None)
-        self.id, self.presence = id, presence
+    def __init__(self, id, links, nameserver):
+        super().__init__(links, [nameserver], heartbeat=None)
+        self.id, self.links = id, links
         self.published_at = {}  # by count of moves
 
     def publication(self):
-        self.published_at[self.presence.whereabouts.moves] = time.monotonic()
+        self.published_at[self.links.address_update.moves] = time.monotonic()
         return super().publication()
 
 
@@ -85,10 +85,10 @@ class Fleet:
     async def join(self, count):
         """Attach new endpoints, each with a key and an address of its own. Give their ids."""
         for number in range(count):
-            id, presence = self._presence()
-            await presence.migrate(next(self._addresses))
-            await presence.start([next(self._addresses)])
-            self._members.append(member := Member(id, presence, self._nameserver))
+            id, links = self._links()
+            await links.migrate(next(self._addresses))
+            await links.start([next(self._addresses)])
+            self._members.append(member := Member(id, links, self._nameserver))
             member.offer(["ssh"])
             if number >= JOINING_AT_ONCE:
                 await _until(lambda: self._members[-JOINING_AT_ONCE].clients[0].attached)
@@ -107,7 +107,7 @@ class Fleet:
         """How many look-ups were answered with a record. Each link has an id of its own."""
         lookups, nameserver = list(map(m.Lookup, ids)), self._nameserver
         dials = (
-            self._presence()[1].dial(nameserver.address, nameserver.id, m.AS_ENDPOINT)
+            self._links()[1].dial(nameserver.address, nameserver.id, m.AS_ENDPOINT)
             for _ in range(links)
         )
         askers = [Asker(link, lookups, depth) for link in await asyncio.gather(*dials)]
@@ -141,18 +141,18 @@ class Fleet:
             due += random.expovariate(rate)
             await asyncio.sleep(due - time.monotonic())
             moved_at = time.monotonic()
-            await member.presence.migrate(next(self._addresses))
-            moves.append((member, member.presence.whereabouts.moves, moved_at))
+            await member.links.migrate(next(self._addresses))
+            moves.append((member, member.links.address_update.moves, moved_at))
         await self.settle()
         return [((each.id, count), at, each.published_at[count]) for each, count, at in moves]
 
-    def _presence(self):
+    def _links(self):
         identity = Identity.generate()
-        presence = Presence(ThinHost(), identity)
-        self._buffer = self._buffer or presence.credentials.receive_buffer
-        presence.credentials.receive_buffer = self._buffer
-        presence.credentials.pace.rate = 1e9  # or our own pace, for answers, would be measured
-        return identity.id, presence
+        links = LinkManager(ThinHost(), identity)
+        self._buffer = self._buffer or links.tls_context.receive_buffer
+        links.tls_context.receive_buffer = self._buffer
+        links.tls_context.pace.rate = 1e9  # or our own pace, for answers, would be measured
+        return identity.id, links
 
 
 async def _until(condition):

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.common import print_heading, print_load, print_row
 from benchmarks.fleet import obey
 from benchmarks.rig import LOOPBACK, Rig
-from mobistream.core.liveness import DEFAULT_HEARTBEAT
+from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
 
 MOVES_A_SECOND = 200
 LOOKUP_SHAPES = (1, 1), (64, 1), (1, 512), (8, 64)  # ids, and look-ups that each has under way

@@ -6,7 +6,7 @@ import click
 
 from benchmarks.common import print_heading, print_load, print_row
 from benchmarks.rig import Rig
-from mobistream.core.liveness import DEFAULT_HEARTBEAT
+from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
 
 KIB, MIB = 1 << 10, 1 << 20
 STREAMS = 1000, 10_000

@@ -81,7 +81,7 @@ class Weather:
         time.sleep(self._dice.expovariate(1 / 2))
 
 
-class Gauge:
+class Estimator:
     """Samples one process."""
 
     def __init__(self, name, pid):
@@ -132,8 +132,8 @@ def endure(pair, weather, gauges, dice, seconds, verbose):
         if verbose:
             print("Recovered in {:.2f} s from {}".format(*recoveries[-1]), file=sys.stderr)
         time.sleep(dice.uniform(0, 1))
-        for gauge in gauges:
-            gauge.sample()
+        for estimator in gauges:
+            estimator.sample()
     return recoveries
 
 
@@ -142,7 +142,7 @@ def rest(lab, pair, gauges):
     lab.move(*(end.host for end in pair.ends))
     pair.exchange()
     with contextlib.suppress(TimeoutError):  # the report says who still holds some
-        wait_for(lambda: all(map(Gauge.descriptors_are_back, gauges)), "", timeout=LONGEST_REST)
+        wait_for(lambda: all(map(Estimator.descriptors_are_back, gauges)), "", timeout=LONGEST_REST)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -159,13 +159,13 @@ def main(minutes, seed, verbose):
         pair.exchange()
         pair.wait_for(path="direct")
         pair.flow(RATE)
-        gauges = [Gauge(end.host.label, end.process.pid) for end in pair.ends]
-        gauges.append(Gauge("nameserver", pair.fleet.nameserver.pid))
+        gauges = [Estimator(end.host.label, end.process.pid) for end in pair.ends]
+        gauges.append(Estimator("nameserver", pair.fleet.nameserver.pid))
         weather = Weather(lab, pair, dice)
         recoveries = endure(pair, weather, gauges, dice, 60 * minutes, verbose)
         rest(lab, pair, gauges)
         print_heading("Process", "Median RSS by quarter, MB", "Descriptors: first, most, last", "")
-        flat = [gauge.report() for gauge in gauges]
+        flat = [estimator.report() for estimator in gauges]
         exact = pair.finish()
         client = pair.client.status
 

@@ -7,13 +7,13 @@ if TYPE_CHECKING:
     from mobistream import blocking as blocking
     from mobistream import snapshot as snapshot
     from mobistream import testing as testing
-    from mobistream.core.reasons import Reason as Reason
     from mobistream.endpoint import Endpoint as Endpoint
     from mobistream.errors import ConfigError as ConfigError
     from mobistream.errors import PeerRefused as PeerRefused
     from mobistream.errors import PeerUnreachable as PeerUnreachable
     from mobistream.errors import StreamLost as StreamLost
     from mobistream.identity import Identity as Identity
+    from mobistream.protocol.reasons import Reason as Reason
     from mobistream.settings import Settings as Settings
     from mobistream.streams.access import ANYONE as ANYONE
     from mobistream.streams.server import Server as Server
@@ -30,7 +30,7 @@ else:
         "Identity": "identity",
         "PeerRefused": "errors",
         "PeerUnreachable": "errors",
-        "Reason": "core.reasons",
+        "Reason": "protocol.reasons",
         "Server": "streams.server",
         "Settings": "settings",
         "State": "streams.stream",

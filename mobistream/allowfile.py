@@ -10,9 +10,9 @@ from typing import Generic, NoReturn, TypeVar
 
 from mobistream import log
 from mobistream.entries import EntryFile, Fault
-from mobistream.net import control
-from mobistream.net.control import Message
-from mobistream.net.tasks import Tasks
+from mobistream.links import control
+from mobistream.links.control import Message
+from mobistream.links.tasks import Tasks
 
 Entry = TypeVar("Entry")
 

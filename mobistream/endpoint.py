@@ -11,20 +11,20 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from mobistream.config import Config, Home
-from mobistream.core.addresses import Address
-from mobistream.core.frames import check_service
-from mobistream.core.line.address import LineAddress, names_line
 from mobistream.identity import Identity
 from mobistream.ids import Contact
-from mobistream.net.host import Host
-from mobistream.net.presence import Presence
+from mobistream.links.host import Host
+from mobistream.links.manager import LinkManager
+from mobistream.protocol.addresses import Address, LineAddress, names_line
+from mobistream.protocol.frames import check_service
 from mobistream.runtime import Runtime
+from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
-from mobistream.sockets.bridges import Opener
-from mobistream.sockets.forwarder import accepting
-from mobistream.sockets.local import parse_place
 from mobistream.streams.access import Allow, predicate_of
-from mobistream.streams.readers import (
+from mobistream.streams.bridges import Opener
+from mobistream.streams.forwarder import accepting
+from mobistream.streams.local import parse_place
+from mobistream.streams.protocols import (
     DEFAULT_LIMIT,
     Handler,
     HandlerProtocol,
@@ -86,18 +86,22 @@ class Endpoint:
     @property
     def port(self) -> int | None:
         """The port that it listens on now, or None."""
-        listeners = self._runtime.presence.listeners if self._runtime else []
-        return listeners[0].address.port if listeners else None
+        listening = self._runtime.links.listening if self._runtime else []
+        return listening[0].port if listening else None
 
     @property
     def addresses(self) -> list[str]:
         """Where it tells others that it can be dialled, the likeliest first."""
-        return list(map(str, self._runtime.presence.whereabouts.addresses)) if self._runtime else []
+        return (
+            list(map(str, self._runtime.links.monitor.address_update.addresses))
+            if self._runtime
+            else []
+        )
 
     @property
     def lines(self) -> list[str]:
         """The serial lines that it uses. Nobody is told of them."""
-        return list(map(str, self._runtime.presence.lines.addresses)) if self._runtime else []
+        return list(map(str, self._runtime.lines.addresses)) if self._runtime else []
 
     @property
     def streams(self) -> list[Stream]:
@@ -170,18 +174,22 @@ class Endpoint:
 
         Streams resume in the background. Real moves are noticed without this.
         """
-        await self._running().presence.migrate(None if to is None else Address.parse(to, 0))
+        await self._running().links.migrate(None if to is None else Address.parse(to, 0))
 
     async def __aenter__(self) -> Self:
         if self._runtime:
             raise RuntimeError("this endpoint is running already")
-        presence = Presence(self._host, self.identity)
+        links = LinkManager(self._host, self.identity)
+        lines = Lines(links)
         try:
-            await presence.start(self._listen)
+            await links.start([each for each in self._listen if isinstance(each, Address)])
+            for line in (each for each in self._listen if isinstance(each, LineAddress)):
+                await lines.open(line)
         except BaseException:
-            await presence.aclose()
+            await links.aclose()
+            await lines.aclose()
             raise
-        self._runtime = Runtime(self.id, presence, self.config, self.settings)
+        self._runtime = Runtime(self.id, links, lines, self.config, self.settings)
         self._leaving = False
         return self
 

@@ -2,7 +2,7 @@
 
 import os
 
-from mobistream.core.reasons import Reason
+from mobistream.protocol.reasons import Reason
 
 
 class StreamLost(ConnectionResetError):

@@ -6,8 +6,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from mobistream.core.addresses import Address
-from mobistream.core.line.address import LineAddress, names_line
+from mobistream.protocol.addresses import Address, LineAddress, names_line
 
 KEY_SIZE, CHECKSUM_SIZE = 32, 3
 ID_LENGTH = 56

@@ -36,7 +36,7 @@ info = functools.partial(_log, logging.INFO)
 warning = functools.partial(_log, logging.WARNING)
 
 
-class Ration:
+class LogLimiter:
     """A limit on the lines that strangers can cause, who could otherwise fill a disk."""
 
     def __init__(self, clock: Callable[[], float]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from mobistream.core.counters import MAX_WRAP, MIN_WRAP
+from mobistream.protocol.counters import MAX_WRAP, MIN_WRAP
 
 KIB, MIB, DAY = 1 << 10, 1 << 20, 86400.0
 

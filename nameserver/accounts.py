@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mobistream.naming import messages as m
-from mobistream.net.link import Link
+from mobistream.discovery import messages as m
+from mobistream.links.link import Link
 from nameserver.figures import Totals
 from nameserver.limits import Limits
 

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 import click
 
 from mobistream.cli.running import one_line_errors
-from mobistream.core.wire import printable
+from mobistream.discovery.messages import Record
 from mobistream.errors import describe
-from mobistream.naming.messages import Record
-from mobistream.net import control
-from mobistream.net.control import Message
+from mobistream.links import control
+from mobistream.links.control import Message
+from mobistream.protocol.codec import printable
 from nameserver.daemon import Nameserver
 
 SOCKET_PREFIX = "nameserver-"

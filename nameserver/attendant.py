@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from mobistream import log
-from mobistream.core.frames import Alive, Ping
-from mobistream.core.wire import ProtocolError
+from mobistream.discovery import messages as m
 from mobistream.errors import describe
-from mobistream.naming import messages as m
-from mobistream.net.alarm import Alarm
-from mobistream.net.link import Link
+from mobistream.links.link import Link
+from mobistream.links.tasks import Timer
+from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.frames import Ping, Pong
 from nameserver.accounts import Refusal
 from nameserver.registry import Registry
 from nameserver.store import StoreFull
@@ -43,7 +43,7 @@ class Attendant:
         self._record: m.Record | None = None
         self._requests: deque[Any] = deque()
         self._heard_at = self._loop.time()
-        self._alarm = Alarm(self._check_silence)
+        self._timer = Timer(self._check_silence)
         self._stirred = asyncio.Event()
         self._watchlist = Watchlist(registry, self._account, self._stirred.set)
 
@@ -57,12 +57,12 @@ class Attendant:
             self.close()
             self._account.links -= 1
             self._registry.accounts.leave(self._account, self)
-            self._alarm = Alarm(lambda: None)  # the only cycle, so this is freed with no collector
+            self._timer = Timer(lambda: None)  # the only cycle, so this is freed with no collector
 
     def close(self) -> None:
         if not self._link.error:
             self._link.drop()
-        self._alarm.cancel()
+        self._timer.cancel()
         self._requests.clear()
         self._watchlist.clear()
         self._stirred.set()
@@ -146,7 +146,7 @@ class Attendant:
                 self._totals.lookups += 1
                 return await self._registry.records(id)
             case Ping():
-                return Alive()
+                return Pong()
             case m.Watch(id):
                 self._watchlist.add(id)
                 self._totals.lookups += 1
@@ -169,7 +169,7 @@ class Attendant:
     async def _publish(self, publish: m.Publish) -> None:
         if self._record and self._record.instance != publish.instance:
             raise Refusal("a link publishes one instance")
-        where = publish.whereabouts
+        where = publish.address_update
         addresses = where.seen_from(self._link.remote)
         record = m.Record(
             publish.instance,
@@ -188,7 +188,7 @@ class Attendant:
             log.debug("published", peer=self.id, addresses=list(map(str, addresses)))
             self._record, self.ttl = record, ttl
             self._registry.attach(self.id, record.instance, self)
-            self._alarm.set(self._heard_at + ttl)
+            self._timer.set(self._heard_at + ttl)
             if record.services:
                 await self._note_clones()
 
@@ -216,7 +216,7 @@ class Attendant:
 
     def _check_silence(self) -> None:
         if self._loop.time() < self._heard_at + self.ttl:
-            self._alarm.set(self._heard_at + self.ttl)
+            self._timer.set(self._heard_at + self.ttl)
         else:
             log.debug("link ended", peer=self.id, cause="silence")
             self.close()

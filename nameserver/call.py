@@ -1,7 +1,7 @@
 """One relayed connection, from the request on: who is at its ends, and who may yet answer."""
 
-from mobistream.core.terms import milliseconds
-from mobistream.naming import messages as m
+from mobistream.discovery import messages as m
+from mobistream.protocol.parameters import milliseconds
 from nameserver.accounts import Account
 from nameserver.splice import Splice
 from nameserver.trunk import AcceptFor, Joined, RelayFor

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from mobistream import ANYONE, Identity, log
-from mobistream.core.addresses import Address, candidates
+from mobistream.discovery import messages as m
 from mobistream.ids import NAMESERVER_PORT, Contact
-from mobistream.naming import messages as m
-from mobistream.net.gate import Gate
-from mobistream.net.host import Host
-from mobistream.net.link import Link
-from mobistream.net.pace import OVERHEAD_RATE
-from mobistream.net.tasks import Tasks
-from mobistream.net.tls import Credentials
+from mobistream.links.acceptor import Acceptor
+from mobistream.links.flow import OVERHEAD_RATE
+from mobistream.links.host import Host
+from mobistream.links.link import Link
+from mobistream.links.tasks import Tasks
+from mobistream.links.tls import TlsContext
+from mobistream.protocol.addresses import Address, candidates
 from mobistream.streams.access import predicate_of
 from nameserver.accounts import Refusal, deny
 from nameserver.attendant import Attendant
@@ -63,8 +63,8 @@ class Nameserver:
         self._store = store or MemoryStore()
         self._host = host or Host()
         self._limits = limits or Limits()
-        self._credentials = Credentials(identity)
-        self._credentials.pace.rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
+        self._tls_context = TlsContext(identity)
+        self._tls_context.pace.rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
         self._tasks = Tasks()
         self._links: dict[Link, None] = {}
         self._refusals: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_REFUSALS)
@@ -114,10 +114,10 @@ class Nameserver:
 
     async def __aenter__(self) -> Self:
         self._registry = Registry(self._store, self._limits)
-        self._trunks = Trunks(self._store, self._host, self._credentials)
+        self._trunks = Trunks(self._store, self._host, self._tls_context)
         self._relay = Relay(self._registry, self._tasks, self._trunks, self._allows)
-        self._gate = Gate(self._tasks, self._on_greeting)
-        self._ration = log.Ration(asyncio.get_running_loop().time)
+        self._acceptor = Acceptor(self._tasks, self._on_greeting)
+        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         async with contextlib.AsyncExitStack() as stack:
             await self._store.open(self._on_change)
             stack.push_async_callback(self._store.aclose)
@@ -171,13 +171,13 @@ class Nameserver:
             self._tasks.start(self._store.forget(id))
 
     def _accept(self) -> Link:
-        return Link(self._credentials, WITH_TRUNKS, on_connected=self._on_connected)
+        return Link(self._tls_context, WITH_TRUNKS, on_connected=self._on_connected)
 
     def _on_connected(self, link: Link) -> None:
         self.totals.accepts += 1
         self._links[link] = None
         link.when_closed(self._links.__delitem__)
-        self._gate.admit(link)
+        self._acceptor.admit(link)
 
     def _on_greeting(self, link: Link, greeting: object) -> None:
         self.totals.handshakes += 1
@@ -201,7 +201,7 @@ class Nameserver:
     def _refuse(self, link: Link, detail: str) -> None:
         self.totals.denials += 1
         # Clients retry for ever, and the operator needs to hear it once.
-        if (link.peer_id, detail) not in self._refusals and self._ration.allows(link.peer_id):
+        if (link.peer_id, detail) not in self._refusals and self._log_limiter.allows(link.peer_id):
             self._refusals.append((link.peer_id, detail))
             log.info("denied", peer=link.peer_id, source=str(link.remote), cause=detail)
         deny(link, detail)

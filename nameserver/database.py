@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from mobistream.core.wire import HEADER, Hello, ProtocolError, Vocabulary, printable
+from mobistream.discovery.messages import Record
 from mobistream.errors import ConfigError, describe
-from mobistream.naming.messages import Record
+from mobistream.protocol.codec import HEADER, Codec, Hello, ProtocolError, printable
 
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"mbns")
@@ -41,7 +41,7 @@ _TRANSIENT = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY
 _MOVE_AWAY = "move it away, and endpoints will publish their records again"
 _MAGIC = b"SQLite format 3\0"
 _RECORD = 2
-_CODEC = Vocabulary(Hello("mobistream-store", FORMAT), {_RECORD: Record})
+_CODEC = Codec(Hello("mobistream-store", FORMAT), {_RECORD: Record})
 
 
 @dataclass(frozen=True, slots=True)

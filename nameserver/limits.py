@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from mobistream.naming.messages import MAX_WATCHES
+from mobistream.discovery.messages import MAX_WATCHES
 
 
 @dataclass(frozen=True, kw_only=True)

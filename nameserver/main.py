@@ -13,10 +13,10 @@ from mobistream.allowfile import AllowList, allow_file
 from mobistream.cli import logs
 from mobistream.cli.running import Stopped, one_line_errors, run
 from mobistream.config import Home
-from mobistream.core.addresses import Address
 from mobistream.entries import Fault
 from mobistream.ids import NAMESERVER_PORT, parse_id
-from mobistream.net.tasks import Tasks
+from mobistream.links.tasks import Tasks
+from mobistream.protocol.addresses import Address
 from nameserver import admin, garbage, monitor
 from nameserver.daemon import Nameserver
 from nameserver.limits import Limits

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 
 from mobistream import log
-from mobistream.core.addresses import Address
-from mobistream.net.host import Host
-from mobistream.net.tasks import Tasks
+from mobistream.links.host import Host
+from mobistream.links.tasks import Tasks
+from mobistream.protocol.addresses import Address
 from nameserver.daemon import Nameserver
 
 MAX_REQUEST = 8192

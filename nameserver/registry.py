@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from mobistream.naming import messages as m
+from mobistream.discovery import messages as m
 from nameserver.accounts import Accounts
 from nameserver.limits import Limits
 from nameserver.store import Store

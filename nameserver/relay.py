@@ -8,10 +8,10 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from mobistream import log
-from mobistream.core.terms import milliseconds
-from mobistream.naming import messages as m
-from mobistream.net.link import Link
-from mobistream.net.tasks import Tasks
+from mobistream.discovery import messages as m
+from mobistream.links.link import Link
+from mobistream.links.tasks import Tasks
+from mobistream.protocol.parameters import milliseconds
 from nameserver.accounts import Account, Refusal, deny
 from nameserver.call import Call
 from nameserver.registry import Registry

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from mobistream.core.wire import ProtocolError
-from mobistream.net.alarm import Alarm
-from mobistream.net.link import FINISH_TIMEOUT, STEP, Link
+from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
+from mobistream.links.tasks import Timer
+from mobistream.protocol.codec import ProtocolError
 from nameserver.accounts import Allowance
 
 # Under a low rate bytes must trickle: to the stream inside, a long pause is a dead link.
@@ -85,7 +85,7 @@ class Splice:
             else:
                 self.cut()
 
-        alarm = Alarm(check_silence)
+        alarm = Timer(check_silence)
         check_silence()
         try:
             async with asyncio.TaskGroup() as directions:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mobistream import log
-from mobistream.naming.messages import Record
+from mobistream.discovery.messages import Record
 from nameserver import database
 from nameserver.database import Row
 from nameserver.store import MemoryStore

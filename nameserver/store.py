@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from mobistream.core.addresses import Address
-from mobistream.naming.messages import Record
+from mobistream.discovery.messages import Record
+from mobistream.protocol.addresses import Address
 
 # Of all ids together. Keys cost nothing to make, and each could leave a record behind.
 MAX_DETACHED = 100_000

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mobistream import log
-from mobistream.core.addresses import Address
-from mobistream.core.wire import ProtocolError, Vocabulary, printable
+from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.ids import parse_id
-from mobistream.naming import messages as m
-from mobistream.net.host import Host
-from mobistream.net.link import Link
-from mobistream.net.tls import Credentials
+from mobistream.links.host import Host
+from mobistream.links.link import Link
+from mobistream.links.tls import TlsContext
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import Codec, ProtocolError, printable
 from nameserver.accounts import Refusal
 from nameserver.store import TOKEN_SIZE, Replica, Store
 
@@ -44,20 +44,20 @@ class Joined:
     silence_ms: int
 
 
-WITH_TRUNKS = Vocabulary(
+WITH_TRUNKS = Codec(
     m.AS_NAMESERVER.hello, {**m.AS_NAMESERVER.messages, 64: RelayFor, 65: AcceptFor, 66: Joined}
 )
 
 
 class Trunks:
-    def __init__(self, store: Store, host: Host, credentials: Credentials) -> None:
+    def __init__(self, store: Store, host: Host, tls_context: TlsContext) -> None:
         self._store = store
         self._host = host
-        self._credentials = credentials
+        self._tls_context = tls_context
         self._token = b""
         self._own_addresses: Sequence[Address] = ()
         self._failed_at: dict[Address, float] = {}
-        self._ration = log.Ration(asyncio.get_running_loop().time)
+        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
 
     def introduce(self, id: str, addresses: Sequence[Address]) -> None:
         self._own_addresses = addresses
@@ -98,7 +98,7 @@ class Trunks:
         addresses = [each for each in replica.addresses if each not in self._own_addresses]
         cause = "it has no address of its own: give each replica an --advertise"
         for address in sorted(addresses, key=lambda each: self._failed_at.get(each, 0.0)):
-            link = Link(self._credentials, WITH_TRUNKS, expect=replica.id)
+            link = Link(self._tls_context, WITH_TRUNKS, expect=replica.id)
             try:
                 with link.dropped_on_error():
                     async with asyncio.timeout(DIAL_TIMEOUT):
@@ -108,7 +108,7 @@ class Trunks:
             except OSError as error:
                 cause = describe(error)
                 self._try_last(address)
-        if self._ration.allows(replica.id):
+        if self._log_limiter.allows(replica.id):
             log.warning("replica unreachable", addresses=list(map(str, addresses)), cause=cause)
         raise ConnectionError(cause)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from math import inf
 
 from mobistream import Endpoint, Identity
-from mobistream.core.addresses import Address
-from mobistream.net.host import Host
+from mobistream.links.host import Host
+from mobistream.protocol.addresses import Address
 
 UP, DOWN = "up", "down"
 

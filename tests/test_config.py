@@ -6,8 +6,8 @@ import pytest
 
 from mobistream import ConfigError, Endpoint
 from mobistream.config import Config, Home
-from mobistream.core.addresses import Address
 from mobistream.ids import Contact
+from mobistream.protocol.addresses import Address
 
 ID = "hnvcppgow2sc2yvdvdicu3ynonsteflxdxrehjr2ybekdc2z3iurjtc7"
 OTHER_ID = "aaaqeayeaudaocajbifqydiob4ibceqtcqkrmfyydenbwha5dyp66yge"

@@ -21,9 +21,9 @@ import mobistream.blocking
 import mobistream.testing
 from mobistream import ANYONE
 from mobistream.config import Home
-from mobistream.core.addresses import Address
 from mobistream.ids import Contact
-from mobistream.net.host import Host
+from mobistream.links.host import Host
+from mobistream.protocol.addresses import Address
 from tests import loopback
 
 ROOT = Path(__file__).parents[1]

@@ -7,12 +7,12 @@ import pytest
 from OpenSSL import SSL, crypto
 
 from mobistream import Identity, PeerUnreachable, Reason
-from mobistream.core import frames as f
-from mobistream.core.addresses import Address
-from mobistream.naming import messages as m
-from mobistream.net import tls
-from mobistream.net.link import Link
-from mobistream.net.tunnel import Tunnel
+from mobistream.discovery import messages as m
+from mobistream.links import tls
+from mobistream.links.link import Link
+from mobistream.links.tunnel import Tunnel
+from mobistream.protocol import frames as f
+from mobistream.protocol.addresses import Address
 from mobistream.testing import World
 from mobistream.testing.pipe import PipeEnd
 from nameserver.splice import End
@@ -149,7 +149,7 @@ async def test_a_lying_nameserver_cannot_pass_another_off_as_the_peer(world, lia
     outer = await liar.links.get()  # it also answers the relayed connection itself
     await expect(outer, m.Relay)
     outer.send([m.Spliced()])
-    Tunnel(outer, inner := Link(tls.Credentials(liar.identity), f.STREAM)).open()
+    Tunnel(outer, inner := Link(tls.TlsContext(liar.identity), f.STREAM)).open()
     with pytest.raises(ConnectionError):
         await inner.receive()
     assert not inner.peer_id  # the client did not even show its key
@@ -165,7 +165,7 @@ async def test_a_lying_nameserver_cannot_pass_itself_off_as_an_allowed_caller(wo
     outer = await liar.links.get()
     await expect(outer, m.Accept)
     outer.send([m.Spliced()])
-    Tunnel(outer, inner := Link(tls.Credentials(liar.identity), f.STREAM, expect=server.id)).open()
+    Tunnel(outer, inner := Link(tls.TlsContext(liar.identity), f.STREAM, expect=server.id)).open()
     await inner.secured()
     inner.send([f.Open(bytes(16), "ssh", 99, standing())])
     assert await inner.receive() == f.Refuse(Reason.NOT_ALLOWED)
@@ -217,14 +217,14 @@ def certificate_of(identity):
     """As anyone can get it, by dialling."""
     connection = SSL.Connection(SSL.Context(SSL.TLS_METHOD))
     with contextlib.suppress(tls.TlsError):
-        shake_hands(tls.Credentials(identity), connection, dialling=False)
+        shake_hands(tls.TlsContext(identity), connection, dialling=False)
     return connection.get_peer_certificate(as_cryptography=True)
 
 
-def shake_hands(credentials, connection, *, dialling):
+def shake_hands(tls_context, connection, *, dialling):
     """Give the id that our end believes in, after a handshake with a bare OpenSSL connection."""
     (connection.set_accept_state if dialling else connection.set_connect_state)()
-    ours, id = credentials.start(dialling=dialling), None
+    ours, id = tls_context.start(dialling=dialling), None
     for _ in range(4):
         with contextlib.suppress(SSL.Error):
             connection.recv(1)
@@ -249,7 +249,7 @@ def context_without_the_key(identity):
     return context
 
 
-OURS, THEIRS = tls.Credentials(Identity.generate()), Identity.generate()
+OURS, THEIRS = tls.TlsContext(Identity.generate()), Identity.generate()
 BOTH_WAYS = pytest.mark.parametrize("dialling", [False, True], ids=["dialled", "dialling"])
 
 

@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from mobistream.net import instances
+from mobistream.links import instances
 from tests.needs import program, require
 
 pytestmark = pytest.mark.one_loop
 
 JUDGE = """
 import asyncio, sys
-from mobistream.net import instances
+from mobistream.links import instances
 
 async def main():
     own, release = instances.register()

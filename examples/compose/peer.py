@@ -13,8 +13,8 @@ from rich.filesize import decimal
 from roster import NAMESERVER, PEERS, Roster
 
 from mobistream import Endpoint, Identity, Stream
-from mobistream.demo.race import race
-from mobistream.demo.transfer import GENERATED_SIZE, Sums, Transfer, generate, resumes
+from mobistream.cli.demo.race import race
+from mobistream.cli.demo.transfer import GENERATED_SIZE, Sums, Transfer, generate, resumes
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 

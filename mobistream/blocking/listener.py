@@ -8,7 +8,7 @@ from typing import Self
 
 import mobistream
 from mobistream.blocking.thread import LoopThread, Stopped
-from mobistream.sockets import local
+from mobistream.streams import local
 from mobistream.streams.access import Allow
 
 

@@ -9,7 +9,7 @@ import click
 from mobistream import log
 from mobistream.cli.options import Options, with_options
 from mobistream.cli.running import Stopped, run
-from mobistream.core.addresses import Address
+from mobistream.protocol.addresses import Address
 
 EXAMPLES = """\b
 Examples:

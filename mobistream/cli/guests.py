@@ -10,9 +10,9 @@ from typing import NamedTuple
 from mobistream import log
 from mobistream.allowfile import AllowList, allow_file
 from mobistream.config import Config, Home, is_nickname
-from mobistream.core.frames import check_service
 from mobistream.entries import Fault
 from mobistream.ids import ID_LENGTH, Contact
+from mobistream.protocol.frames import check_service
 
 # Ids cost nothing to make, so strangers could otherwise fill the log and our memory.
 REFUSALS_A_MINUTE = 20

@@ -5,11 +5,10 @@ import shlex
 import socket
 from collections.abc import Iterator, Mapping
 
-from mobistream.core.addresses import Address
-from mobistream.core.line.address import LineAddress
 from mobistream.endpoint import Endpoint
 from mobistream.ids import Contact
-from mobistream.sockets.local import parse_place
+from mobistream.protocol.addresses import Address, LineAddress
+from mobistream.streams.local import parse_place
 
 
 def invitation(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator[str]:

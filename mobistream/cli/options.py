@@ -13,9 +13,8 @@ import click
 
 from mobistream.cli.durations import Duration
 from mobistream.config import Config, Home
-from mobistream.core.addresses import Address
-from mobistream.core.line.address import LineAddress, names_line
 from mobistream.endpoint import Endpoint
+from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.settings import Settings
 
 _OPTIONS = [

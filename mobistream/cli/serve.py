@@ -13,9 +13,9 @@ from mobistream.cli.invitation import invitation
 from mobistream.cli.options import Options, with_options
 from mobistream.cli.running import Stopped, run
 from mobistream.config import Home
-from mobistream.core.frames import check_service
 from mobistream.endpoint import Endpoint
 from mobistream.ids import PEER_PORT
+from mobistream.protocol.frames import check_service
 
 EXAMPLES = """\b
 Examples:

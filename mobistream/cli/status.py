@@ -14,8 +14,8 @@ from mobistream.allowfile import running_lists
 from mobistream.cli.status_table import lines_of
 from mobistream.config import Config, Home
 from mobistream.errors import describe
-from mobistream.net import control
-from mobistream.net.control import Message
+from mobistream.links import control
+from mobistream.links.control import Message
 
 JSON_VERSION = 1
 ANSWER_TIMEOUT = 3.0

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Collection, Iterator
 
-from mobistream.core.wire import printable
 from mobistream.entries import Fault
 from mobistream.ids import short
-from mobistream.net.control import Message
+from mobistream.links.control import Message
+from mobistream.protocol.codec import printable
 
 HEADINGS = "STREAM", "PEER", "SERVICE", "STATE", "PATH", "RTT", "SENT", "RECV", "UNACK", "RES"
 FIRST_NUMBER = HEADINGS.index("RTT")

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mobistream.net.link import STEP
+from mobistream.links.link import STEP
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mobistream.core.wire import ProtocolError, printable
+from mobistream.protocol.codec import ProtocolError, printable
 from mobistream.snapshot import reports, values
 from mobistream.snapshot.frames import Cancel, Failed, Fault, Marker, Message, Piece
 from mobistream.snapshot.reports import MAX_RECORDED, MAX_REPORT, MAX_STATE, PIECE, Recording

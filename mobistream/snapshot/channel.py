@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from mobistream.core.reasons import Reason
-from mobistream.core.wire import Parser, ProtocolError
 from mobistream.errors import StreamLost
+from mobistream.protocol.codec import Parser, ProtocolError
+from mobistream.protocol.reasons import Reason
 from mobistream.snapshot.frames import GROUP, Message
 from mobistream.streams.stream import Stream
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mobistream.core.wire import MAX_ARRAY, Hello, Vocabulary
+from mobistream.protocol.codec import MAX_ARRAY, Codec, Hello
 
 MIB = 1 << 20
 MAX_MEMBERS = MAX_ARRAY
@@ -73,7 +73,7 @@ class Fault:
     cause: str
 
 
-GROUP = Vocabulary(
+GROUP = Codec(
     Hello("mobistream group", 1),
     {
         2: Join,

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, Self
 
-from mobistream.core.wire import ProtocolError
 from mobistream.endpoint import Endpoint
+from mobistream.protocol.codec import ProtocolError
 from mobistream.snapshot import values
 from mobistream.snapshot.algorithm import MAX_RUNNING, Member, Snapshot, quote
 from mobistream.snapshot.channel import Channel, OwnChannel, StreamChannel

@@ -9,11 +9,11 @@ import asyncio
 import secrets
 
 from mobistream import log
-from mobistream.core.reasons import Reason
-from mobistream.core.wire import ProtocolError, printable
 from mobistream.endpoint import Endpoint
 from mobistream.errors import PeerRefused, PeerUnreachable
 from mobistream.ids import Contact, short
+from mobistream.protocol.codec import ProtocolError, printable
+from mobistream.protocol.reasons import Reason
 from mobistream.snapshot.channel import StreamChannel
 from mobistream.snapshot.frames import Chosen, Fault, Join, Ready
 from mobistream.snapshot.roster import Roster

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from mobistream.core.wire import ProtocolError
+from mobistream.protocol.codec import ProtocolError
 from mobistream.snapshot import values
 from mobistream.snapshot.frames import MIB
 

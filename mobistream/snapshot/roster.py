@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from mobistream.core.frames import check_service
 from mobistream.endpoint import Endpoint
 from mobistream.ids import short
+from mobistream.protocol.frames import check_service
 from mobistream.snapshot.frames import MAX_MEMBERS, Fault
 
 

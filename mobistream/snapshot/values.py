@@ -4,7 +4,7 @@ from typing import Any
 
 import msgpack
 
-from mobistream.core.wire import ProtocolError, printable
+from mobistream.protocol.codec import ProtocolError, printable
 
 MAX_DEPTH = 100
 

@@ -4,16 +4,16 @@ import asyncio
 from typing import Any
 
 from mobistream import log
-from mobistream.core.frames import Open, Refuse, Resume
-from mobistream.core.reasons import Reason
-from mobistream.naming.directory import Directory
-from mobistream.net.gate import Gate
-from mobistream.net.instances import Origin
-from mobistream.net.link import Link
-from mobistream.net.presence import Presence
+from mobistream.discovery.directory import Directory
+from mobistream.links.acceptor import Acceptor
+from mobistream.links.instances import Origin
+from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
+from mobistream.peers.candidates import Target
+from mobistream.peers.driver import Driver
+from mobistream.protocol.frames import Open, Refuse, Resume
+from mobistream.protocol.reasons import Reason
 from mobistream.settings import Settings
-from mobistream.streams.driver import Driver
-from mobistream.streams.leads import Target
 from mobistream.streams.quota import Quota
 from mobistream.streams.server import Server
 from mobistream.streams.services import Services
@@ -24,22 +24,22 @@ from mobistream.streams.table import Key, Table
 class Admission:
     def __init__(
         self,
-        presence: Presence,
+        links: LinkManager,
         directory: Directory,
         services: Services,
         table: Table,
         settings: Settings,
     ) -> None:
-        self._presence = presence
+        self._links = links
         self._directory = directory
         self._services = services
         self._table = table
         self._quota = Quota(settings, table.budget)
-        self._ration = log.Ration(asyncio.get_running_loop().time)
+        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         self._accepted: dict[Driver, Server] = {}  # until the outcome is fixed
 
     def start(self) -> None:
-        self._presence.on_accepted = Gate(self._presence.tasks, self._on_greeting).admit
+        self._links.on_accepted = Acceptor(self._links.tasks, self._on_greeting).admit
         self._directory.consents = self._consents
         self._table.on_over = self._release
 
@@ -64,8 +64,8 @@ class Admission:
     def _refusal(self, key: Key, greeting: Open | Resume) -> Reason | None:
         if isinstance(greeting, Resume):
             instance = greeting.to_instance
-            if instance is not None and instance != self._presence.instance:
-                dead = self._presence.host.is_dead(instance, self._presence.instance)
+            if instance is not None and instance != self._links.instance:
+                dead = self._links.host.is_dead(instance, self._links.instance)
                 return Reason.RESTARTED if dead else Reason.WRONG_INSTANCE
         if driver := self._table.drivers.get(key):
             # A retried `open` may have been taken by two instances, and only one has the stream.
@@ -77,7 +77,7 @@ class Admission:
         if (server := self._services.servers.get(greeting.service)) is None:
             return Reason.NO_SERVICE
         if not server.allows(peer_id):
-            if self._ration.allows(peer_id):
+            if self._log_limiter.allows(peer_id):
                 log.warning("peer refused", peer=peer_id, service=greeting.service)
             return Reason.NOT_ALLOWED
         return None if self._quota.admits(peer_id) else Reason.BUSY
@@ -86,7 +86,7 @@ class Admission:
         if refusal is Reason.WRONG_INSTANCE and isinstance(greeting, Resume):
             wanted, ours = (
                 Origin.of(greeting.to_instance or b""),
-                Origin.of(self._presence.instance),
+                Origin.of(self._links.instance),
             )
             if greeting.service in self._services.servers and not wanted.shares_machine_with(ours):
                 return "two machines hold one id"
@@ -119,7 +119,7 @@ class Admission:
             del server.streams[stream]
         inbox = driver.session.inbox
         if stream and inbox.has_input and not inbox.at_eof:
-            self._presence.tasks.start(self._quota.release_once_read(stream.transport))
+            self._links.tasks.start(self._quota.release_once_read(stream.transport))
         else:
             self._quota.release(driver)
 
@@ -127,6 +127,6 @@ class Admission:
         servers = self._services.servers.values()
         if peer_id in self._directory.watched or any(each.allows(peer_id) for each in servers):
             return True
-        if servers and self._ration.allows(peer_id):
+        if servers and self._log_limiter.allows(peer_id):
             log.warning("peer refused", peer=peer_id)
         return False

@@ -4,16 +4,16 @@ import asyncio
 from dataclasses import dataclass
 from math import inf
 
-from mobistream.core.lifecycle import State
-from mobistream.core.reasons import Loss, Reason
+from mobistream.discovery.directory import Directory
 from mobistream.errors import PeerRefused, PeerUnreachable
 from mobistream.ids import Contact
-from mobistream.naming.directory import Directory
-from mobistream.net.presence import Presence
+from mobistream.links.manager import LinkManager
+from mobistream.peers.candidates import Target
+from mobistream.peers.driver import Driver
+from mobistream.protocol.lifecycle import State
+from mobistream.protocol.reasons import Loss, Reason
 from mobistream.settings import Settings
 from mobistream.streams.access import ANYONE
-from mobistream.streams.driver import Driver
-from mobistream.streams.leads import Target
 from mobistream.streams.stream import Stream
 from mobistream.streams.table import Table
 from mobistream.streams.unseen import UnseenLosses
@@ -22,7 +22,7 @@ from mobistream.streams.unseen import UnseenLosses
 @dataclass(frozen=True)
 class Opening:
     own_id: str
-    presence: Presence
+    links: LinkManager
     directory: Directory
     table: Table
     unseen: UnseenLosses
@@ -37,7 +37,7 @@ class Opening:
 
     async def open(self, contact: Contact, service: str, protocol: asyncio.BaseProtocol) -> Stream:
         only_way = not (contact.address or self.directory.clients)
-        line = contact.line and await self.presence.lines.open(contact.line, required=only_way)
+        line = contact.line and await self.table.lines.open(contact.line, required=only_way)
         target = Target(contact.id, service=service, address=contact.address, line=line)
         driver = self._add(target, service)
         session = driver.session
@@ -56,7 +56,7 @@ class Opening:
     def _add(self, target: Target, service: str) -> Driver:
         settings, timeout = self.settings, self.settings.open_timeout
         open_by = inf if timeout is None else asyncio.get_running_loop().time() + timeout
-        stream_id = self.presence.host.token()
+        stream_id = self.links.host.token()
         terms = self.table.terms(stream_id, service, initiator=True, wrap=settings.wrap)
         return self.table.add(target, terms, ANYONE, window=settings.window, open_by=open_by)
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from mobistream.core.window import Budget
+from mobistream.peers.driver import Driver
+from mobistream.protocol.windows import Budget
 from mobistream.settings import KIB, Settings
-from mobistream.streams.driver import Driver
 from mobistream.streams.transport import StreamTransport
 
 # Credit can't be taken back, so only this many accepted streams start with `Settings.window`. The

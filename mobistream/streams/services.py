@@ -4,18 +4,18 @@ import asyncio
 import errno
 from collections.abc import Callable
 
-from mobistream.core.frames import check_service
-from mobistream.naming.directory import Directory
-from mobistream.naming.messages import MAX_SERVICES
-from mobistream.net.presence import Presence
+from mobistream.discovery.directory import Directory
+from mobistream.discovery.messages import MAX_SERVICES
+from mobistream.links.manager import LinkManager
+from mobistream.protocol.frames import check_service
 from mobistream.streams.server import Server
 
 
 class Services:
-    def __init__(self, own_id: str, presence: Presence, directory: Directory) -> None:
+    def __init__(self, own_id: str, links: LinkManager, directory: Directory) -> None:
         self.servers: dict[str, Server] = {}
         self.own_id = own_id
-        self._presence = presence
+        self._links = links
         self._directory = directory
         self._releases: dict[str, Callable[[], None]] = {}
 
@@ -28,7 +28,7 @@ class Services:
         check_service(service)
         if len(self.servers) >= MAX_SERVICES:
             raise ValueError(f"an endpoint serves at most {MAX_SERVICES} names")
-        if (release := self._presence.host.claim(f"{self.own_id}-{service}")) is None:
+        if (release := self._links.host.claim(f"{self.own_id}-{service}")) is None:
             raise OSError(
                 errno.EADDRINUSE,
                 f"address in use: this identity already serves {service!r} on this machine",

@@ -4,14 +4,14 @@ import asyncio
 import sys
 from dataclasses import dataclass
 
-from mobistream.core.lifecycle import State
-from mobistream.core.reasons import Reason
+from mobistream.discovery.client import Client
+from mobistream.discovery.directory import Directory
 from mobistream.ids import short
-from mobistream.naming.client import Client
-from mobistream.naming.directory import Directory
-from mobistream.net.control import Message
-from mobistream.net.presence import Presence
-from mobistream.streams.driver import Driver
+from mobistream.links.control import Message
+from mobistream.links.manager import LinkManager
+from mobistream.peers.driver import Driver
+from mobistream.protocol.lifecycle import State
+from mobistream.protocol.reasons import Reason
 from mobistream.streams.services import Services
 from mobistream.streams.table import Table
 
@@ -20,7 +20,7 @@ STREAMS_PER_TURN = 200  # of the loop, so that looking at many streams doesn't s
 
 @dataclass(frozen=True)
 class Status:
-    presence: Presence
+    links: LinkManager
     directory: Directory
     services: Services
     table: Table
@@ -37,7 +37,7 @@ class Status:
         return {
             "command": sys.argv,
             "id": self.services.own_id,
-            "addresses": list(map(str, self.presence.whereabouts.addresses)),
+            "addresses": list(map(str, self.links.monitor.address_update.addresses)),
             "services": list(self.services.servers),
             "nameservers": list(map(_nameserver, self.directory.clients)),
             "streams": streams,

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from mobistream import log
-from mobistream.core.addresses import Address
-from mobistream.core.reasons import Loss, Reason
-from mobistream.net.path import Path
-from mobistream.streams.driver import Driver
+from mobistream.links.routes import Path
+from mobistream.peers.driver import Driver
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.reasons import Loss, Reason
 from mobistream.streams.transport import StreamTransport
 from mobistream.streams.unseen import UnseenLosses
 

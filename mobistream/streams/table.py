@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from math import inf
 
-from mobistream.core.lifecycle import State
-from mobistream.core.reasons import Reason
-from mobistream.core.session import Session
-from mobistream.core.terms import Terms
-from mobistream.core.window import Budget
-from mobistream.naming.directory import Directory
-from mobistream.net.link import Link
-from mobistream.net.presence import Presence
+from mobistream.discovery.directory import Directory
+from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
+from mobistream.peers.candidates import Target
+from mobistream.peers.driver import Driver
+from mobistream.peers.peer import Peer
+from mobistream.protocol.lifecycle import State
+from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.reasons import Reason
+from mobistream.protocol.session import Session
+from mobistream.protocol.windows import Budget
+from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
-from mobistream.streams.driver import Driver
-from mobistream.streams.leads import Target
-from mobistream.streams.peer import Peer
 from mobistream.streams.stream import Stream
 
 MAX_REMEMBERED = 4096
@@ -29,7 +30,8 @@ class Table:
 
     def __init__(
         self,
-        presence: Presence,
+        links: LinkManager,
+        lines: Lines,
         directory: Directory,
         settings: Settings,
         name_of: Callable[[str], str],
@@ -40,26 +42,27 @@ class Table:
         self.budget = Budget(settings.window_budget)
         self.name_of = name_of
         self.on_over: Callable[[Driver, Stream | None], None] = lambda driver, stream: None
-        self._presence = presence
+        self._links = links
         self._directory = directory
         self._settings = settings
         self._peers: dict[Target, Peer] = {}
         self._time_wait: dict[Driver, None] = {}
-        presence.on_moved.append(lambda: self._for_each(Driver.pump))
-        presence.on_wake.append(lambda: self._for_each(Driver.doubt))
-        presence.on_event.append(self._hurry)
-        presence.lines.on_answer = self._reconsider
+        links.monitor.on_moved.append(lambda: self._for_each(Driver.pump))
+        links.monitor.on_wake.append(lambda: self._for_each(Driver.probe))
+        links.monitor.on_event.append(self._hurry)
+        self.lines = lines
+        lines.on_answer = self._reconsider
 
-    def terms(self, stream: bytes, service: str, *, initiator: bool, wrap: int) -> Terms:
-        instance, settings = self._presence.instance, self._settings
-        return Terms(
+    def terms(self, stream: bytes, service: str, *, initiator: bool, wrap: int) -> Parameters:
+        instance, settings = self._links.instance, self._settings
+        return Parameters(
             stream, service, initiator, wrap, instance, settings.patience, settings.heartbeat
         )
 
     def add(
         self,
         target: Target,
-        terms: Terms,
+        terms: Parameters,
         allows: Callable[[str], bool],
         *,
         window: int,
@@ -133,7 +136,7 @@ class Table:
     def _peer(self, target: Target) -> Peer:
         if target not in self._peers:
             name = self.name_of(target.id)
-            self._peers[target] = Peer(target, name, self._presence, self._directory)
+            self._peers[target] = Peer(target, name, self._links, self.lines, self._directory)
         return self._peers[target]
 
     def _leave(self, peer: Peer, driver: Driver) -> None:

@@ -5,10 +5,10 @@ import contextvars
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from mobistream.core.reasons import Reason
 from mobistream.errors import StreamLost
-from mobistream.net.link import STEP
-from mobistream.streams.driver import Driver
+from mobistream.links.link import STEP
+from mobistream.peers.driver import Driver
+from mobistream.protocol.reasons import Reason
 from mobistream.streams.unseen import UnseenLosses
 
 HIGH_WATER = 1 << 16

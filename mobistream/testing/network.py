@@ -8,13 +8,13 @@ import random
 import socket
 from collections.abc import Callable, Iterator
 
-from mobistream.core.addresses import Address
-from mobistream.core.frames import TOKEN_SIZE
-from mobistream.net.control import Answerer
-from mobistream.net.host import Host, Listener
-from mobistream.net.instances import Origin
-from mobistream.net.interfaces import LocalAddress
-from mobistream.net.link import Link
+from mobistream.links.control import Answerer
+from mobistream.links.host import Host, Listener
+from mobistream.links.instances import Origin
+from mobistream.links.interfaces import LocalAddress
+from mobistream.links.link import Link
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.frames import TOKEN_SIZE
 from mobistream.testing.pipe import PipeEnd, Way, os_error
 
 

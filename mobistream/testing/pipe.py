@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mobistream.core.addresses import Address
-from mobistream.net.link import Link
+from mobistream.links.link import Link
+from mobistream.protocol.addresses import Address
 
 SEGMENT = 1400
 SOCKET_BUFFER = 1 << 15

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from mobistream import ANYONE, Endpoint, Identity, Settings, Stream
 from mobistream.ids import KEY_SIZE
-from mobistream.streams.readers import Handler
+from mobistream.streams.protocols import Handler
 from mobistream.testing.network import Machine, Network
 from nameserver.daemon import Nameserver
 

@@ -13,7 +13,7 @@ from redis.asyncio import Connection, SSLConnection
 from redis.asyncio.connection import RedisSSLContext
 from redis.exceptions import RedisError
 
-from mobistream.core.addresses import Address
+from mobistream.protocol.addresses import Address
 from nameserver.replicas.layout import Command
 from nameserver.replicas.url import Location, Login
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from redis.asyncio import Connection
 
 from mobistream import log
-from mobistream.core.addresses import Address
-from mobistream.core.wire import ProtocolError
-from mobistream.net.tasks import Tasks
+from mobistream.links.tasks import Tasks
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import ProtocolError
 from nameserver.replicas import layout
 from nameserver.replicas.connection import FAILURES, Connector, ask, transact
 from nameserver.replicas.holdings import Own
@@ -49,7 +49,7 @@ class Exchange:
         self._sequence = 0
         self._closing = False
         self._tried, self._said_farewell = asyncio.Event(), asyncio.Event()
-        self._ration = log.Ration(self._loop.time)
+        self._log_limiter = log.LogLimiter(self._loop.time)
         self._tasks = Tasks()
         self._tasks.start(self._keep_in_touch())
 
@@ -166,5 +166,5 @@ class Exchange:
         raise ConnectionError(f"the master is now {named}")
 
     def _ignore(self, error: ProtocolError) -> None:
-        if self._ration.allows(""):
+        if self._log_limiter.allows(""):
             log.warning("store entry ignored", cause=str(error))

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from mobistream.naming.messages import Record
+from mobistream.discovery.messages import Record
 from nameserver.replicas.layout import Gone, Head, Key, Row
 from nameserver.store import MemoryStore
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mobistream.core.wire import Hello, Parser, ProtocolError, Vocabulary
-from mobistream.naming.messages import Record
+from mobistream.discovery.messages import Record
+from mobistream.protocol.codec import Codec, Hello, Parser, ProtocolError
 from nameserver.store import Replica
 
 FORMAT = 1
@@ -47,7 +47,7 @@ class Gone:
     instance: bytes
 
 
-_CODEC = Vocabulary(Hello("mobistream-replica", FORMAT), {2: Head, 3: Row, 4: Gone}, 1 << 14)
+_CODEC = Codec(Hello("mobistream-replica", FORMAT), {2: Head, 3: Row, 4: Gone}, 1 << 14)
 
 
 def hash_of(token: bytes) -> str:

@@ -4,8 +4,8 @@ import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from mobistream.core.addresses import Address
-from mobistream.naming.messages import Record
+from mobistream.discovery.messages import Record
+from mobistream.protocol.addresses import Address
 from nameserver.replicas.exchange import Exchange, Timing
 from nameserver.replicas.holdings import Holdings, Own
 from nameserver.replicas.layout import Key

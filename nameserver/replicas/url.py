@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
-from mobistream.core.addresses import Address
-from mobistream.core.wire import printable
 from mobistream.errors import ConfigError, describe
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import printable
 
 SCHEMES = "redis", "rediss", "redis+sentinel", "rediss+sentinel"
 REDIS_PORT, SENTINEL_PORT = 6379, 26379

@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import ANYONE, Endpoint, Identity, Reason, StreamLost
 from mobistream.config import Home
-from mobistream.sockets import owner
+from mobistream.streams import owner
 from nameserver.daemon import Nameserver
 from tests.cli.processes import Command, contact_of, echo_server, echoes, serving_peer, until
 from tests.loopback import contact
@@ -35,11 +35,13 @@ async def test_a_killed_forward_resets_its_client():
     async with serving_peer() as peer:
         with Command("forward", "--json-logs", peer.contact, "0=test") as forward:
             reader, _writer = await asyncio.open_connection("127.0.0.1", await port_of(forward))
-            (await peer.accept())[1].write(b"half")
+            _, writer = await peer.accept()
+            writer.write(b"half")
             await reader.readexactly(4)
             forward.kill()
             with pytest.raises(ConnectionResetError):
                 await reader.read()
+            stream_of(writer).abort()
 
 
 async def test_a_killed_serve_resets_its_target():
@@ -101,8 +103,10 @@ async def test_another_user_needs_any_user_to_use_a_forward(any_user):
             with socket_of_another_user() as sock:
                 sock.connect(("127.0.0.1", port))
                 if any_user:
-                    (await peer.accept())[1].write(b"in")
+                    _, writer = await peer.accept()
+                    writer.write(b"in")
                     assert await asyncio.to_thread(sock.recv, 2) == b"in"
+                    stream_of(writer).abort()
                     return
                 with pytest.raises(ConnectionResetError):
                     await asyncio.to_thread(sock.recv, 1)

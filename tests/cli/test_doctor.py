@@ -8,17 +8,17 @@ from click.testing import CliRunner
 
 from mobistream import ANYONE, Identity, Settings, StreamLost
 from mobistream.cli import doctor
+from mobistream.cli.doctor import routes
+from mobistream.cli.doctor.examination import examine
+from mobistream.cli.doctor.findings import Finding, Verdict
 from mobistream.cli.main import main
 from mobistream.config import Home
-from mobistream.core.addresses import Address
-from mobistream.core.frames import STREAM
-from mobistream.diagnosis import routes
-from mobistream.diagnosis.examination import examine
-from mobistream.diagnosis.findings import Finding, Verdict
 from mobistream.ids import Contact
-from mobistream.net.claims import runtime_folder
-from mobistream.net.link import Link
-from mobistream.net.tls import Credentials
+from mobistream.links.link import Link
+from mobistream.links.locks import runtime_folder
+from mobistream.links.tls import TlsContext
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.frames import STREAM
 from mobistream.testing import World
 from tests.loopback import contact, endpoint
 
@@ -255,7 +255,7 @@ async def test_it_ends_in_time_when_everything_is_a_black_hole(clinic):
 async def test_it_ends_in_time_when_every_stage_is_as_slow_as_can_be(clinic):
     network, mute = clinic.world.network, clinic.world.identity()
     machine = network.machine()
-    await machine.listen(Address("", 7401), lambda: Link(Credentials(mute), STREAM))
+    await machine.listen(Address("", 7401), lambda: Link(TlsContext(mute), STREAM))
     network.names["mute.test"] = [network.new_address(), *machine.ips]
     clinic.use_nameserver(f"{STRANGER}@{network.new_address()}")
     assert not await clinic.examine(f"{mute.id}@mute.test")

@@ -19,8 +19,8 @@ from mobistream.cli import status
 from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.ids import Contact
-from mobistream.net import claims, control
-from mobistream.net.host import Host
+from mobistream.links import control, locks
+from mobistream.links.host import Host
 from nameserver.daemon import Nameserver
 from tests.loopback import Wire, connect, connected, contact, endpoint
 
@@ -103,7 +103,7 @@ async def test_both_ends_of_a_stream_are_reported_and_leave_nothing_behind():
         row = [near.stream.id[:6], "robot", "test", "connected", "direct"]
         lines = [line.split() for line in (await output_of()).splitlines()]
         assert [line[6:9] for line in lines if line[:5] == row] == [["1.2k", "0", "0"]]
-    assert [path.name for path in claims.runtime_folder().iterdir()] == ["name"]
+    assert [path.name for path in locks.runtime_folder().iterdir()] == ["name"]
 
 
 @one_loop
@@ -286,11 +286,11 @@ async def test_an_endpoint_runs_without_a_usable_folder(folder, monkeypatch, tmp
 
 @one_loop
 async def test_the_socket_and_the_claims_outlive_a_cleaner_of_old_files(monkeypatch):
-    monkeypatch.setattr(claims, "TEND_EVERY", 0.02)
+    monkeypatch.setattr(locks, "TEND_EVERY", 0.02)
     async with Endpoint() as first:
         await first.start_server(print, "ssh", allow=[])
         await until(control.sockets)
-        folder = claims.runtime_folder()
+        folder = locks.runtime_folder()
         (folder / "name").unlink()  # which the next process makes anew
         files = set(folder.iterdir())
         for path in files:

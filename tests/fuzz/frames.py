@@ -3,34 +3,34 @@
 import itertools
 
 from mobistream import Reason
-from mobistream.core import frames as f
-from mobistream.core.addresses import MAX_CANDIDATES, Address, Whereabouts
-from mobistream.core.session import Session
-from mobistream.core.terms import Terms
-from mobistream.core.window import Budget
-from mobistream.core.wire import Parser, ProtocolError
+from mobistream.discovery import messages as m
 from mobistream.ids import id_of
-from mobistream.naming import messages as m
+from mobistream.protocol import frames as f
+from mobistream.protocol.addresses import MAX_CANDIDATES, Address, AddressUpdate
+from mobistream.protocol.codec import Parser, ProtocolError
+from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.session import Session
+from mobistream.protocol.windows import Budget
 
 TOKEN, ID = bytes(16), id_of(bytes(32))
 WRAP, WINDOW = 11, 4
 SOURCE = Address("192.0.2.1", 7401)
-WHERE = Whereabouts(3, (SOURCE, Address("2001:db8::1", 1), Address("::ffff:127.0.0.1", 22)), 7401)
-START = f.Standing(TOKEN, 1, f.Checkpoint(0, 0, 0), 0, None, 60_000, None)
+WHERE = AddressUpdate(3, (SOURCE, Address("2001:db8::1", 1), Address("::ffff:127.0.0.1", 22)), 7401)
+START = f.ResumeState(TOKEN, 1, f.Checkpoint(0, 0, 0), 0, None, 60_000, None)
 OPEN = f.Open(TOKEN, "ssh", WRAP, START)
 RESUME = f.Resume(
-    TOKEN, "ssh", True, TOKEN, f.Standing(TOKEN, 2, f.Checkpoint(0, 0, 0), 2, None, 60_000, 1000)
+    TOKEN, "ssh", True, TOKEN, f.ResumeState(TOKEN, 2, f.Checkpoint(0, 0, 0), 2, None, 60_000, 1000)
 )
 CONVERSATIONS = [
     [OPEN, f.Credit(4), b"abc", f.Request(f.Checkpoint(1, 3, 0)), f.Ping(), WHERE],
     [OPEN, f.Credit(9), f.Reply(1), f.Reply(2), f.Reply(0), b"a", f.Eof(), f.Closed()],
-    [OPEN, f.Credit(4), RESUME, f.Credit(6), f.Alive(), f.Stop(2), f.Eof()],
+    [OPEN, f.Credit(4), RESUME, f.Credit(6), f.Pong(), f.Stop(2), f.Eof()],
     [OPEN, b"a", f.Abort(Reason.ABORTED, "größe", 0)],
     [f.ResumeOk(START), f.Refuse(Reason.BUSY)],
 ]
 MESSAGES = [
     f.Ping(),
-    f.Alive(),
+    f.Pong(),
     m.Publish(TOKEN, 1, ("ssh", "http"), WHERE, 60_000),
     m.Published(),
     m.Withdraw(),
@@ -48,9 +48,9 @@ MESSAGES = [
 ]
 
 
-def parse(vocabulary, pieces):
+def parse(codec, pieces):
     """The frames with their data joined, or else the error's text."""
-    parser = Parser(vocabulary)
+    parser = Parser(codec)
     try:
         frames = [frame for piece in pieces for frame in parser.feed(piece)]
     except ProtocolError as error:
@@ -59,17 +59,17 @@ def parse(vocabulary, pieces):
     return [frame for is_data, run in runs for frame in ([b"".join(run)] if is_data else run)]
 
 
-def check_frames(vocabulary, data):
-    frames = parse(vocabulary, [data])
+def check_frames(codec, data):
+    frames = parse(codec, [data])
     for size in (1, 2 + sum(data) % 61):
         pieces = (data[at : at + size] for at in range(0, len(data), size))
-        assert parse(vocabulary, pieces) == frames
+        assert parse(codec, pieces) == frames
     if isinstance(frames, str):
         assert frames.isprintable() and len(frames) < 400
         return
-    assert parse(vocabulary, [vocabulary.encode([vocabulary.hello, *frames])]) == frames
+    assert parse(codec, [codec.encode([codec.hello, *frames])]) == frames
     for frame in frames:
-        if isinstance(where := getattr(frame, "whereabouts", frame), Whereabouts):
+        if isinstance(where := getattr(frame, "whereabouts", frame), AddressUpdate):
             taken = where.seen_from(SOURCE)
             assert len(taken) <= MAX_CANDIDATES
             assert all(address.ip and not address.is_loopback for address in taken)
@@ -80,7 +80,7 @@ def check_session(data):
     frames = parse(f.STREAM, [data])
     if isinstance(frames, str) or not frames or not isinstance(frames[0], f.Open):
         return
-    terms, budget = Terms(TOKEN, "ssh", False, frames[0].wrap, TOKEN, 60.0), Budget(WINDOW)
+    terms, budget = Parameters(TOKEN, "ssh", False, frames[0].wrap, TOKEN, 60.0), Budget(WINDOW)
     session = Session.create(terms, window=WINDOW, max_window=2 * WINDOW, budget=budget, open_by=9)
     offered = read = b""
     for step, frame in enumerate(frames, 1):

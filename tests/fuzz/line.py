@@ -2,8 +2,9 @@
 
 from zlib import crc32
 
-from mobistream.core.line.channels import Received
-from mobistream.core.line.packets import (
+from mobistream.serial.channels import Received
+from mobistream.serial.line import Line
+from mobistream.serial.packets import (
     HEADER,
     MAX_DATA,
     PART,
@@ -13,8 +14,7 @@ from mobistream.core.line.packets import (
     decode,
     encode,
 )
-from mobistream.core.line.protocol import Line
-from mobistream.core.line.sync import EPOCH, SYNC, VERSION
+from mobistream.serial.sync import EPOCH, SYNC, VERSION
 
 RATE = 960
 NAME = b"a" * 16

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from mobistream.core.frames import STREAM
-from mobistream.naming.messages import AS_ENDPOINT
+from mobistream.discovery.messages import AS_ENDPOINT
+from mobistream.protocol.frames import STREAM
 from tests.fuzz import frames, line, text
 
 
@@ -14,8 +14,8 @@ class Target(NamedTuple):
     seeds: list[bytes]
 
 
-def encoded(vocabulary, conversations):
-    return [vocabulary.encode([vocabulary.hello, *each]) for each in conversations]
+def encoded(codec, conversations):
+    return [codec.encode([codec.hello, *each]) for each in conversations]
 
 
 TARGETS = {

@@ -8,11 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mobistream import Reason
-from mobistream.core import frames as f
-from mobistream.core.addresses import Address
-from mobistream.core.wire import HEADER
+from mobistream.discovery.messages import AS_ENDPOINT
 from mobistream.ids import Contact, id_of, parse_id
-from mobistream.naming.messages import AS_ENDPOINT
+from mobistream.protocol import frames as f
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import HEADER
 from tests.fuzz import frames
 from tests.fuzz.targets import TARGETS
 
@@ -33,7 +33,7 @@ standings = st.builds(
 )
 stream_frames = st.one_of(
     st.binary(min_size=1, max_size=3),
-    st.sampled_from([f.Ping(), f.Alive(), f.Eof(), f.Closed(), frames.WHERE]),
+    st.sampled_from([f.Ping(), f.Pong(), f.Eof(), f.Closed(), frames.WHERE]),
     *(st.builds(kind, small) for kind in (f.Credit, f.Reply, f.Stop)),
     st.builds(f.Request, checkpoints),
     st.builds(f.Abort, st.sampled_from(Reason), st.text(max_size=5), small),
@@ -65,17 +65,17 @@ def test_damaged_input_is_read_or_refused_with_the_documented_error(name):
 
 
 def test_the_seeds_hold_every_kind_of_frame():
-    for vocabulary, seeds in (f.STREAM, frames.CONVERSATIONS), (AS_ENDPOINT, [frames.MESSAGES]):
-        kinds = {type(frame) for seed in seeds for frame in [vocabulary.hello, *seed]}
-        assert kinds == {bytes, *vocabulary.messages.values()}
+    for codec, seeds in (f.STREAM, frames.CONVERSATIONS), (AS_ENDPOINT, [frames.MESSAGES]):
+        kinds = {type(frame) for seed in seeds for frame in [codec.hello, *seed]}
+        assert kinds == {bytes, *codec.messages.values()}
 
 
 @repeatable
 @given(st.sampled_from([f.STREAM, AS_ENDPOINT]), st.integers(1, 16), st.lists(values, max_size=5))
-def test_any_msgpack_in_any_frame_is_read_or_refused(vocabulary, kind, fields):
+def test_any_msgpack_in_any_frame_is_read_or_refused(codec, kind, fields):
     body = msgpack.packb(fields)
     frame = HEADER.pack(kind << 24 | len(body)) + body
-    frames.check_frames(vocabulary, vocabulary.encode([vocabulary.hello]) + frame)
+    frames.check_frames(codec, codec.encode([codec.hello]) + frame)
 
 
 @repeatable

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from mobistream.cli.guests import Guests
 from mobistream.config import Config, Home
-from mobistream.core.addresses import Address
 from mobistream.ids import Contact, id_of, parse_id
+from mobistream.protocol.addresses import Address
 from nameserver.main import allow_list
 
 ID = id_of(bytes(32))

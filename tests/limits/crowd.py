@@ -12,8 +12,8 @@ import types
 import psutil
 import uvloop
 
-from mobistream.core import frames as f
-from mobistream.net.host import Host
+from mobistream.links.host import Host
+from mobistream.protocol import frames as f
 from mobistream.streams.quota import MAX_ROOMY_PER_PEER
 from tests import loopback
 from tests.limits.rogue import KIB, MIB, Rogue, echo_time, serve
@@ -37,7 +37,7 @@ class Glutton:
                 link.send([bytes(min(limit - at, 16 * KIB))])
             link.send([f.Ping()])
             self.sent = limit
-        elif f.Alive() in frames:
+        elif f.Pong() in frames:
             self.settled.set()
 
     def on_room(self, link):

@@ -7,11 +7,11 @@ import itertools
 import tracemalloc
 
 from mobistream import ANYONE, Identity
-from mobistream.core import frames as f
-from mobistream.core.addresses import Address
-from mobistream.naming import messages as m
-from mobistream.net.link import Link
-from mobistream.net.tls import Credentials
+from mobistream.discovery import messages as m
+from mobistream.links.link import Link
+from mobistream.links.tls import TlsContext
+from mobistream.protocol import frames as f
+from mobistream.protocol.addresses import Address
 
 KIB, MIB = 1 << 10, 1 << 20
 INSTANCE = bytes(16)
@@ -22,20 +22,20 @@ def now():
 
 
 def standing(number=1, instance=INSTANCE):
-    return f.Standing(instance, number, f.Checkpoint(0, 0, 0), 0, None, 10**9, None)
+    return f.ResumeState(instance, number, f.Checkpoint(0, 0, 0), 0, None, 10**9, None)
 
 
 class Raw:
     """As a vocabulary, this lets a link send bytes that are no frames."""
 
-    def __init__(self, vocabulary):
-        self._vocabulary = vocabulary
+    def __init__(self, codec):
+        self._codec = codec
 
     def __getattr__(self, name):
-        return getattr(self._vocabulary, name)
+        return getattr(self._codec, name)
 
     def pieces(self, frames):
-        encode = self._vocabulary.encode
+        encode = self._codec.encode
         return [b"".join(each if type(each) is bytearray else encode([each]) for each in frames)]
 
 
@@ -44,12 +44,12 @@ class Rogue:
 
     def __init__(self, host, victim, identity=None):
         self.host, self.identity = host, identity or Identity.generate()
-        self._credentials = Credentials(self.identity)
+        self._tls_context = TlsContext(self.identity)
         self._id, self._address = victim.id, Address.parse(victim.addresses[0])
         self._streams = itertools.count()
 
     async def dial(self):
-        link = Link(self._credentials, Raw(f.STREAM), expect=self._id)
+        link = Link(self._tls_context, Raw(f.STREAM), expect=self._id)
         await self.host.connect(self._address, link)
         await link.secured()
         return link
@@ -78,10 +78,10 @@ class Liar:
         self.links = asyncio.Queue()
 
     async def start(self):
-        credentials = Credentials(self.identity)
+        tls_context = TlsContext(self.identity)
         await self.machine.listen(
             Address("", 7400),
-            lambda: Link(credentials, m.AS_NAMESERVER, on_connected=self.links.put_nowait),
+            lambda: Link(tls_context, m.AS_NAMESERVER, on_connected=self.links.put_nowait),
         )
         return self
 

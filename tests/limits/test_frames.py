@@ -2,42 +2,42 @@
 
 import pytest
 
-from mobistream.core.addresses import Address, Whereabouts
-from mobistream.core.frames import STREAM, Abort, Reason
-from mobistream.core.wire import HEADER, MAX_ARRAY, MAX_CONTROL, Parser, ProtocolError
+from mobistream.discovery.messages import AS_ENDPOINT, AS_NAMESERVER
 from mobistream.ids import id_of, parse_id
-from mobistream.naming.messages import AS_ENDPOINT, AS_NAMESERVER
+from mobistream.protocol.addresses import Address, AddressUpdate
+from mobistream.protocol.codec import HEADER, MAX_ARRAY, MAX_CONTROL, Parser, ProtocolError
+from mobistream.protocol.frames import STREAM, Abort, Reason
 from tests.limits.rogue import KIB, MIB, Rogue, echo_time, expect, holding_at_most, serve
 
 VOCABULARIES = pytest.mark.parametrize(
-    "vocabulary", [STREAM, AS_NAMESERVER, AS_ENDPOINT], ids=["stream", "daemon", "client"]
+    "codec", [STREAM, AS_NAMESERVER, AS_ENDPOINT], ids=["stream", "daemon", "client"]
 )
 
 
-def refuse(vocabulary, data, cause):
+def refuse(codec, data, cause):
     with pytest.raises(ProtocolError, match=cause):
-        Parser(vocabulary, greeted=True).feed(data)
+        Parser(codec, greeted=True).feed(data)
 
 
 @VOCABULARIES
-def test_an_oversized_frame_is_refused_before_any_room_is_made_for_it(vocabulary):
+def test_an_oversized_frame_is_refused_before_any_room_is_made_for_it(codec):
     with holding_at_most(64 * KIB, even_briefly=True):
-        refuse(vocabulary, HEADER.pack(10 << 24 | vocabulary.max_control + 1), "oversized")
-        refuse(vocabulary, HEADER.pack(2**24 - 1), "oversized")
+        refuse(codec, HEADER.pack(10 << 24 | codec.max_control + 1), "oversized")
+        refuse(codec, HEADER.pack(2**24 - 1), "oversized")
 
 
 @VOCABULARIES
 @pytest.mark.parametrize("claim", [MAX_ARRAY, MAX_CONTROL, 2**32 - 1])
 @pytest.mark.parametrize("kind", b"\xdd\xdf\xdb\xc6\xc9", ids=["array", "map", "str", "bin", "ext"])
-def test_nested_claims_of_great_length_take_little_memory(vocabulary, claim, kind):
-    size = vocabulary.max_control
+def test_nested_claims_of_great_length_take_little_memory(codec, claim, kind):
+    size = codec.max_control
     frame = HEADER.pack(10 << 24 | size) + ((bytes([kind]) + claim.to_bytes(4)) * size)[:size]
     with holding_at_most(3 * MIB, even_briefly=True):
-        refuse(vocabulary, frame, "malformed")
+        refuse(codec, frame, "malformed")
 
 
 def test_a_host_longer_than_any_name_is_refused():
-    frame = STREAM.encode([Whereabouts(0, (Address("x" * 253, 1),), None)])
+    frame = STREAM.encode([AddressUpdate(0, (Address("x" * 253, 1),), None)])
     longer = frame[4:].replace(b"\xd9\xfd", b"\xd9\xfex")
     refuse(STREAM, HEADER.pack(15 << 24 | len(longer)) + longer, "too long")
 

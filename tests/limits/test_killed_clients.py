@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from mobistream import Settings
-from mobistream.core.addresses import Address, Whereabouts
-from mobistream.core.frames import Open
-from mobistream.core.retry import SLOW_DELAY
-from mobistream.net.host import Host
+from mobistream.links.host import Host
+from mobistream.protocol.addresses import Address, AddressUpdate
+from mobistream.protocol.frames import Open
+from mobistream.protocol.rates import SLOW_DELAY
 from tests import loopback
 from tests.limits.rogue import Rogue, serve, standing
 
@@ -27,7 +27,7 @@ async def kill_clients(world, count, monkeypatch):
     async def visit(number):
         rogue = Rogue(world.network.machine(), server)
         link, _ = await rogue.open("echo")
-        link.send([Whereabouts(0, (Address(rogue.host.ips[0], 7401),), 7401)])
+        link.send([AddressUpdate(0, (Address(rogue.host.ips[0], 7401),), 7401)])
         await asyncio.sleep(0.1)
         rogue.host.silenced = bool(number % 2)
         rogue.host.crash().unplug()

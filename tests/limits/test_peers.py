@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from mobistream import ANYONE, Reason, Settings
-from mobistream.core import frames as f
-from mobistream.core.addresses import Address
-from mobistream.naming import messages as m
-from mobistream.naming.directory import MAX_ACCEPTING
-from mobistream.net.pace import OVERHEAD_RATE
+from mobistream.discovery import messages as m
+from mobistream.discovery.directory import MAX_ACCEPTING
+from mobistream.links.flow import OVERHEAD_RATE
+from mobistream.protocol import frames as f
+from mobistream.protocol.addresses import Address
 from mobistream.streams import quota
 from tests.limits.rogue import (
     KIB,
@@ -134,12 +134,12 @@ async def test_a_peer_that_pings_and_never_reads_is_owed_one_answer(world, rogue
     assert server.streams[0].state == "connected"
 
 
-@pytest.mark.parametrize("frame", [b"", b"x", f.Alive()], ids=["empty", "tiny", "control"])
+@pytest.mark.parametrize("frame", [b"", b"x", f.Pong()], ids=["empty", "tiny", "control"])
 async def test_a_flood_of_frames_is_read_slowly_and_delays_nobody_else(world, rogue, server, frame):
     async def flood(link):
         for _ in range(3):
             link.send([bytearray(f.STREAM.encode([frame]) * 2500), f.Ping()])
-            await expect(link, f.Alive)
+            await expect(link, f.Pong)
 
     client, links = await world.endpoint(), [(await rogue.open("ignore"))[0] for _ in range(4)]
     usual, start = await echo_time(client, server), now()

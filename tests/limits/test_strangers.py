@@ -6,9 +6,9 @@ import logging
 import pytest
 
 from mobistream import Reason, log
-from mobistream.core import frames as f
-from mobistream.naming import messages as m
-from mobistream.net.gate import HANDSHAKE_TIMEOUT, MAX_WAITING
+from mobistream.discovery import messages as m
+from mobistream.links.acceptor import HANDSHAKE_TIMEOUT, MAX_WAITING
+from mobistream.protocol import frames as f
 from tests.limits.rogue import MIB, Rogue, Tap, echo, echo_time, holding_at_most, now, serve
 from tests.nameserver.support import ask, dial
 
@@ -40,7 +40,7 @@ async def test_the_nameserver_has_the_same_gate(world):
     contact = world.nameserver.contact
     flood = await crowd(world.network.machine(), contact.partition("@")[2], MAX_WAITING + 10)
     link = await dial(contact, host=world.network.machine())
-    assert await ask(link, f.Ping()) == f.Alive()
+    assert await ask(link, f.Ping()) == f.Pong()
     assert sum(not tap.closed.is_set() for tap in flood) < MAX_WAITING
 
 

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 
 from mobistream import ANYONE, Identity, testing
-from mobistream.core.addresses import Address, Whereabouts
+from mobistream.discovery import messages as m
 from mobistream.ids import Contact
-from mobistream.naming import messages as m
-from mobistream.net.host import Host
-from mobistream.net.link import Link
-from mobistream.net.tls import Credentials
+from mobistream.links.host import Host
+from mobistream.links.link import Link
+from mobistream.links.tls import TlsContext
+from mobistream.protocol.addresses import Address, AddressUpdate
 from nameserver.limits import Limits
 
 INSTANCE = bytes(16)
@@ -58,7 +58,7 @@ class World(testing.World):
 
 async def dial(contact, identity=None, host=None):
     contact = Contact.parse(contact)
-    link = Link(Credentials(identity or Identity.generate()), m.AS_ENDPOINT, expect=contact.id)
+    link = Link(TlsContext(identity or Identity.generate()), m.AS_ENDPOINT, expect=contact.id)
     await (host or Host()).connect(contact.address, link)
     await link.secured()
     return link
@@ -70,8 +70,8 @@ async def ask(link, frame):
 
 
 def publish(instance=INSTANCE, serial=1, services=("echo",), ttl=60, addresses=(), port=None):
-    whereabouts = Whereabouts(0, tuple(map(Address.parse, addresses)), port)
-    return m.Publish(instance, serial, services, whereabouts, int(ttl * 1000))
+    address_update = AddressUpdate(0, tuple(map(Address.parse, addresses)), port)
+    return m.Publish(instance, serial, services, address_update, int(ttl * 1000))
 
 
 def instance(number):

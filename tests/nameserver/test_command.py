@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from mobistream import Endpoint, Identity
 from mobistream.cli.main import main as mobistream
 from mobistream.config import Home
-from mobistream.naming import messages as m
+from mobistream.discovery import messages as m
 from nameserver.main import main
 from tests.nameserver.support import ask, dial, echoes, publish, serve_echo
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from mobistream import Identity
-from mobistream.core.frames import Alive, Ping
-from mobistream.naming import messages as m
+from mobistream.discovery import messages as m
+from mobistream.protocol.frames import Ping, Pong
 from nameserver.limits import Limits
 from tests.nameserver.support import ask, instance, now, publish
 
@@ -21,7 +21,7 @@ async def test_links_are_limited_for_each_id(world):
     assert "1 links" in (await ask(await world.dial(GREEDY), Ping())).detail
     await world.published(OTHER)
     first.drop()
-    assert await ask(await world.dial(GREEDY), Ping()) == Alive()
+    assert await ask(await world.dial(GREEDY), Ping()) == Pong()
 
 
 async def test_only_a_detached_record_makes_way_for_a_new_instance(world):
@@ -57,14 +57,14 @@ async def test_a_flood_is_served_at_the_frame_rate_and_delays_nobody_else(world)
     greedy.send([Ping()] * 1200)
     start = now()
     await asyncio.sleep(0.1)
-    assert await asyncio.wait_for(ask(other, Ping()), 0.03) == Alive()
-    assert [await greedy.receive() for _ in range(1200)] == [Alive()] * 1200
+    assert await asyncio.wait_for(ask(other, Ping()), 0.03) == Pong()
+    assert [await greedy.receive() for _ in range(1200)] == [Pong()] * 1200
     assert now() - start == pytest.approx(10, abs=1)
 
 
 async def test_one_id_gets_the_whole_default_frame_rate_for_look_ups(world, monkeypatch):
     await world.start()
-    monkeypatch.setattr("mobistream.net.pace.OVERHEAD_RATE", 1e9)  # the asker's own, for answers
+    monkeypatch.setattr("mobistream.links.flow.OVERHEAD_RATE", 1e9)  # the asker's own, for answers
     world.network.round_trip = 0.0001
     link, lookups = await world.dial(GREEDY), [m.Lookup(OTHER.id)] * 250
     start = now()

@@ -14,9 +14,9 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from mobistream import ANYONE, Identity
-from mobistream.core.addresses import Address
-from mobistream.naming import messages as m
-from mobistream.net import control
+from mobistream.discovery import messages as m
+from mobistream.links import control
+from mobistream.protocol.addresses import Address
 from nameserver import admin, monitor
 from nameserver.daemon import Nameserver
 from nameserver.main import main

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from mobistream import Identity
-from mobistream.core.frames import Alive, Ping
-from mobistream.naming import messages as m
+from mobistream.discovery import messages as m
+from mobistream.protocol.frames import Ping, Pong
 from tests.nameserver.support import ask, instance, now, publish
 
 pytestmark = pytest.mark.virtual
@@ -46,7 +46,7 @@ async def test_a_watch_starts_with_the_present_and_follows_until_unwatched(world
     watcher.send([m.Unwatch(ROBOT.id)])
     await ask(watcher, Ping())
     await ask(robot, publish(serial=3))
-    assert await ask(watcher, Ping()) == Alive()
+    assert await ask(watcher, Ping()) == Pong()
 
 
 async def test_a_late_publish_neither_overwrites_nor_withdraws_a_newer_one(world):
@@ -125,4 +125,4 @@ async def test_a_bad_frame_ends_only_its_own_link_and_is_named(world, frame, cau
     await world.start()
     robot, laptop = await world.published(ROBOT), await world.published(LAPTOP)
     assert cause in (await ask(robot, frame)).detail
-    assert await ask(laptop, Ping()) == Alive()
+    assert await ask(laptop, Ping()) == Pong()

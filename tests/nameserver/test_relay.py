@@ -6,8 +6,8 @@ import random
 import pytest
 
 from mobistream import Identity
-from mobistream.core.frames import Ping
-from mobistream.naming import messages as m
+from mobistream.discovery import messages as m
+from mobistream.protocol.frames import Ping
 from tests.nameserver.support import INSTANCE, ask, now
 
 pytestmark = pytest.mark.virtual

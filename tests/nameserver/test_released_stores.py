@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from mobistream.core.addresses import Address
-from mobistream.naming.messages import Record
+from mobistream.discovery.messages import Record
+from mobistream.protocol.addresses import Address
 from nameserver.replicas.exchange import Timing
 from nameserver.sqlite import SqliteStore
 from tests.nameserver.redis_servers import Server, replica

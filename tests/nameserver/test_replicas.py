@@ -9,10 +9,10 @@ import random
 import pytest
 
 from mobistream import Endpoint, Identity
+from mobistream.discovery import messages as m
 from mobistream.ids import Contact
-from mobistream.naming import messages as m
-from mobistream.net.link import Link
-from mobistream.net.tls import Credentials
+from mobistream.links.link import Link
+from mobistream.links.tls import TlsContext
 from mobistream.testing import Network
 from nameserver.daemon import Nameserver
 from nameserver.limits import Limits
@@ -219,7 +219,7 @@ async def test_a_replica_is_dialled_where_it_advertises(site, caplog):
 async def test_only_a_replica_may_speak_for_another_id(site):
     one, _ = await site.replica(), await site.replica()
     await site.published(one)
-    link = Link(Credentials(THIRD), WITH_TRUNKS, expect=one.id)
+    link = Link(TlsContext(THIRD), WITH_TRUNKS, expect=one.id)
     await site.network.machine().connect(Contact.parse(one.contact).address, link)
     await link.secured()
     site.callback(link.drop)

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from mobistream import ConfigError, Identity
-from mobistream.core.addresses import Address
-from mobistream.naming.messages import Record
+from mobistream.discovery.messages import Record
+from mobistream.protocol.addresses import Address
 from nameserver.daemon import Nameserver
 from nameserver.sqlite import SqliteStore
 from nameserver.store import MemoryStore, StoreFull

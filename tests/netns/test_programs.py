@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from mobistream.sockets.local import WIDE_BUFFER
+from mobistream.streams.local import WIDE_BUFFER
 from tests import needs
 from tests.netns import flood
 from tests.netns.lab import Lab

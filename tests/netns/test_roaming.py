@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from mobistream.core.addresses import Address
-from mobistream.core.liveness import PING_AFTER_FLOW
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.liveness import PING_AFTER_FLOW
 from tests.netns.fleet import Pair
 from tests.netns.host import GATEWAY
 from tests.netns.namespace import wait_for

@@ -7,8 +7,8 @@ import itertools
 import pytest
 
 from mobistream import PeerUnreachable, Settings, State
-from mobistream.core.addresses import Address
-from mobistream.net.link import Link
+from mobistream.links.link import Link
+from mobistream.protocol.addresses import Address
 from tests.roaming.support import HOUR, ROUND_TRIP, connected, now, one_way, there_and_back
 from tests.traffic import echo, round_trip
 

@@ -7,7 +7,7 @@ import logging
 import pytest
 
 from mobistream import ANYONE, Reason, Settings, State, StreamLost
-from mobistream.net import events, tls
+from mobistream.links import events, tls
 from tests.roaming.support import (
     DAY,
     HOUR,

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from mobistream.core.line.channels import Closed, Received
-from mobistream.core.line.protocol import Line
+from mobistream.serial.channels import Closed, Received
+from mobistream.serial.line import Line
 from tests.serial.noise import both_ways
 
 

@@ -1,9 +1,8 @@
 import pytest
 
 from mobistream.config import Home
-from mobistream.core.addresses import Address
-from mobistream.core.line.address import LineAddress
 from mobistream.ids import Contact, id_of
+from mobistream.protocol.addresses import Address, LineAddress
 
 ID = id_of(bytes(32))
 DEVICE = "/dev/serial/by-path/pci-0000:00:14.0-USB-0:1"

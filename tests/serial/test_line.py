@@ -2,9 +2,9 @@
 
 import pytest
 
-from mobistream.core.line.channels import THEIRS
-from mobistream.core.line.packets import MAX_DATA, Damaged, Kind, Packet, Splitter, decode, encode
-from mobistream.core.line.protocol import GIVE_UP_AFTER, Line
+from mobistream.serial.channels import THEIRS
+from mobistream.serial.line import GIVE_UP_AFTER, Line
+from mobistream.serial.packets import MAX_DATA, Damaged, Kind, Packet, Splitter, decode, encode
 from tests.serial.pair import End, Pair
 from tests.traffic import payload
 
@@ -75,10 +75,10 @@ def test_large_packets_get_through_when_the_line_turns_bad():
     pair = Pair()
     channel = pair.a.send(data := payload(80_000)) ^ THEIRS
     pair.wait(5)
-    assert pair.a.line.gauge.size == MAX_DATA
+    assert pair.a.line.estimator.size == MAX_DATA
     pair.forth.flip = pair.back.flip = 1e-3
     pair.until(lambda: pair.b.received[channel] == data, within=20)
-    assert pair.a.line.gauge.size < 100
+    assert pair.a.line.estimator.size < 100
 
 
 def test_a_long_delay_causes_few_repeats():

@@ -7,7 +7,7 @@ from itertools import product
 import msgpack
 import pytest
 
-from mobistream.core.wire import ProtocolError
+from mobistream.protocol.codec import ProtocolError
 from mobistream.snapshot import Snapshot
 from mobistream.snapshot.algorithm import MAX_RUNNING, Member
 from mobistream.snapshot.frames import Fault, Marker, Message, Piece, Ready

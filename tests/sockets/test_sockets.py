@@ -13,8 +13,8 @@ import trio
 import trio.testing
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, StreamLost
-from mobistream.net.host import TCP_NOTSENT_LOWAT
-from mobistream.sockets import local
+from mobistream.links.host import TCP_NOTSENT_LOWAT
+from mobistream.streams import local
 from tests.loopback import Wire, contact, endpoint
 from tests.traffic import echo, echoed, payload, round_trip, settle, small, stream_of, until
 

@@ -1,4 +1,4 @@
-"""Faults of real sockets. The same cases run at length in tests/core and tests/roaming."""
+"""Faults of real sockets. The same cases run at length in tests/protocol and tests/roaming."""
 
 import asyncio
 import errno
@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from mobistream import Identity, Reason, State, StreamLost
-from mobistream.core.addresses import Address
-from mobistream.net.host import Host
+from mobistream.links.host import Host
+from mobistream.protocol.addresses import Address
 from tests.loopback import DOWN, UP, Wire, connected, contact, endpoint
 from tests.traffic import echo, echoed, payload, round_trip, send, small, stream_of, until
 

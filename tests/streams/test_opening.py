@@ -9,13 +9,13 @@ import pytest
 import mobistream
 from mobistream import ANYONE, Endpoint, Identity, PeerRefused, PeerUnreachable, Reason, Settings
 from mobistream.config import Home
-from mobistream.core.addresses import Address
-from mobistream.core.frames import STREAM, Refuse
-from mobistream.core.wire import Hello, Vocabulary
 from mobistream.ids import Contact
-from mobistream.net.host import Host
-from mobistream.net.link import Link
-from mobistream.net.tls import Credentials
+from mobistream.links.host import Host
+from mobistream.links.link import Link
+from mobistream.links.tls import TlsContext
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import Codec, Hello
+from mobistream.protocol.frames import STREAM, Refuse
 from tests.loopback import connect, contact, endpoint
 from tests.traffic import echo, round_trip, settle, stream_of, until
 
@@ -174,11 +174,11 @@ async def test_bad_arguments_name_their_cause(server, client):
 
 
 async def test_another_protocol_version_is_a_clear_error(client):
-    future = Vocabulary(Hello("mobistream", 2), STREAM.messages)
+    future = Codec(Hello("mobistream", 2), STREAM.messages)
     identity, links = Identity.generate(), []
 
     def accept():
-        links.append(Link(Credentials(identity), future))
+        links.append(Link(TlsContext(identity), future))
         return links[-1]
 
     listener = await Host().listen(Address("127.0.0.1", 0), accept)
@@ -200,7 +200,7 @@ async def test_nonsense_on_the_port_disturbs_nobody(server, client):
         await reader.read()
     writer.close()
 
-    link = Link(Credentials(Identity.generate()), STREAM, expect=server.id)
+    link = Link(TlsContext(Identity.generate()), STREAM, expect=server.id)
     await Host().connect(Address("127.0.0.1", server.port), link)
     await link.secured()
     link.send([b"data before any handshake"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mobistream.core.lifecycle import TRANSITIONS, Event, State
+from mobistream.protocol.lifecycle import TRANSITIONS, Event, State
 from tests import needs
 
 MODELS = Path(__file__).parents[2] / "models"

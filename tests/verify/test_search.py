@@ -2,7 +2,7 @@
 
 import pytest
 
-from mobistream.core.lifecycle import State
+from mobistream.protocol.lifecycle import State
 from tests.verify.search.command import run_search
 from tests.verify.search.scenarios import SCENARIOS
 

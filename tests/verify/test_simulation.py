@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from mobistream.core.outbox import Outbox
-from mobistream.net.alarm import Alarm
-from mobistream.streams.peer import Peer
-from mobistream.streams.readers import ReaderProtocol, Writer
+from mobistream.links.tasks import Timer
+from mobistream.peers.peer import Peer
+from mobistream.protocol.buffers import SendBuffer
+from mobistream.streams.protocols import ReaderProtocol, Writer
 from mobistream.testing import Machine
 from tests.verify.simulation.run import simulate
 
@@ -65,12 +65,12 @@ async def _return_at_once(writer):
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "complaint"),
     [
-        (Outbox, "skip_to", lambda self, position: None, "wrong bytes|without cause"),
+        (SendBuffer, "skip_to", lambda self, position: None, "wrong bytes|without cause"),
         (ReaderProtocol, "connection_lost", lambda self, _: self.reader.feed_eof(), "end of file"),
         (Writer, "wait_closed", _return_at_once, "returned with"),
         (Peer, "_on_records", lambda self: None, "unfinished"),
         (Machine, "is_dead", lambda *_: False, "unfinished"),
-        (Alarm, "cancel", lambda self: None, "has left, but not"),
+        (Timer, "cancel", lambda self: None, "has left, but not"),
     ],
     ids=[
         "repeated bytes",

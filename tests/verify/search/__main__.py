@@ -6,7 +6,7 @@ import sys
 from ast import literal_eval
 from dataclasses import replace
 
-from mobistream.core.lifecycle import State
+from mobistream.protocol.lifecycle import State
 from tests.verify.search.explore import MAX_STATES, Failure, search
 from tests.verify.search.scenarios import SCENARIOS, Scenario
 

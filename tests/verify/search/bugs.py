@@ -16,7 +16,7 @@ class Bug(NamedTuple):
         """Copy the package into `folder`, with this bug in it."""
         package = shutil.copytree(Path(mobistream.__file__).parent, folder / "mobistream")
         for module, old, new in self.edits:
-            path = package / "core" / f"{module}.py"
+            path = package / "protocol" / f"{module}.py"
             source = path.read_text()
             assert source.count(old) == 1, f"{path.name} no longer has {old!r} exactly once"
             path.write_text(source.replace(old, new))
@@ -110,8 +110,8 @@ BUGS = {
         "stalled-client",
         "deadlock",
         [
-            ("outbox", "min(self.written, self.limit,", "min(self.written,"),
-            ("inbox", "if self.ended or self.stopped_at is not None:", "if True:"),
+            ("buffers", "min(self.written, self.limit,", "min(self.written,"),
+            ("buffers", "if self.ended or self.stopped_at is not None:", "if True:"),
             ("session", "import dataclass", "import dataclass, field"),
             ("session", "\n    @classmethod\n", LEAVE_UNREAD),
             ("session", "self._on_frame(frame, now)", "self._arrived([frame], now)"),

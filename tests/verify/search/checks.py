@@ -3,9 +3,9 @@
 from string import ascii_lowercase, ascii_uppercase
 from typing import NamedTuple
 
-from mobistream.core.frames import Checkpoint
-from mobistream.core.lifecycle import OVER, State
-from mobistream.core.reasons import Loss, Reason
+from mobistream.protocol.frames import Checkpoint
+from mobistream.protocol.lifecycle import OVER, State
+from mobistream.protocol.reasons import Loss, Reason
 from tests.verify.search.links import CURRENT
 
 NAMES = "client", "server"

@@ -11,12 +11,12 @@ from itertools import groupby
 from math import inf
 from typing import NamedTuple
 
-from mobistream.core import frames as f
-from mobistream.core.lifecycle import State
-from mobistream.core.reasons import Reason
-from mobistream.core.session import Session
-from mobistream.core.terms import Terms
-from mobistream.core.window import Budget
+from mobistream.protocol import frames as f
+from mobistream.protocol.lifecycle import State
+from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.reasons import Reason
+from mobistream.protocol.session import Session
+from mobistream.protocol.windows import Budget
 from tests.verify.search.checks import BUDGET, App, Facts, Violation, payload, require
 from tests.verify.search.links import CURRENT, DIALLED, DROPPED, NEW, REFUSED, decode, encode
 from tests.verify.search.snapshot import Snapshots
@@ -65,7 +65,9 @@ class Runner:
         self._side, self._scenario, self._ends = side, scenario, {}
         instance = bytes([side]) * f.TOKEN_SIZE
         self._session = WatchedSession.create(
-            Terms(bytes(f.TOKEN_SIZE), "test", side == 0, scenario.wrap, instance, patience=3600),
+            Parameters(
+                bytes(f.TOKEN_SIZE), "test", side == 0, scenario.wrap, instance, patience=3600
+            ),
             window=scenario.window,
             max_window=scenario.wrap,
             budget=Budget(BUDGET),
@@ -131,8 +133,8 @@ class Runner:
     def lose(self, role):
         self._session.broke(role, NOW)
 
-    def doubt(self):
-        self._session.doubt()
+    def probe(self):
+        self._session.probe()
 
     def send(self):
         """A congested link has room for one byte."""

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from mobistream.core import frames as f
-from mobistream.core.wire import Parser
+from mobistream.protocol import frames as f
+from mobistream.protocol.codec import Parser
 
 CURRENT, DIALLED = "current", "dialled"  # as the session has it
 NEW = "new"  # being given to the session

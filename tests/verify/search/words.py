@@ -2,7 +2,7 @@
 
 from dataclasses import astuple
 
-from mobistream.core import frames as f
+from mobistream.protocol import frames as f
 from tests.verify.search.checks import NAMES
 from tests.verify.search.links import DROPPED, NEW, decode
 

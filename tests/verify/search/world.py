@@ -9,7 +9,7 @@ what was under way, and notices when it likes. On a muted link, only timers tell
 
 from functools import cache
 
-from mobistream.core.lifecycle import OVER, State
+from mobistream.protocol.lifecycle import OVER, State
 from tests.verify.search import links as wires
 from tests.verify.search.checks import NAMES
 from tests.verify.search.end import Runner, Step

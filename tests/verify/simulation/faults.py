@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import errno
 
-from mobistream.net.events import SLEPT_AFTER
+from mobistream.links.events import SLEPT_AFTER
 from tests.verify.simulation.scenario import spread
 
 

@@ -5,7 +5,7 @@ import errno
 import functools
 from dataclasses import dataclass
 
-from mobistream.core.addresses import Address
+from mobistream.protocol.addresses import Address
 from mobistream.testing import Machine
 from mobistream.testing.pipe import PipeEnd, os_error
 from tests.verify.simulation.loop import Program

@@ -7,8 +7,8 @@ import contextlib
 from unittest import mock
 
 from mobistream.ids import ID_LENGTH
-from mobistream.net import tls
-from mobistream.net.tls import RECORD_SIZE
+from mobistream.links import tls
+from mobistream.links.tls import RECORD_SIZE
 
 HELLO, CERTIFICATE = 300, 600
 HEADER, TAG = 5, bytes(17)
@@ -17,13 +17,13 @@ HEADER, TAG = 5, bytes(17)
 @contextlib.contextmanager
 def in_place_of_tls():
     with (
-        mock.patch("mobistream.net.presence.Credentials", Credentials),
-        mock.patch("nameserver.daemon.Credentials", Credentials),
+        mock.patch("mobistream.links.manager.Credentials", TlsContext),
+        mock.patch("nameserver.daemon.Credentials", TlsContext),
     ):
         yield
 
 
-class Credentials(tls.Credentials):
+class TlsContext(tls.TlsContext):
     def __init__(self, identity):
         super().__init__(identity)
         self._certificate = identity.id.encode().ljust(CERTIFICATE)

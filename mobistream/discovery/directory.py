@@ -1,0 +1,165 @@
+"""All of an endpoint's nameservers as one. It is attached to each, so none is waited for."""
+
+import asyncio
+from collections.abc import Callable, Collection, Sequence
+
+from mobistream import log
+from mobistream.discovery import messages as m
+from mobistream.discovery.client import Client
+from mobistream.discovery.relay import splice
+from mobistream.errors import describe
+from mobistream.ids import Contact
+from mobistream.links.acceptor import HANDSHAKE_TIMEOUT
+from mobistream.links.manager import LinkManager
+from mobistream.links.routes import Route
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
+from mobistream.protocol.parameters import milliseconds
+
+HEARTBEATS_TO_EXPIRY = 4
+SHORTEST_TTL = 60.0
+MAX_ACCEPTING = 128
+
+
+class Directory:
+    def __init__(
+        self, links: LinkManager, nameservers: Sequence[Contact], heartbeat: float | None
+    ) -> None:
+        self.consents: Callable[[str], bool] = lambda id: False  # to being relayed to that id
+        self._links = links
+        self._heartbeat = heartbeat or DEFAULT_HEARTBEAT
+        self._services: tuple[str, ...] = ()
+        self._serial = 0
+        self._accepting = 0
+        self._watchers: dict[str, list[Callable[[], None]]] = {}
+        self._served_twice: dict[str, set[str]] = {}
+        self.clients = [
+            Client(links, id, addresses, self._heartbeat, self)
+            for id, addresses in _addresses_by_id(nameservers).items()
+        ]
+        links.monitor.on_moved.append(self._publish)
+        links.monitor.on_wake.append(self.probe)
+        links.monitor.on_event += [client.hurry for client in self.clients]
+
+    def offer(self, services: Collection[str]) -> None:
+        self._services = tuple(services)
+        self._publish()
+
+    def watch(self, id: str, on_change: Callable[[], None]) -> None:
+        if id not in self._watchers:
+            for client in self.clients:
+                client.ask(m.Watch(id))
+        self._watchers.setdefault(id, []).append(on_change)
+
+    def unwatch(self, id: str, on_change: Callable[[], None]) -> None:
+        self._watchers[id].remove(on_change)
+        if not self._watchers[id]:
+            del self._watchers[id]
+            self._served_twice.pop(id, None)
+            for client in self.clients:
+                client.records.pop(id, None)
+                client.send(m.Unwatch(id))
+
+    def records(self, id: str) -> list[m.Record]:
+        """The newest record of each instance of a watched id."""
+        known = [record for client in self.clients for record in client.records.get(id, ())]
+        known.sort(key=lambda record: record.serial)
+        return list({record.instance: record for record in known}.values())
+
+    def relays(self, id: str, instance: bytes) -> list[Route]:
+        return [
+            Route(client.reached_at, client.id, instance)
+            for client in self.clients
+            for record in client.records.get(id, ())
+            if client.reached_at and record.instance == instance and record.attached
+        ]
+
+    def report(self, id: str, service: str | None, *, only_answers: bool = False) -> list[str]:
+        """Why the nameservers don't lead to `id` or, for an opening, to its `service`."""
+
+        def outcome(client: Client) -> str | None:
+            records = client.records.get(id)
+            if not client.attached:
+                return client.problem if client.refused or not only_answers else None
+            if records is None or not service:
+                return None
+            if not records:
+                return "it has no record of the peer, which is offline or uses another"
+            if not any(service in record.services for record in records):
+                return f"the peer is online, but does not serve {service!r}"
+            return None
+
+        outcomes = ((client.address, outcome(client)) for client in self.clients)
+        return [f"nameserver {address}: {text}" for address, text in outcomes if text]
+
+    def note_clones(self, id: str, name: str) -> None:
+        """Warn, once for as long as `id` is watched, of each name that two machines serve."""
+        twice = m.names_served_twice(self.records(id))
+        for service in sorted(twice - self._served_twice.get(id, set())):
+            log.warning("two machines hold one id", peer=name, service=service, cure=m.CLONE_CURE)
+            self._served_twice.setdefault(id, set()).add(service)
+
+    def check(self) -> None:
+        for client in self.clients:
+            client.check()
+
+    def probe(self) -> None:
+        for client in self.clients:
+            client.probe()
+
+    def close(self) -> None:
+        for client in self.clients:
+            client.close()
+
+    # What the clients ask
+
+    @property
+    def watched(self) -> Collection[str]:
+        return self._watchers
+
+    def publication(self) -> m.Publish:
+        self._serial += 1
+        ttl = milliseconds(max(HEARTBEATS_TO_EXPIRY * self._heartbeat, SHORTEST_TTL))
+        links = self._links
+        return m.Publish(
+            links.instance, self._serial, self._services, links.monitor.address_update, ttl
+        )
+
+    def on_records(self, id: str) -> None:
+        for on_change in list(self._watchers[id]):
+            on_change()
+
+    def on_incoming(self, client: Client, incoming: m.Incoming) -> None:
+        if self._accepting < MAX_ACCEPTING and self.consents(incoming.id):
+            self._accepting += 1
+            self._links.tasks.start(self._accept(client, incoming))
+        else:
+            client.send(m.Decline(incoming.ticket))
+
+    async def _accept(self, client: Client, incoming: m.Incoming) -> None:
+        assert client.reached_at
+        try:
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                request = m.Accept(incoming.ticket)
+                link = await splice(self._links, client.id, client.reached_at, request)
+        except (OSError, ProtocolError) as error:
+            log.debug("relay failed", peer=incoming.id, cause=describe(error))
+        else:
+            if not link.error:
+                self._links.on_accepted(link)
+        finally:
+            self._accepting -= 1
+
+    def _publish(self) -> None:
+        for client in self.clients:
+            client.ask(self.publication())
+
+
+def _addresses_by_id(nameservers: Sequence[Contact]) -> dict[str, list[Address]]:
+    """A nameserver gets one link, however many addresses it has: a second would end the first."""
+    addresses: dict[str, list[Address]] = {}
+    for nameserver in dict.fromkeys(nameservers):
+        assert nameserver.address
+        addresses.setdefault(nameserver.id, []).append(nameserver.address)
+    return addresses

@@ -1,0 +1,186 @@
+"""What endpoints and nameservers say to each other. See docs/nameserver-protocol.md."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mobistream.ids import parse_id
+from mobistream.links.instances import Origin
+from mobistream.protocol.addresses import Address, AddressUpdate
+from mobistream.protocol.codec import Codec, Hello
+from mobistream.protocol.frames import Ping, Pong, check_service, check_token
+
+VERSION = 1
+MAX_SERVICES = 32
+MAX_INSTANCES = 64  # of one id
+MAX_WATCHES = 20_000  # of one id
+DECLINED = "the peer declined"  # the one detail of a `Denied` that programs act on
+CLONE_CURE = "a key was probably copied with a disk: delete `identity` in one's config folder"
+
+
+def _check_id(id: str) -> None:
+    if parse_id(id) != id:
+        raise ValueError("an id that is not in its plain form")
+
+
+def _check_services(services: tuple[str, ...]) -> None:
+    if len(services) > MAX_SERVICES:
+        raise ValueError(f"more than {MAX_SERVICES} services")
+    for service in services:
+        check_service(service)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One instance of an id, as the nameserver knows it."""
+
+    instance: bytes
+    serial: int
+    moves: int
+    services: tuple[str, ...]
+    addresses: tuple[Address, ...]
+    attached: bool  # it has a link to a nameserver, so a relay can reach it
+
+    def __post_init__(self) -> None:
+        check_token(self.instance)
+        _check_services(self.services)
+
+
+def names_served_twice(records: Iterable[Record]) -> set[str]:
+    """The services that two machines offer under one id, as after a disk was cloned."""
+    attached = [(Origin.of(each.instance), each.services) for each in records if each.attached]
+    return {
+        service
+        for (origin, services), (other_origin, others) in itertools.combinations(attached, 2)
+        if services and others and not origin.shares_machine_with(other_origin)
+        for service in set(services).intersection(others)
+    }
+
+
+# From an endpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    """Replace the record of one of the sender's instances. The answer is `Published`.
+
+    The record lasts until `ttl_ms` after the last frame on this link.
+    """
+
+    instance: bytes
+    serial: int  # rises with each publish, so that a late one never overwrites a newer
+    services: tuple[str, ...]
+    address_update: AddressUpdate
+    ttl_ms: int
+
+    def __post_init__(self) -> None:
+        check_token(self.instance)
+        _check_services(self.services)
+
+
+@dataclass(frozen=True, slots=True)
+class Withdraw:
+    """Remove the record that this link published."""
+
+
+@dataclass(frozen=True, slots=True)
+class _AboutId:
+    id: str
+
+    def __post_init__(self) -> None:
+        _check_id(self.id)
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup(_AboutId):
+    """The answer is `Records`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Watch(_AboutId):
+    """`Records` comes now, and after each change."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unwatch(_AboutId):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Relay(_AboutId):
+    """The first frame of a link that is to be spliced to that instance. The answer is `Spliced`."""
+
+    instance: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Accept:
+    """The first frame of a link that takes up an `Incoming`. The answer is `Spliced`."""
+
+    ticket: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Decline:
+    """Turn an `Incoming` down, on the link that brought it."""
+
+    ticket: bytes
+
+
+# From a nameserver
+
+
+@dataclass(frozen=True, slots=True)
+class Published:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Records(_AboutId):
+    records: tuple[Record, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Incoming(_AboutId):
+    """That id asks to be spliced to this instance."""
+
+    ticket: bytes
+
+    def __post_init__(self) -> None:
+        _check_id(self.id)
+        check_token(self.ticket)
+
+
+@dataclass(frozen=True, slots=True)
+class Spliced:
+    """From here on, data frames pass to and from the other end."""
+
+
+@dataclass(frozen=True, slots=True)
+class Denied:
+    """The last frame of a link that the nameserver will not serve."""
+
+    detail: str
+
+
+_HELLO = Hello("mobistream-nameserver", VERSION)
+_MESSAGES: dict[int, type] = {
+    2: Ping,
+    3: Pong,
+    4: Publish,
+    5: Published,
+    6: Withdraw,
+    7: Lookup,
+    8: Watch,
+    9: Unwatch,
+    10: Records,
+    11: Denied,
+    12: Relay,
+    13: Incoming,
+    14: Accept,
+    15: Decline,
+    16: Spliced,
+}
+
+AS_NAMESERVER = Codec(_HELLO, _MESSAGES)
+AS_ENDPOINT = Codec(_HELLO, _MESSAGES, max_control=256 << 10)  # a full `Records` fits

@@ -1,0 +1,31 @@
+"""The endpoint's side of a relay: a link to the peer, inside a link to the nameserver."""
+
+from mobistream.discovery import messages as m
+from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
+from mobistream.links.tunnel import Tunnel
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import ProtocolError, printable
+from mobistream.protocol.frames import STREAM
+
+
+async def splice(
+    links: LinkManager, nameserver_id: str, address: Address, request: m.Relay | m.Accept
+) -> Link:
+    """Give a link to the other end. If we asked for it, its key has been verified."""
+    outer = await links.dial(address, nameserver_id, m.AS_ENDPOINT)
+    with outer.dropped_on_error():
+        outer.send([request])
+        match await outer.receive():
+            case m.Spliced():
+                pass
+            case m.Denied(detail):
+                raise ConnectionRefusedError(printable(detail))
+            case other:
+                raise ProtocolError(f"{type(other).__name__} instead of a splice")
+        expect = request.id if isinstance(request, m.Relay) else None
+        inner = Link(links.tls_context, STREAM, expect=expect)
+        Tunnel(outer, inner).open()
+        if expect:
+            await inner.secured()
+    return inner

@@ -1,0 +1,132 @@
+"""The Unix socket on which a running endpoint answers `mobistream status`, and the asking side.
+
+A connection carries one request and one answer. Each is a msgpack map, ended by end of file.
+The runtime folder's mode keeps other users out.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from mobistream import log
+from mobistream.links import locks
+from mobistream.links.tasks import Tasks
+
+VERSION = 1
+MAX_REQUEST = 1024
+CONVERSATION_TIMEOUT = 60.0
+
+Message = dict[str, Any]
+Answerer = Callable[[Message], Awaitable[Message]]
+
+
+async def serve(answer: Answerer, prefix: str = "") -> None:
+    """Answer until cancelled. An endpoint works without this, so a failure is only logged.
+
+    What is not an endpoint has a `prefix`, and only `sockets(prefix)` finds it.
+    """
+    name, complaint = f"{prefix}{os.getpid()}-{os.urandom(4).hex()}.sock", ""
+    while True:
+        try:
+            path = locks.runtime_folder() / name
+            async with _listening(path, answer):
+                with contextlib.suppress(FileNotFoundError):
+                    while True:
+                        await asyncio.sleep(locks.TEND_EVERY)
+                        os.utime(path)
+        except OSError as error:
+            if str(error) != complaint:
+                complaint = str(error)
+                log.info("status unavailable", cause=complaint)
+            await asyncio.sleep(locks.TEND_EVERY)
+
+
+def sockets(prefix: str = "") -> list[Path]:
+    paths = locks.runtime_folder().glob(f"{prefix}[0-9]*-*.sock")
+    return sorted(paths, key=lambda path: (pid_of(path), path))
+
+
+def pid_of(path: Path) -> int:
+    return int(path.name.split("-")[-2])
+
+
+def ask(path: Path, request: Message, timeout: float) -> Message | None:
+    """The answer, or None if the endpoint is gone. `timeout` limits each silence, not the whole."""
+    try:
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.settimeout(timeout)
+            sock.connect(str(path))
+            sock.sendall(_encode(request))
+            sock.shutdown(socket.SHUT_WR)
+            return _decode(b"".join(iter(functools.partial(sock.recv, 1 << 20), b"")))
+    except ConnectionRefusedError:  # its process was killed
+        path.unlink(missing_ok=True)
+    except (OSError, ValueError):
+        if path.exists():
+            raise
+    return None
+
+
+@contextlib.asynccontextmanager
+async def _listening(path: Path, answer: Answerer) -> AsyncIterator[None]:
+    conversations = Tasks()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = conversations.start(_converse(reader, writer, answer))
+        task.add_done_callback(lambda _: writer.transport.abort())
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(conversations.aclose)
+        sock = stack.enter_context(socket.socket(socket.AF_UNIX))
+        # It gets its name only once it listens, as a socket that refuses is taken for stale.
+        draft = path.with_suffix(".new")
+        sock.bind(str(draft))
+        sock.listen()
+        draft.chmod(0o600)
+        draft.rename(path)
+        server = await asyncio.start_unix_server(accept, sock=sock, start_serving=False)
+        stack.callback(server.close)
+        stack.callback(_remove, path)
+        await server.start_serving()
+        yield
+
+
+async def _converse(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, answer: Answerer
+) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        async with asyncio.timeout(CONVERSATION_TIMEOUT):
+            try:
+                await reader.readexactly(MAX_REQUEST)
+            except asyncio.IncompleteReadError as ended:
+                reply = await answer(_decode(ended.partial))
+                writer.transport.set_write_buffer_limits(high=0)
+                writer.write(_encode(reply))
+                await writer.drain()
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _encode(message: Message) -> bytes:
+    # A command line need not be UTF-8.
+    return bytes(msgpack.packb({"version": VERSION, **message}, unicode_errors="replace"))
+
+
+def _decode(data: bytes) -> Message:
+    try:
+        message = msgpack.unpackb(data)
+    except ValueError:
+        raise ValueError("its answer was cut short") from None
+    if not isinstance(message, dict) or message.pop("version", None) != VERSION:
+        raise ValueError("it runs another version of mobistream")
+    return message

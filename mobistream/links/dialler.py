@@ -1,0 +1,203 @@
+"""Racing every route to one destination, round after round, for as long as links are wanted."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from mobistream.errors import describe
+from mobistream.links.acceptor import HANDSHAKE_TIMEOUT
+from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
+from mobistream.links.routes import Route
+from mobistream.links.tasks import Timer
+from mobistream.protocol.addresses import MAX_CANDIDATES, Address
+from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.rates import Backoff
+
+MAX_HANDSHAKES = 32
+STALLED_AFTER = 0.5
+LONGEST_REST = 60.0  # between fruitless handshakes on a narrow path
+
+
+class Goal(Protocol):
+    """Whoever wants the links."""
+
+    def routes(self) -> Mapping[Route, float] | None:
+        """Each route to try, with how long the others get to go first. None if all is well."""
+
+    def demand(self, route: Route | None = None) -> int:
+        """How many links could be used right now."""
+
+    def is_urgent(self) -> bool: ...
+
+    async def connect(self, route: Route) -> Link: ...
+
+    def use(self, link: Link, route: Route) -> None: ...
+
+
+@dataclass(slots=True)
+class _Attempt:
+    task: "asyncio.Task[None]"
+    starts_at: float
+
+
+class Dialler:
+    """A round starts an attempt on each route, and leaves earlier ones running.
+
+    So a slow path gets all the time that it needs, and a path that has just healed does not wait
+    for TCP's own retransmission timer. A narrow path gets one attempt at a time, and rests
+    ever longer between those that come to nothing.
+    """
+
+    def __init__(self, links: LinkManager, goal: Goal) -> None:
+        self.failures: dict[Route, str] = {}
+        self._loop = asyncio.get_running_loop()
+        self._links = links
+        self._goal = goal
+        self._backoff = Backoff()
+        self._timer = Timer(self._step)
+        self._attempts: dict[Route, list[_Attempt]] = {}  # oldest first
+        self._resolved: dict[Route, list[str]] = {}
+        self._fruitless: Counter[Route] = Counter()  # narrow attempts since the last success
+        self._spare: deque[tuple[Link, Route]] = deque()
+        self._step_pending = False
+        self._distrust_attempts = False
+
+    def update(self) -> None:
+        """The goal's routes or demand may have changed."""
+        if not self._step_pending:
+            self._step_pending = True
+            self._loop.call_soon(self._step)
+
+    def restart(self, after: float = 0.0) -> None:
+        """There is a new need: start a round, and be quick again."""
+        self._backoff = Backoff(due=self._loop.time() + after)
+        self.update()
+
+    def hurry(self) -> None:
+        """The network has changed, so even an attempt that has only just begun may be stale."""
+        self._distrust_attempts = True
+        self.restart()
+
+    def hope(self) -> None:
+        self._backoff.hope(self._loop.time())
+        self.update()
+
+    def succeeded(self, route: Route) -> None:
+        """The scout got through: send the others after it."""
+        self.failures.clear()
+        self._fruitless.clear()
+        self._backoff.due = self._loop.time() + STALLED_AFTER
+        wanted = min(self._goal.demand(route), MAX_HANDSHAKES)
+        for _ in range(wanted - len(self._attempts.get(route, ()))):
+            self._start(route, delay=0)
+
+    def report(self, obstacle: Callable[[Route], str] = lambda route: "") -> list[str]:
+        """What happened on each route. The caller may know the `obstacle` on a silent one."""
+        waiting = {
+            route: obstacle(route) or "no answer"
+            for route in self._attempts
+            if self._attempts[route]
+        }
+        return [f"{route}: {outcome}" for route, outcome in (waiting | self.failures).items()]
+
+    def _step(self) -> None:
+        self._step_pending = False
+        self._use_spares()
+        routes = self._routes()
+        for route in [route for route in self._attempts if route not in (routes or ())]:
+            self.failures.pop(route, None)
+            for attempt in self._attempts.pop(route):
+                attempt.task.cancel()
+        if routes is None:
+            self._timer.cancel()
+            while self._spare:
+                self._spare.pop()[0].drop()
+        elif self._goal.demand():
+            self._race(routes)
+
+    def _race(self, routes: Mapping[Route, float]) -> None:
+        now = self._loop.time()
+        new_round = now >= self._backoff.due
+        for route, delay in routes.items():
+            if route not in self._attempts:
+                self._start(route, delay)
+            elif new_round:
+                self._renew(route, delay, now)
+        if new_round:
+            self._distrust_attempts = False
+            jitter = self._links.host.jitter()
+            self._backoff.schedule(now, urgent=self._goal.is_urgent(), jitter=jitter)
+        self._timer.set(self._backoff.due)
+
+    def _routes(self) -> dict[Route, float] | None:
+        if (routes := self._goal.routes()) is None:
+            return None
+        resolved = {
+            Route(Address(ip, route.address.port)): delay
+            for route, delay in routes.items()
+            for ip in self._resolved.get(route, ())
+        }
+        return {**routes, **resolved}
+
+    def _renew(self, route: Route, delay: float, now: float) -> None:
+        attempts = self._attempts[route]
+        if attempts:
+            patience = 0 if self._distrust_attempts else STALLED_AFTER
+            # A look-up runs in a thread, where cancelling it would free nothing.
+            if now < attempts[-1].starts_at + patience or route.name or route.path.is_narrow:
+                return
+            if len(attempts) > 1:
+                attempts.pop().task.cancel()
+        self._start(route, delay)
+
+    def _start(self, route: Route, delay: float) -> None:
+        attempts = self._attempts.setdefault(route, [])
+        if misses := self._fruitless[route]:
+            delay += min(2 ** (misses - 1), LONGEST_REST)
+        task = self._links.tasks.start(self._attempt(route, delay, attempts))
+        attempts.append(_Attempt(task, self._loop.time() + delay))
+
+    async def _attempt(self, route: Route, delay: float, attempts: list[_Attempt]) -> None:
+        try:
+            if delay:
+                await asyncio.sleep(delay)
+            await self._follow(route)
+        except (OSError, ProtocolError) as error:
+            self.failures[route] = describe(error)
+            self._count_attempt(route)
+        else:
+            self.failures.pop(route, None)
+            self._count_attempt(route)  # the peer may yet refuse
+            self._use_spares()
+            self.update()
+        finally:
+            attempts[:] = [other for other in attempts if other.task is not asyncio.current_task()]
+
+    async def _follow(self, route: Route) -> None:
+        # A narrow path keeps its own time, as an attempt has to queue for it.
+        async with asyncio.timeout(None if route.path.is_narrow else HANDSHAKE_TIMEOUT):
+            if route.name:
+                ips = await self._links.host.resolve(route.name)
+                self._resolved[route] = ips[:MAX_CANDIDATES]
+            else:
+                self._spare.append((await self._goal.connect(route), route))
+
+    def _count_attempt(self, route: Route) -> None:
+        if route.path.is_narrow:
+            self._fruitless[route] += 1
+
+    def _use_spares(self) -> None:
+        """A link that lost the race is kept until the winner's handshake has been answered."""
+        for _ in range(len(self._spare)):
+            link, route = self._spare.popleft()
+            if link.error:
+                continue
+            if self._goal.demand(route):
+                self._goal.use(link, route)
+            elif route.path.is_narrow:
+                link.drop()  # an unfinished handshake would keep the other end from dialling
+            else:
+                self._spare.append((link, route))

@@ -1,0 +1,161 @@
+"""All that an endpoint asks of its operating system, so that a simulated one can stand in."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import random
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mobistream.links import control, dns, instances, interfaces, locks
+from mobistream.links.device import open_device
+from mobistream.links.events import Watcher
+from mobistream.links.interfaces import LocalAddress
+from mobistream.links.link import Link
+from mobistream.protocol.addresses import Address, LineAddress
+from mobistream.protocol.frames import TOKEN_SIZE
+
+# Pythons built against old headers, such as conda-forge's, lack this in `socket`.
+TCP_NOTSENT_LOWAT = 25 if sys.platform == "linux" else 0x201
+# Bytes that wait in the kernel can't be overtaken by a Ctrl-C's effects or by our own frames.
+UNSENT_IN_KERNEL = 1 << 15
+BACKLOG = 1024
+# Reserved for documentation, so only a default route leads there.
+FAR_AWAY = "198.51.100.1", "2001:db8::1"
+
+SocketAddress = tuple[str, int] | tuple[str, int, int, int]
+
+
+@dataclass(frozen=True)
+class Listener:
+    address: Address  # with the port that was chosen
+    close: Callable[[], None]
+
+
+class Host:
+    def token(self) -> bytes:
+        return os.urandom(TOKEN_SIZE)
+
+    def jitter(self) -> float:
+        return random.random()
+
+    async def connect(self, address: Address, link: Link, source: str | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        if "%" in address.host:  # uvloop would drop the zone, and guess the interface
+            sock = await _connect_in_zone(address, source)
+            transport, _ = await loop.create_connection(lambda: link, sock=sock)
+        else:
+            transport, _ = await loop.create_connection(
+                lambda: link, address.host, address.port, local_addr=(source, 0) if source else None
+            )
+        _send_promptly(transport.get_extra_info("socket"))
+
+    async def listen(self, address: Address, accept: Callable[[], Link]) -> Listener:
+        sock = await self.bind(address)
+        _send_promptly(sock)  # accepted sockets inherit it
+        host, port = sock.getsockname()[:2]
+        host += "".join(address.host.partition("%")[1:])  # the zone, if any
+        server = await asyncio.get_running_loop().create_server(accept, sock=sock, backlog=BACKLOG)
+        return Listener(Address(address.host and host, port), server.close)
+
+    async def bind(self, address: Address) -> socket.socket:
+        """A listening socket. With no host, it takes both IPv4 and IPv6 where it can."""
+        try:
+            host = address.host
+            if host and not address.ip:
+                host = (await self.resolve(host))[0]
+            both = host in ("", "::") and socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+            where = socket_address(host, address.port)
+            return socket.create_server(where, family=family, dualstack_ipv6=both)
+        except OSError as error:
+            code = error.errno or errno.EINVAL
+            cause = os.strerror(code) if code > 0 else error.strerror
+            raise OSError(code, f"cannot listen on {address}: {cause}") from None
+
+    async def open_device(self, address: LineAddress, protocol: asyncio.Protocol) -> None:
+        await open_device(address, protocol)
+
+    async def resolve(self, name: str) -> list[str]:
+        return await dns.resolve(name)
+
+    def local_addresses(self) -> list[LocalAddress]:
+        return interfaces.addresses()
+
+    def addresses(self) -> list[str]:
+        """The IP addresses that we can be dialled at, the likeliest first."""
+        ips = [*self._default_sources(), *(address.ip for address in self.local_addresses())]
+        return list(dict.fromkeys(ips))
+
+    def source_for(self, ip: str) -> str | None:
+        """The local address that the routing table picks for `ip`. No packet is sent."""
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        try:
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect((ip, 9))
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise  # which says nothing about routes
+            return None
+
+    def watch(
+        self, on_change: Callable[[], None], on_wake: Callable[[], None]
+    ) -> Callable[[], None]:
+        """Report network events and waking from sleep, until the returned function is called."""
+        return Watcher(self._snapshot, on_change, on_wake).close
+
+    def _snapshot(self) -> list[object]:
+        return [self._default_sources(), self.local_addresses(), interfaces.routes()]
+
+    def _default_sources(self) -> list[str]:
+        return [source for ip in FAR_AWAY if (source := self.source_for(ip))]
+
+    def claim(self, name: str) -> Callable[[], None] | None:
+        """Hold `name` on this machine until the returned function is called. None if it is held."""
+        return locks.claim(name)
+
+    def register(self) -> tuple[bytes, Callable[[], None]]:
+        """A new instance id, which is alive until the returned function is called."""
+        return instances.register()
+
+    def is_dead(self, instance: bytes, own_instance: bytes) -> bool:
+        """Did `instance` run on this machine, and has it ended?"""
+        return instances.is_dead(instance, own_instance)
+
+    async def serve_status(self, answer: control.Answerer) -> None:
+        """Let `mobistream status` reach `answer`, until cancelled."""
+        await control.serve(answer)
+
+
+def socket_address(ip: str, port: int) -> SocketAddress:
+    """What a socket takes. It heeds the zone in `fe80::5%eth0` only as a number of its own."""
+    if not (zone := ip.partition("%")[2]):
+        return ip, port
+    try:
+        name = socket.if_indextoname(int(zone)) if zone.isdecimal() else zone
+        return ip, port, 0, socket.if_nametoindex(name)
+    except (OSError, OverflowError):
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV)) from None
+
+
+async def _connect_in_zone(address: Address, source: str | None) -> socket.socket:
+    with contextlib.ExitStack() as on_error:
+        sock = on_error.enter_context(socket.socket(socket.AF_INET6))
+        sock.setblocking(False)
+        if source:
+            sock.bind(socket_address(source, 0))
+        target = socket_address(address.host, address.port)
+        await asyncio.get_running_loop().sock_connect(sock, target)
+        on_error.pop_all()
+    return sock
+
+
+def _send_promptly(sock: socket.socket | None) -> None:
+    if sock is not None and sock.fileno() >= 0:  # the other end may have hung up already
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL)

@@ -1,0 +1,171 @@
+"""Instance ids, which show where an instance ran, so that only that machine can call it dead.
+
+Holding an instance's key proves nothing, since a cloned disk has it too. So an id is four hashes
+and a random part. The instance is known to be dead if it ran
+
+- on this hardware, under another boot, or
+- in this network namespace or with this runtime folder, and no longer holds its lock there.
+
+The namespace serves where /tmp is made anew for each run, as in a systemd unit with PrivateTmp or
+a restarted pod. The folder serves where the namespace is, as in a restarted container.
+"""
+
+import contextlib
+import errno
+import glob
+import hashlib
+import os
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from mobistream.links import locks
+
+Release = Callable[[], None]
+
+NONCE_SIZE = 5
+# Serial numbers that a copy of the disk does not take along.
+_SERIALS = (
+    "/sys/firmware/devicetree/base/serial-number",
+    "/sys/devices/soc0/serial_number",
+    "/sys/class/dmi/id/product_uuid",
+    "/sys/block/mmcblk*/device/cid",
+    "/sys/block/nvme*/wwid",
+    "/sys/block/sd*/device/wwid",
+)
+
+
+class Origin(NamedTuple):
+    """Hashes of where an instance runs. One that is not known is random, and so matches none."""
+
+    hardware: bytes
+    boot: bytes
+    namespace: bytes
+    folder: bytes
+
+    @classmethod
+    def from_facts(cls, hardware: str, boot: str, namespace: str, folder: str) -> "Origin":
+        return cls(
+            _hash(hardware, 3), _hash(boot, 2), _hash(namespace, 3, boot), _hash(folder, 3, boot)
+        )
+
+    @classmethod
+    def of(cls, instance: bytes) -> "Origin":
+        return cls(instance[:3], instance[3:5], instance[5:8], instance[8:11])
+
+    def instance(self, random: bytes) -> bytes:
+        return b"".join(self) + random[:NONCE_SIZE]
+
+    def is_other_boot_of(self, other: "Origin") -> bool:
+        return self.hardware == other.hardware and self.boot != other.boot
+
+    def shares_machine_with(self, other: "Origin") -> bool:
+        same_locks = self.namespace == other.namespace or self.folder == other.folder
+        return same_locks or self.is_other_boot_of(other)
+
+
+def register() -> tuple[bytes, Release]:
+    """A new instance id, which counts as alive until the function is called or the process ends."""
+    nonce, releases = os.urandom(NONCE_SIZE), contextlib.ExitStack()
+
+    def held(lock: Callable[[str], Release | None], scope: Callable[[], str]) -> str:
+        """Without our lock in it, a scope must not show in the id."""
+        with contextlib.suppress(OSError):
+            if release := lock(nonce.hex()):
+                releases.callback(release)
+                return scope()
+        return ""
+
+    namespace, folder = held(_bind_abstract, _namespace), held(locks.claim, _folder)
+    return Origin.from_facts(_hardware(), _boot(), namespace, folder).instance(
+        nonce
+    ), releases.close
+
+
+def is_dead(instance: bytes, own_instance: bytes) -> bool:
+    """False if it is alive, or if this machine can't know."""
+    theirs, ours = Origin.of(instance), Origin.of(own_instance)
+    if not theirs.shares_machine_with(ours):
+        return False
+    scopes = {
+        _bind_abstract: theirs.namespace == ours.namespace,
+        locks.claim: theirs.folder == ours.folder,
+    }
+    try:
+        for lock in filter(scopes.get, scopes):
+            if not (release := lock(instance[-NONCE_SIZE:].hex())):
+                return False
+            release()
+    except OSError:  # out of descriptors, say
+        return False
+    return True
+
+
+def _bind_abstract(name: str) -> Release | None:
+    """A lock with no file, which all of a Linux network namespace sees."""
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.bind(f"\0mobistream-{name}")
+    except OSError as error:
+        sock.close()
+        if error.errno == errno.EADDRINUSE:
+            return None
+        raise
+    return sock.close
+
+
+def _namespace() -> str:
+    return os.readlink("/proc/self/ns/net")
+
+
+def _folder() -> str:
+    """A name that the runtime folder gets on first use. The inode tells a copy from it."""
+    path = locks.runtime_folder() / "name"
+    with contextlib.suppress(FileExistsError):
+        path.symlink_to(os.urandom(8).hex())  # which appears whole, unlike a file's content
+    return f"{os.readlink(path)} {path.lstat().st_ino}"
+
+
+def _boot() -> str:
+    if sys.platform == "linux":  # whose boot time follows steps of the clock
+        return _read("/proc/sys/kernel/random/boot_id")
+    import psutil  # slow to import, and Linux needs none of it
+
+    return str(psutil.boot_time())
+
+
+def _hardware() -> str:
+    """Only what is built in: a part that comes and goes would hide a reboot."""
+    if sys.platform != "linux":
+        import psutil
+
+        entries = psutil.net_if_addrs().get("en0", ())
+        return " ".join(entry.address for entry in entries if entry.family == psutil.AF_LINK)
+    if not _boot():  # then any restart would pass for a reboot
+        return ""
+    permanent_wired = [
+        f"{card}/address"
+        for card in glob.glob("/sys/class/net/e*")
+        if _read(f"{card}/addr_assign_type") == "0" and os.path.exists(f"{card}/device")
+    ]
+    paths = [*permanent_wired, *(path for pattern in _SERIALS for path in glob.glob(pattern))]
+    serials = (_read(path) for path in paths if "/usb" not in os.path.realpath(path))
+    # Linux makes these up for a disk with no unique id, and emulators give all disks the same.
+    return " ".join(
+        sorted(each for each in serials if not each.startswith(("t10.", "nvme.")))
+    ).strip()
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _hash(fact: str, size: int, within: str = "") -> bytes:
+    if not fact:
+        return os.urandom(size)
+    return hashlib.sha256(f"mobistream origin {within} {fact}".encode()).digest()[:size]

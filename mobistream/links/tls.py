@@ -1,0 +1,127 @@
+"""Mutual TLS 1.3 in memory. A certificate only carries a key: its name and dates mean nothing."""
+
+import datetime
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from OpenSSL import SSL
+
+from mobistream.identity import Identity
+from mobistream.ids import id_of
+from mobistream.links.flow import FRAMING, WIDEST_STRIDE, RateLimiter
+from mobistream.protocol.codec import Chunk
+
+RECORD_SIZE = 1 << 14
+# RFC 8446 allows 2^24.5 records under one AES-GCM key. pyOpenSSL can't update a key, so the link
+# is replaced.
+MAX_RECORDS = 1 << 23
+_MODE_PARTIAL_WRITE = 1  # from openssl/ssl.h
+_CIPHERS = b"TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256:TLS_AES_256_GCM_SHA384"
+
+
+class TlsError(ConnectionError):
+    """The other end does not speak our TLS, or the bytes were changed on their way."""
+
+
+class WrongKey(TlsError):
+    """The other end is not who we meant to reach."""
+
+
+class TlsContext:
+    """What all of an endpoint's links share."""
+
+    def __init__(self, identity: Identity) -> None:
+        self.receive_buffer = memoryview(bytearray(WIDEST_STRIDE + FRAMING))
+        self.pace = RateLimiter()
+        self._context = context = SSL.Context(SSL.TLS_METHOD)
+        context.set_min_proto_version(SSL.TLS1_3_VERSION)
+        context.use_certificate(_self_signed(identity))
+        context.use_privatekey(identity.private_key)
+        # No chain is judged. OpenSSL still checks that the other end holds its certificate's key.
+        context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, lambda *_: True)
+        # A resumed session would skip that check.
+        context.set_options(SSL.OP_NO_TICKET)
+        context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+        context.set_tls13_ciphersuites(_CIPHERS)
+        context.set_mode(SSL.MODE_RELEASE_BUFFERS)
+        context.clear_mode(_MODE_PARTIAL_WRITE)  # so that one call encrypts many records
+
+    def start(self, *, dialling: bool) -> "Tls":
+        connection = SSL.Connection(self._context)
+        (connection.set_connect_state if dialling else connection.set_accept_state)()
+        return Tls(connection)
+
+
+class Tls:
+    """One end of a TLS connection. Feed it ciphertext, and collect what it has to send."""
+
+    __slots__ = ("_connection", "_records")
+
+    def __init__(self, connection: SSL.Connection) -> None:
+        self._connection = connection
+        self._records = 0  # at least as many as we have sent
+
+    @property
+    def is_worn_out(self) -> bool:
+        return self._records > MAX_RECORDS
+
+    def feed(self, ciphertext: bytes | memoryview) -> None:
+        if ciphertext:
+            self._connection.bio_write(ciphertext)
+
+    def shake_hands(self) -> str | None:
+        """Go on with the handshake. Once it is done, give the other end's id."""
+        try:
+            self._connection.do_handshake()
+        except SSL.WantReadError:
+            return None
+        except SSL.Error as error:
+            raise _failure(error) from None
+        try:
+            certificate = self._connection.get_peer_certificate(as_cryptography=True)
+            key = certificate.public_key() if certificate else None
+        except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+            key = None
+        if not isinstance(key, Ed25519PublicKey):
+            raise WrongKey("wrong key: its certificate is not a mobistream identity")
+        return id_of(key.public_bytes_raw())
+
+    def decrypt(self) -> bytes:
+        records = []
+        try:
+            while True:
+                records.append(self._connection.recv(RECORD_SIZE))
+        except SSL.WantReadError:
+            return b"".join(records)
+        except SSL.Error as error:
+            raise _failure(error) from None
+
+    def encrypt(self, pieces: list[Chunk]) -> bytes:
+        size = RECORD_SIZE  # for the records' headers, and any end of the handshake
+        try:
+            for piece in pieces:
+                size += self._connection.send(piece)
+        except SSL.Error as error:
+            raise _failure(error) from None
+        self._records += len(pieces) + size // RECORD_SIZE - 1
+        return self.output(size)
+
+    def output(self, size: int = RECORD_SIZE) -> bytes:
+        try:
+            ciphertext = self._connection.bio_read(size)
+        except SSL.WantReadError:
+            return b""
+        return ciphertext + self.output(size) if len(ciphertext) == size else ciphertext
+
+
+def _failure(error: SSL.Error) -> TlsError:
+    causes = error.args[0] if error.args and isinstance(error.args[0], list) else []
+    return TlsError(f"TLS failed: {causes[0][-1] if causes else 'closed by the other end'}")
+
+
+def _self_signed(identity: Identity) -> x509.Certificate:
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "mobistream")])
+    key = identity.private_key
+    for_ever = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
+    return x509.CertificateBuilder(name, name, key.public_key(), 1, *for_ever).sign(key, None)

@@ -1,0 +1,1 @@
+"""Running sessions: which peer, which candidates, and when to dial."""

@@ -1,0 +1,185 @@
+"""Frames to bytes and back, for any vocabulary of messages.
+
+A frame is one byte of type, three of length (big-endian) and a body. Type 0 is raw data, and
+stands in the code as plain `bytes`. Any other body is a msgpack array of a dataclass's fields,
+which the parser holds to their annotations, so that no other code meets a value of the wrong type.
+"""
+
+import dataclasses
+import enum
+import functools
+import struct
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+Chunk = bytes | memoryview
+
+HEADER = struct.Struct("!I")
+DATA, HELLO = 0, 1
+MAX_DATA = 1 << 20
+LARGE = 1 << 15  # data that is worth a call of its own to spare a copy
+MAX_CONTROL = 4096
+# msgpack sets room aside for the length that an array claims, at each of 1,024 levels of nesting.
+MAX_ARRAY = 256
+
+
+class ProtocolError(Exception):
+    """The other end sent something that the protocol rules out."""
+
+
+class VersionMismatch(ProtocolError):
+    """The other end speaks another protocol, or another version of this one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    """The first frame in each direction. Its shape is the same in every version."""
+
+    protocol: str
+    version: int
+
+    def __str__(self) -> str:
+        return f"{self.protocol[:40]!r} version {self.version}"
+
+
+class Codec:
+    """The messages of one protocol, by frame type."""
+
+    def __init__(
+        self, hello: Hello, messages: Mapping[int, type], max_control: int = MAX_CONTROL
+    ) -> None:
+        self.hello = hello
+        self.max_control = max_control
+        self.messages = {HELLO: Hello, **messages}
+        self._types = {message: kind for kind, message in self.messages.items()}
+
+    def pieces(self, frames: Iterable[object]) -> list[Chunk]:
+        """Pieces to be sent in order. Large data is a piece of its own, which spares a copy."""
+        pieces: list[Chunk] = []
+        small = bytearray()
+        for frame in frames:
+            if not isinstance(frame, Chunk):
+                body = msgpack.packb(frame, default=_fields_of)
+                small += HEADER.pack(self._types[type(frame)] << 24 | len(body)) + body
+            elif len(frame) < LARGE:
+                small += HEADER.pack(len(frame)) + frame
+            else:
+                pieces += bytes(small + HEADER.pack(len(frame))), frame
+                small.clear()
+        return [*pieces, bytes(small)] if small else pieces
+
+    def encode(self, frames: Iterable[object]) -> bytes:
+        return b"".join(self.pieces(frames))
+
+    def decode(self, kind: int, body: bytes) -> object:
+        message = self.messages[kind]
+        try:
+            return _reader(message)(msgpack.unpackb(body, use_list=False, max_array_len=MAX_ARRAY))
+        except (ValueError, TypeError) as error:
+            cause = printable(str(error) or type(error).__name__)
+            raise ProtocolError(f"malformed {message.__name__} frame: {cause}") from error
+
+
+@dataclass(slots=True)
+class Parser:
+    """Cuts one direction of a link into frames. Data is passed on as it comes, never held."""
+
+    codec: Codec
+    greeted: bool = False
+    _partial: bytes = b""
+    _data_left: int = 0
+
+    @property
+    def mid_frame(self) -> bool:
+        return bool(self._partial or self._data_left)
+
+    def feed(self, received: bytes) -> list[Any]:
+        if self._partial:
+            received, self._partial = self._partial + received, b""
+        frames: list[Any] = []
+        at, end = 0, len(received)
+        while at < end:
+            if self._data_left:
+                data = received[at : at + self._data_left]
+                frames.append(data)
+                self._data_left -= len(data)
+                at += len(data)
+                continue
+            body = at + HEADER.size
+            if body > end:
+                break
+            kind, length = divmod(HEADER.unpack_from(received, at)[0], 1 << 24)
+            self._check_header(kind, length)
+            if kind == DATA:
+                at, self._data_left = body, length
+            elif body + length > end:
+                break
+            else:
+                at = body + length
+                message = self.codec.decode(kind, received[body:at])
+                if kind == HELLO:
+                    self._check_hello(message)
+                else:
+                    frames.append(message)
+        self._partial = received[at:]
+        return frames
+
+    def _check_header(self, kind: int, length: int) -> None:
+        if self.greeted == (kind == HELLO):
+            raise ProtocolError("hello must be the first frame, and only the first")
+        if kind != DATA and kind not in self.codec.messages:
+            raise ProtocolError(f"unknown frame type {kind}")
+        limit = MAX_DATA if kind == DATA else self.codec.max_control
+        if length > limit:
+            raise ProtocolError(f"oversized frame: {length} bytes, and the limit is {limit}")
+
+    def _check_hello(self, hello: object) -> None:
+        if hello != self.codec.hello:
+            raise VersionMismatch(f"it speaks {hello}, and we speak {self.codec.hello}")
+        self.greeted = True
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """Make text from the other end safe for a log line or a terminal."""
+    return "".join(char if char.isprintable() else "?" for char in text[:limit])
+
+
+def _fields_of(message: Any) -> list[object]:
+    return [getattr(message, name) for name in message.__match_args__]
+
+
+@functools.cache
+def _reader(annotation: Any) -> Callable[[Any], Any]:
+    """Build the function that checks an unpacked value and turns it into an `annotation`."""
+    if dataclasses.is_dataclass(annotation):
+        fields = list(map(_reader, typing.get_type_hints(annotation).values()))
+        return functools.partial(_read_message, annotation, fields)
+    if typing.get_origin(annotation) is tuple:
+        item = _reader(annotation.__args__[0])
+        return lambda value: tuple(map(item, _expect(tuple, value)))
+    if isinstance(annotation, types.UnionType):
+        present = _reader(annotation.__args__[0])
+        return lambda value: None if value is None else present(value)
+    if issubclass(annotation, enum.StrEnum):
+        return lambda value: annotation(_expect(str, value))
+    return functools.partial(_expect, annotation)
+
+
+def _read_message(message: Any, fields: list[Callable[[Any], Any]], values: Any) -> Any:
+    if len(_expect(tuple, values)) < len(fields):
+        raise ValueError(f"{len(values)} fields instead of {len(fields)}")
+    # Extra fields are ignored, so that a later release can add some.
+    return message(*[read(value) for read, value in zip(fields, values, strict=False)])
+
+
+def _expect(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"{type(value).__name__} where {kind.__name__} belongs")
+    if isinstance(value, int) and value < 0:
+        raise ValueError("a negative number")
+    return value

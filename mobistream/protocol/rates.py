@@ -1,0 +1,36 @@
+"""When to dial again: quickly while there is reason to hope, then slowly."""
+
+from dataclasses import dataclass
+from math import inf
+
+FIRST_DELAY = 0.05
+QUICK_DELAY = 1.0
+QUICK_PERIOD = 60.0
+URGENT_DELAY = 10.0  # the longest while writes wait
+SLOW_DELAY = 300.0
+
+
+@dataclass(slots=True)
+class Backoff:
+    due: float = -inf
+    _hopeful_since: float | None = None
+    _delay: float = FIRST_DELAY
+
+    def schedule(self, now: float, *, urgent: bool, jitter: float) -> None:
+        """A round starts now: set when the next is due. `jitter` is random, from 0 to 1."""
+        if self._hopeful_since is None:
+            self._hopeful_since = now
+        waited = now - self._hopeful_since
+        if waited < QUICK_PERIOD:
+            longest = QUICK_DELAY
+        elif urgent:
+            longest = min(QUICK_DELAY * waited / QUICK_PERIOD, URGENT_DELAY)
+        else:
+            longest = SLOW_DELAY
+        delay = min(self._delay, longest)
+        self.due, self._delay = now + delay * (1 - jitter / 2), 2 * delay
+
+    def hope(self, now: float) -> None:
+        """Be quick again, without adding a round: the application wrote."""
+        self._hopeful_since = now
+        self.due = min(self.due, now + QUICK_DELAY)

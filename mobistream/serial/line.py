@@ -1,0 +1,133 @@
+"""One end of a line: the parts of the protocol, joined.
+
+The caller owns the device and the clock. It calls `receive()` with what the device gives, and
+`expire()` at `deadline`, and acts on their events. While `is_up` it may use `channels`. After any
+of that, it writes what `transmit()` gives.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import inf
+
+from mobistream.serial.channels import Channels, Closed, Received
+from mobistream.serial.estimator import Estimator
+from mobistream.serial.packets import Damaged, Kind, Packet, Splitter, decode, encode
+from mobistream.serial.receiver import Receiver
+from mobistream.serial.sender import Sender
+from mobistream.serial.sync import Sync
+
+# How far ahead of the line we write. Nothing can overtake what the device has been given.
+LEAD = 0.03
+GIVE_UP_AFTER = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Reset:
+    """Every channel is gone."""
+
+    cause: str
+
+
+Event = Received | Closed | Reset
+
+
+class Line:
+    def __init__(self, name: bytes, rate: float) -> None:
+        """`name` is 16 bytes that differ on each start. `rate` is in bytes a second."""
+        self.estimator = Estimator(rate)
+        self._sync = Sync(name)
+        self._splitter = Splitter()
+        self._free_at = -inf  # when the line will have carried all that we gave it
+        self._forget_session()
+
+    @property
+    def is_up(self) -> bool:
+        return self._sync.is_up
+
+    @property
+    def far_name(self) -> bytes | None:
+        """What the other end calls itself. Anyone on the line could say it."""
+        return self._sync.far_name
+
+    @property
+    def is_settled(self) -> bool:
+        """Is nothing left to send, or to be acked either way?"""
+        return self._sender.is_idle and not self.channels.has_output and self._speak_at == inf
+
+    @property
+    def deadline(self) -> float:
+        give_up_at = self._sender.stuck_since + GIVE_UP_AFTER
+        write_at = max(self._speak_at, self._free_at - LEAD / 2)
+        return min(write_at, self._sender.deadline, self._receiver.deadline, give_up_at)
+
+    def receive(self, data: bytes, now: float) -> Iterator[Event]:
+        """Act on each event before taking the next, which may already be another session's."""
+        for frame in self._splitter.feed(data):
+            match decode(frame, self._sync.receiving_key):
+                case Packet(Kind.SYNC, data=body):
+                    if self._sync.on_sync(body):
+                        self._forget_session()
+                        yield Reset("the other end of the line restarted")
+                case Packet() as packet if self._sync.has_heard:
+                    self._sync.is_up = True  # or it would not have had the key
+                    yield from self._on_packet(packet, now)
+                case Damaged(Kind.DATA | Kind.CLOSE, seq) if self.is_up:
+                    self._receiver.on_damaged(seq, now)
+
+    def expire(self, now: float) -> list[Event]:
+        if now >= self._sender.stuck_since + GIVE_UP_AFTER:
+            self._sync.start_over()
+            self._forget_session()
+            return [Reset("the line went dead")]
+        if now >= self._sender.deadline:
+            self._sender.time_out()
+            self._receiver.prod()
+        self._receiver.expire(now)
+        return []
+
+    def transmit(self, now: float) -> bytes:
+        """No faster than the line's rate, since neither a pty nor a radio would hold us back."""
+        output = b""
+        while self._speak_at <= now and (start := max(self._free_at, now)) < now + LEAD:
+            encoded = encode(self._next_packet(now, start), self._sync.sending_key)
+            self._free_at = start + len(encoded) / self.estimator.rate
+            output += encoded
+        return output
+
+    @property
+    def _speak_at(self) -> float:
+        if self._receiver.owes_nak or self._sender.owes_repeat or self._may_send:
+            return -inf
+        return min(self._sync.due, self._receiver.ack_at)
+
+    @property
+    def _may_send(self) -> bool:
+        return self.channels.has_output and self._sender.has_room
+
+    def _next_packet(self, now: float, start: float) -> Packet:
+        if self._sync.due <= now:
+            return Packet(Kind.SYNC, data=self._sync.take(start))
+        if self._receiver.owes_nak:
+            packet = Packet(Kind.NAK, seq=self._receiver.take_nak())
+        elif self._sender.owes_repeat:
+            packet = self._sender.repeat(start)
+        elif self._may_send:
+            packet = self._sender.send(*self.channels.take(self.estimator.size), start)
+        else:
+            packet = Packet(Kind.ACK)
+        return replace(packet, ack=self._receiver.take_ack())
+
+    def _on_packet(self, packet: Packet, now: float) -> Iterator[Event]:
+        self._receiver.heard_at = now
+        self._sender.on_ack(packet.ack, now)
+        if packet.kind is Kind.NAK:
+            self._sender.on_nak(packet.seq, now)
+            self._receiver.on_nak(now)
+        elif packet.kind is not Kind.ACK:
+            for ready in self._receiver.on_packet(packet, now):
+                if event := self.channels.on_packet(ready):
+                    yield event
+
+    def _forget_session(self) -> None:
+        self.channels = Channels()
+        self._sender, self._receiver = Sender(self.estimator), Receiver(self.estimator)

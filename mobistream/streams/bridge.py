@@ -1,0 +1,255 @@
+"""A stream joined to a socket. End of file passes each way, and a loss is a reset each way.
+
+It works the socket itself, because an asyncio transport gives up reading when a write fails, and
+a program that has closed may still have bytes on their way to us.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import weakref
+from collections.abc import Callable
+from typing import cast
+
+from mobistream.links.host import TCP_NOTSENT_LOWAT
+from mobistream.links.link import STEP, reset_on_close
+from mobistream.links.tasks import Timer
+from mobistream.protocol.reasons import Reason
+from mobistream.streams import local
+from mobistream.streams.transport import Intermediary, StreamTransport
+
+HIGH_WATER = 1 << 14
+# A socket that we neither read nor write can't wake us when it is reset.
+POLL_INTERVAL = 1.0
+# After a loss, what had arrived waits for the program to read it. The program's writes are dropped
+# meanwhile, as it may be stuck in one. If it only writes, for this long or this much, it is reset.
+POLLS_BEFORE_RESET, BYTES_BEFORE_RESET = 30, 16 << 20
+# A path that takes this much in a second soon empties even a wide socket's queue.
+LAP = 1 << 20
+
+
+class Bridge(Intermediary):
+    """The socket (`plug`) and the stream (`connection_made`) may come in either order."""
+
+    def __init__(self, on_end: Callable[["Bridge"], None]) -> None:
+        self.sock: socket.socket | None = None
+        self.stream: StreamTransport | None = None
+        self.lent: weakref.ref[socket.socket] | None = None  # the application's end of `sock`
+        self.bytes_read = 0
+        self.input_over = asyncio.Event()  # no more will be read from the socket
+        self.ended = False
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
+        self._timer = Timer(self._poll)
+        self._unsent = bytearray()
+        self._reading = self._writing = self._stream_full = False
+        self._peer_ended = False  # the stream's end of file has come
+        self._output_over = False  # that is passed on, or the program has closed
+        self._stream_over = self._stream_failed = False
+        self._idle_polls = self._dropped = 0  # since the program last read
+        self._lap_began, self._lap_end = self._loop.time(), LAP
+
+    def plug(self, sock: socket.socket) -> None:
+        self.sock = sock
+        sock.setblocking(False)
+        if self.ended:
+            sock.close()
+        elif self.stream:
+            self.stream.resume_reading()
+        self._update()
+
+    def lend(self) -> socket.socket:
+        """Plug in one end of a new pair, and give the other for the application to use."""
+        ours, theirs = local.pair()
+        self.lent = weakref.ref(theirs)
+        self.plug(ours)
+        return theirs
+
+    def may_miss_a_loss(self) -> bool:
+        """A reset tells the application nothing once it has closed its socket."""
+        return self.lent is not None and not _is_open(self.lent())
+
+    def abort(self, reason: Reason = Reason.ABORTED, detail: str = "") -> None:
+        """Reset the socket, and abort the stream."""
+        self._end(reset=True)
+        if self.stream:
+            self.stream.fail(reason, detail)
+
+    # From the stream to the socket
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.stream = cast(StreamTransport, transport)
+        self.stream.set_write_buffer_limits(HIGH_WATER)
+        if self.ended:
+            self.abort()
+        elif not self.sock:
+            self.stream.pause_reading()
+        self._update()
+
+    def data_received(self, data: bytes) -> None:
+        sent = 0 if self._unsent else self._send(data)
+        if sent < len(data) and self.stream and not self._output_over:
+            self._unsent += memoryview(data)[sent:]
+            self.stream.pause_reading()
+            self._update()
+
+    def eof_received(self) -> bool:
+        self._peer_ended = True
+        self._finish_output()
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        assert self.stream
+        self._stream_over, self._stream_failed = True, self.stream.driver.error is not None
+        self._stream_failed |= not self._peer_ended
+        self._finish_output()
+
+    def _finish_output(self) -> None:
+        if self.sock and self.sock.family != socket.AF_UNIX and not self.ended:
+            # Writable now means that all has left, so that a reset of ours can't destroy any.
+            self.sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1)
+        elif not self.sock:
+            self._end(reset=True)
+        self._update()
+
+    def _on_writable(self) -> None:
+        assert self.sock and self.stream
+        self._idle_polls = self._dropped = 0
+        if self._unsent:
+            del self._unsent[: self._send(self._unsent)]
+            if not self._unsent:
+                self.stream.resume_reading()
+        else:
+            if self._peer_ended:
+                with contextlib.suppress(OSError):  # a read or a poll will say what happened
+                    self.sock.shutdown(socket.SHUT_WR)
+            self._output_over = True
+        self._update()
+
+    def _send(self, data: bytes | bytearray) -> int:
+        if self.sock and not self._output_over:
+            try:
+                return self.sock.send(data)
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                self._on_error(error)
+        return 0
+
+    # From the socket to the stream
+
+    def pause_writing(self) -> None:
+        self._stream_full = True
+        self._update()
+
+    def resume_writing(self) -> None:
+        self._stream_full = False
+        self._update()
+
+    @property
+    def _cannot_write(self) -> bool:
+        return bool(self.stream and self.stream.driver.error)
+
+    def _on_readable(self) -> None:
+        assert self.sock and self.stream
+        try:
+            data = self.sock.recv(STEP)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._on_error(error)
+            return
+        if data and self._cannot_write:
+            self._dropped += len(data)
+            self._timer.set(self._loop.time() + POLL_INTERVAL)
+            if self._dropped > BYTES_BEFORE_RESET:
+                self.abort()
+        elif data:
+            self.bytes_read += len(data)
+            if self.bytes_read >= self._lap_end:
+                self._widen_if_fast()
+            self.stream.write(data)
+        else:
+            self.input_over.set()
+            self.stream.write_eof()
+            self._update()
+
+    def _widen_if_fast(self) -> None:
+        assert self.sock
+        now = self._loop.time()
+        if now - self._lap_began < 1:
+            local.widen(self.sock)
+        self._lap_began, self._lap_end = now, self.bytes_read + LAP
+
+    # Ending
+
+    def _on_error(self, error: OSError) -> None:
+        if isinstance(error, BrokenPipeError):
+            # The program closed in good order, so what it sent before that still counts.
+            self._output_over = True
+            self._unsent.clear()
+            if self.stream:
+                self.stream.resume_reading()
+            self._update()
+        else:
+            self.abort(detail="its local connection was reset")
+
+    def _poll(self) -> None:
+        assert self.sock
+        self._idle_polls += bool(self._dropped)
+        if code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self._on_error(OSError(code, os.strerror(code)))
+        elif self._idle_polls >= POLLS_BEFORE_RESET:
+            self.abort()
+        self._update()
+
+    def _update(self) -> None:
+        """Wait for just what can happen next."""
+        if self.ended or not self.sock:
+            return
+        if self._stream_over and self._output_over:
+            self._end(reset=self._stream_failed)
+            return
+        input_over = self.input_over.is_set()
+        self._watch(
+            read=bool(self.stream)
+            and not input_over
+            and (self._cannot_write or not self._stream_full),
+            write=not self._output_over
+            and bool(self._unsent or self._peer_ended or self._stream_over),
+        )
+        if self._dropped or not self._reading:
+            self._timer.set(self._loop.time() + POLL_INTERVAL)
+        if self.stream and input_over and (self._output_over or self._peer_ended):
+            self.stream.close()
+
+    def _watch(self, *, read: bool, write: bool) -> None:
+        assert self.sock
+        loop, descriptor = self._loop, self.sock.fileno()
+        if read and not self._reading:
+            loop.add_reader(descriptor, self._on_readable)
+        elif self._reading and not read:
+            loop.remove_reader(descriptor)
+        if write and not self._writing:
+            loop.add_writer(descriptor, self._on_writable)
+        elif self._writing and not write:
+            loop.remove_writer(descriptor)
+        self._reading, self._writing = read, write
+
+    def _end(self, *, reset: bool) -> None:
+        if self.ended:
+            return
+        self.ended = self._output_over = True
+        self.input_over.set()
+        self._timer.cancel()
+        self._unsent.clear()
+        if self.sock:
+            self._watch(read=False, write=False)
+            reset_on_close(self.sock, reset)
+            self.sock.close()
+        self._on_end(self)
+
+
+def _is_open(sock: socket.socket | None) -> bool:
+    return sock is not None and sock.fileno() >= 0

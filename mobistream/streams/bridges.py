@@ -1,0 +1,157 @@
+"""An endpoint's bridges: how each kind starts, and what leaving does to them."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import socket
+import weakref
+from collections.abc import Awaitable, Callable
+
+from mobistream import log
+from mobistream.errors import PeerUnreachable, describe
+from mobistream.links.tasks import Tasks
+from mobistream.protocol.reasons import Reason
+from mobistream.streams import local
+from mobistream.streams.bridge import Bridge
+from mobistream.streams.stream import Stream
+
+Opener = Callable[[asyncio.BaseProtocol], Awaitable[Stream]]
+
+TARGET_TIMEOUT = 30.0
+# On leaving: more than the kernel holds between a program and us, and how long it may take to come.
+LEFTOVERS = 16 << 20
+QUIET = 0.25
+
+
+class Bridges:
+    def __init__(self, linger: float) -> None:
+        self._linger = linger
+        self._tasks = Tasks()
+        self._all: dict[Bridge, asyncio.Task[OSError | None] | None] = {}  # each with its set-up
+        _everyone.add(self)
+
+    async def open_socket(self, open: Opener) -> socket.socket:
+        bridge = self._new()
+        try:
+            await open(bridge)
+            return bridge.lend()
+        except BaseException:
+            bridge.abort()
+            raise
+
+    def forward(self, sock: socket.socket, open: Opener) -> None:
+        """Carry a connection that a local program has made."""
+        bridge = self._new()
+        bridge.plug(sock)
+        self._set_up(bridge, lambda: open(bridge), "cannot forward")
+
+    def to_target(self, target: local.Place) -> Bridge:
+        """A bridge for a stream that a peer has opened."""
+
+        async def connect() -> None:
+            async with asyncio.timeout(TARGET_TIMEOUT):
+                bridge.plug(await local.connect(target))
+
+        bridge = self._new()
+        self._set_up(bridge, connect, "cannot reach the target", target=str(target))
+        return bridge
+
+    def to_application(self, on_socket: Callable[[socket.socket, str], object]) -> Bridge:
+        """Likewise, with a socket that the application is given."""
+
+        async def hand_over() -> None:
+            assert bridge.stream
+            work = on_socket(bridge.lend(), bridge.stream.driver.peer.id)
+            if inspect.isawaitable(work):
+                self._tasks.start(_handle(work, bridge))  # unlike a set-up, it outlives the bridge
+
+        bridge = self._new()
+        self._set_up(bridge, hand_over, "cannot accept")
+        return bridge
+
+    async def wind_down(self) -> BaseException | None:
+        """Take in all that local programs have sent. Give the error, if some has nowhere to go."""
+        outcomes = await asyncio.gather(*map(self._wind_down, list(self._all)))
+        return next(filter(None, outcomes), None)
+
+    async def aclose(self) -> None:
+        for bridge in list(self._all):
+            bridge.abort(Reason.SHUTDOWN)
+        await self._tasks.aclose()
+
+    def let_go_in_child(self) -> None:
+        """A copy of our end in a forked child would keep the parent's resets from being sent."""
+        for bridge in self._all:
+            if bridge.sock:
+                bridge.sock.close()
+
+    def _new(self) -> Bridge:
+        self._all[bridge := Bridge(self._forget)] = None
+        return bridge
+
+    def _set_up(
+        self, bridge: Bridge, step: Callable[[], Awaitable[object]], failure: str, **about: str
+    ) -> None:
+        async def run() -> OSError | None:
+            try:
+                await step()
+            except OSError as error:
+                log.warning(failure, **about, cause=describe(error))
+                bridge.abort(detail=f"{failure}: {describe(error)}")
+                return error
+            except Exception:
+                bridge.abort(Reason.HANDLER_FAILED)
+                raise
+            return None
+
+        self._all[bridge] = self._tasks.start(run())
+
+    async def _wind_down(self, bridge: Bridge) -> OSError | None:
+        if (set_up := self._all.get(bridge)) and not bridge.stream and local.has_input(bridge.sock):
+            await asyncio.wait([set_up], timeout=self._linger)
+            if not set_up.done():
+                return PeerUnreachable("a forwarded connection still had no stream on leaving")
+            if not set_up.cancelled() and set_up.result():
+                return set_up.result()
+        if bridge.stream and bridge.sock:
+            await self._take_leftovers(bridge)
+        if not bridge.input_over.is_set() and not bridge.lent:
+            bridge.abort(Reason.SHUTDOWN)  # another program's upload, which must not look whole
+        return None
+
+    async def _take_leftovers(self, bridge: Bridge) -> None:
+        assert bridge.stream
+        bridge.stream.set_write_buffer_limits(LEFTOVERS, LEFTOVERS)
+        theirs = bridge.lent() if bridge.lent and not bridge.ended else None
+        if theirs and bridge.stream.driver.session.terms.initiator:
+            with contextlib.suppress(OSError):
+                theirs.shutdown(socket.SHUT_WR)
+        before, enough = -1, bridge.bytes_read + LEFTOVERS
+        while before < bridge.bytes_read < enough and not bridge.input_over.is_set():
+            before = bridge.bytes_read
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(bridge.input_over.wait(), QUIET)
+
+    def _forget(self, bridge: Bridge) -> None:
+        if (set_up := self._all.pop(bridge)) and set_up is not asyncio.current_task():
+            set_up.cancel()
+
+
+async def _handle(work: Awaitable[object], bridge: Bridge) -> None:
+    """Run a server's handler. If that fails, half a reply must not look whole."""
+    try:
+        await work
+    except BaseException:
+        if not bridge.input_over.is_set():
+            bridge.abort(Reason.HANDLER_FAILED)
+        raise
+
+
+def _let_go_in_child() -> None:
+    for bridges in _everyone:
+        bridges.let_go_in_child()
+
+
+_everyone: weakref.WeakSet[Bridges] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_let_go_in_child)

@@ -17,8 +17,8 @@ HEADER, TAG = 5, bytes(17)
 @contextlib.contextmanager
 def in_place_of_tls():
     with (
-        mock.patch("mobistream.links.manager.Credentials", TlsContext),
-        mock.patch("nameserver.daemon.Credentials", TlsContext),
+        mock.patch("mobistream.links.manager.TlsContext", TlsContext),
+        mock.patch("nameserver.daemon.TlsContext", TlsContext),
     ):
         yield
 

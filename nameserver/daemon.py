@@ -53,10 +53,10 @@ class Nameserver:
     ) -> None:
         self.id = identity.id
         self.relays = allow is not ANYONE if relay is None else relay
-        self._addresses = _parse_all(listen, NAMESERVER_PORT)
+        self._addresses = [Address.parse_local(text, NAMESERVER_PORT) for text in _listed(listen)]
         if not self._addresses:
             raise ValueError("a nameserver needs an address to listen on")
-        self._advertised = [] if advertise is None else _parse_all(advertise, 0)
+        self._advertised = [Address.parse(text, 0) for text in _listed(advertise)]
         if not all(address.host for address in self._advertised):
             raise ValueError("an address without a host can't be advertised: expected HOST[:PORT]")
         self._allows = predicate_of(allow, Contact.parse)
@@ -207,9 +207,8 @@ class Nameserver:
         deny(link, detail)
 
 
-def _parse_all(texts: str | Sequence[str], default_port: int) -> list[Address]:
-    listed = [texts] if isinstance(texts, str) else texts
-    return [Address.parse(text, default_port) for text in listed]
+def _listed(texts: str | Sequence[str] | None) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts or []
 
 
 def _not_admitted(id: str) -> str:

@@ -16,7 +16,7 @@ from mobistream.config import Home
 from mobistream.entries import Fault
 from mobistream.ids import NAMESERVER_PORT, parse_id
 from mobistream.links.tasks import Tasks
-from mobistream.protocol.addresses import Address
+from mobistream.protocol.addresses import LOOPBACK, Address
 from nameserver import admin, garbage, monitor
 from nameserver.daemon import Nameserver
 from nameserver.limits import Limits
@@ -136,12 +136,12 @@ def main(
         raise ValueError("--open admits anyone, so it can't go with --allow or --allow-file")
     if not (is_open or allow or allow_files):
         raise ValueError("say who may use it: --allow ID, --allow-file FILE, or --open for anyone")
-    pages_at = list(map(monitor.parse_address, monitor_at))
+    pages_at = [Address.parse_local(text, default_host=LOOPBACK) for text in monitor_at]
     logs.configure(json=json_logs, verbose=verbose)
     home = Home()
     admitted = allow_list(allow, allow_files)
     nameserver = Nameserver(
-        listen=[f":{text.strip()}" if text.strip().isdecimal() else text for text in listen],
+        listen=listen,
         allow=ANYONE if is_open else lambda id: id in admitted.entries,
         store=SqliteStore(home.path / DATABASE) if store is None else _store_at(store),
         advertise=advertise,

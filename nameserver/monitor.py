@@ -19,12 +19,6 @@ PLAIN_TEXT = "text/plain; version=0.0.4; charset=utf-8"  # the version is for Pr
 Page = Callable[[], tuple[HTTPStatus, str]]
 
 
-def parse_address(text: str) -> Address:
-    """Read `[HOST:]PORT`. Without a host, it is loopback."""
-    address = Address.parse(f":{text.strip()}" if text.strip().isdecimal() else text)
-    return Address(address.host or "127.0.0.1", address.port)
-
-
 @contextlib.asynccontextmanager
 async def monitoring(nameserver: Nameserver, address: Address) -> AsyncIterator[Address]:
     """Serve the pages of a running nameserver, and give the address with its port."""

@@ -131,7 +131,4 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _parse_listen(text: str, default_port: int) -> Address | LineAddress:
-    text = text.strip()
-    if names_line(text):
-        return LineAddress.parse(text)
-    return Address.parse(f":{text}" if text.isdecimal() else text, default_port)
+    return LineAddress.parse(text) if names_line(text) else Address.parse_local(text, default_port)

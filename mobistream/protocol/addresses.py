@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 MAX_CANDIDATES = 8
 MAX_HOST = 253
+LOOPBACK = "127.0.0.1"
 _HOST_AND_PORT = re.compile(
     r"(?:\[(?P<ipv6>[\w:.]+(?:%[\w.-]+)?)\]|(?P<host>[\w.-]*))(?::(?P<port>[0-9]+))?"
 )
@@ -53,6 +54,15 @@ class Address:
         if port is None:
             raise ValueError(f"{text!r} lacks a port: expected HOST:PORT")
         return cls(host, port)
+
+    @classmethod
+    def parse_local(
+        cls, text: str, default_port: int | None = None, *, default_host: str = ""
+    ) -> "Address":
+        """Read `[HOST:]PORT`, as users name an address on their own machine."""
+        text = text.strip()
+        address = cls.parse(f":{text}" if text.isdecimal() else text, default_port)
+        return cls(address.host or default_host, address.port)
 
     @property
     def ip(self) -> IP | None:

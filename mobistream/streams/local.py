@@ -13,7 +13,7 @@ from mobistream.errors import describe
 from mobistream.links import dns
 from mobistream.links.host import BACKLOG, SocketAddress, socket_address
 from mobistream.links.link import reset_on_close
-from mobistream.protocol.addresses import Address
+from mobistream.protocol.addresses import LOOPBACK, Address
 
 Place = Address | str  # a str is the path of a Unix socket
 
@@ -34,8 +34,7 @@ def parse_place(text: str) -> Place:
         return os.path.expanduser(text)
     if ":" not in text and not text.isdecimal():
         raise ValueError(f"{text!r} is neither [HOST:]PORT nor a socket's path, such as ./{text}")
-    address = Address.parse(text if ":" in text else f":{text}")
-    return address if address.host else Address("127.0.0.1", address.port)
+    return Address.parse_local(text, default_host=LOOPBACK)
 
 
 async def connect(place: Place) -> socket.socket:

@@ -61,7 +61,7 @@ async def nameserver(tmp_path):
 
 @pytest.fixture
 async def pages(nameserver):
-    async with monitor.monitoring(nameserver, monitor.parse_address("0")) as address:
+    async with monitor.monitoring(nameserver, Address("127.0.0.1", 0)) as address:
         yield address
 
 
@@ -135,7 +135,7 @@ async def test_health_follows_the_store(nameserver, pages, tmp_path):
 async def test_without_the_extra_health_works_and_metrics_name_the_cure(nameserver, monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     monkeypatch.delitem(sys.modules, "nameserver.metrics", raising=False)
-    async with monitor.monitoring(nameserver, monitor.parse_address("0")) as pages:
+    async with monitor.monitoring(nameserver, Address("127.0.0.1", 0)) as pages:
         assert await get(pages, "/health") == (200, "ok\n")
         assert await get(pages, "/metrics") == (501, "run: pip install 'mobistream[metrics]'\n")
 
@@ -151,13 +151,6 @@ async def test_idle_and_wrong_requests_do_not_keep_a_probe_out(pages):
     assert (await get(pages, "/health?from=probe"))[0] == 200
     for _, writer in idle:
         writer.close()
-
-
-@pytest.mark.parametrize(
-    ("text", "host"), [(" 7402 ", "127.0.0.1"), (":7402", "127.0.0.1"), ("[::]:7402", "::")]
-)
-def test_the_pages_are_on_loopback_unless_a_host_is_named(text, host):
-    assert monitor.parse_address(text) == Address(host, 7402)
 
 
 @pytest.mark.parametrize(

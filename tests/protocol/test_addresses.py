@@ -27,6 +27,13 @@ def test_an_address_reads_as_people_type_it(text, host, port):
 
 
 @pytest.mark.parametrize(
+    ("text", "host"), [(" 7402 ", "127.0.0.1"), (":7402", "127.0.0.1"), ("[::]:7402", "::")]
+)
+def test_a_local_address_may_be_only_a_port(text, host):
+    assert Address.parse_local(text, default_host="127.0.0.1") == Address(host, 7402)
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("robot", "lacks a port"),

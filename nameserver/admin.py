@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 
 import click
 
-from mobistream.cli.running import one_line_errors
 from mobistream.discovery.messages import Record
 from mobistream.errors import describe
 from mobistream.links import control
 from mobistream.links.control import Message
+from mobistream.process import one_line_errors
 from mobistream.protocol.codec import printable
 from nameserver.daemon import Nameserver
 

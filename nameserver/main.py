@@ -8,14 +8,13 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from mobistream import ANYONE, log
+from mobistream import ANYONE
 from mobistream.allowfile import AllowList, allow_file
-from mobistream.cli import logs
-from mobistream.cli.running import Stopped, one_line_errors, run
 from mobistream.config import Home
 from mobistream.entries import Fault
 from mobistream.ids import NAMESERVER_PORT, parse_id
 from mobistream.links.tasks import Tasks
+from mobistream.process import configure_logging, one_line_errors, run_daemon
 from mobistream.protocol.addresses import LOOPBACK, Address
 from nameserver import admin, garbage, monitor
 from nameserver.daemon import Nameserver
@@ -137,7 +136,7 @@ def main(
     if not (is_open or allow or allow_files):
         raise ValueError("say who may use it: --allow ID, --allow-file FILE, or --open for anyone")
     pages_at = [Address.parse_local(text, default_host=LOOPBACK) for text in monitor_at]
-    logs.configure(json=json_logs, verbose=verbose)
+    configure_logging(json=json_logs, verbose=verbose)
     home = Home()
     admitted = allow_list(allow, allow_files)
     nameserver = Nameserver(
@@ -153,9 +152,7 @@ def main(
         ),
         identity=home.identity(),
     )
-    with contextlib.suppress(Stopped):
-        run(_serve(nameserver, admitted if allow_files else None, pages_at))
-    log.info("stopped")
+    run_daemon(_serve(nameserver, admitted if allow_files else None, pages_at))
 
 
 def _is_only_asking(context: click.Context) -> bool:

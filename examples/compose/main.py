@@ -7,7 +7,7 @@ from peer import Peer
 from roster import NAMESERVER, PEERS, Roster
 
 from mobistream import Identity
-from mobistream.cli.running import one_line_errors, run
+from mobistream.process import one_line_errors, run
 from nameserver.daemon import Nameserver
 
 TIME_LIMIT = 90

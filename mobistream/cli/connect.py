@@ -9,9 +9,9 @@ import click
 
 from mobistream import log
 from mobistream.cli.options import Options, with_options
-from mobistream.cli.running import run
 from mobistream.cli.stdio import Stdin, Stdout
 from mobistream.errors import StreamLost
+from mobistream.process import run
 from mobistream.streams.stream import State, Stream
 
 STDERR = 2

@@ -8,7 +8,7 @@ import click
 
 from mobistream import log
 from mobistream.cli.options import Options, with_options
-from mobistream.cli.running import Stopped, run
+from mobistream.process import run_daemon
 from mobistream.protocol.addresses import Address
 
 EXAMPLES = """\b
@@ -32,9 +32,7 @@ def command(options: Options, peer: str, routes: tuple[str, ...], any_user: bool
     a host, or the path of a Unix socket. On loopback, only you and root may connect.
     """
     options.start_logging()
-    with contextlib.suppress(Stopped):
-        run(_forward(options, peer, [_parse_route(route) for route in routes], any_user))
-    log.info("stopped")
+    run_daemon(_forward(options, peer, [_parse_route(route) for route in routes], any_user))
 
 
 def _parse_route(text: str) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import importlib
 
 import click
 
-from mobistream.cli.running import one_line_errors
+from mobistream.process import one_line_errors
 
 # Each is the function `command` in the module of its name.
 COMMANDS = "demo", "id", "peer", "nameserver", "serve", "forward", "connect", "status", "doctor"

@@ -14,6 +14,7 @@ import click
 from mobistream.cli.durations import Duration
 from mobistream.config import Config, Home
 from mobistream.endpoint import Endpoint
+from mobistream.process import configure_logging
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.settings import Settings
 
@@ -75,9 +76,7 @@ class Options:
     verbose: bool
 
     def start_logging(self) -> None:
-        from mobistream.cli import logs  # structlog is slow to import, and `connect` seldom logs
-
-        logs.configure(json=self.json_logs, verbose=self.verbose)
+        configure_logging(json=self.json_logs, verbose=self.verbose)
 
     @contextlib.asynccontextmanager
     async def endpoint(

@@ -11,10 +11,10 @@ from mobistream import log
 from mobistream.cli.guests import Guests, Refusals
 from mobistream.cli.invitation import invitation
 from mobistream.cli.options import Options, with_options
-from mobistream.cli.running import Stopped, run
 from mobistream.config import Home
 from mobistream.endpoint import Endpoint
 from mobistream.ids import PEER_PORT
+from mobistream.process import run_daemon
 from mobistream.protocol.frames import check_service
 
 EXAMPLES = """\b
@@ -52,9 +52,7 @@ def command(
     targets = _parse_offers(offers)
     guests = Guests(targets, allow, allow_file)
     options.start_logging()
-    with contextlib.suppress(Stopped):
-        run(_serve(options, targets, guests))
-    log.info("stopped")
+    run_daemon(_serve(options, targets, guests))
 
 
 def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:

@@ -132,7 +132,7 @@ async def test_a_corrupt_database_stops_it_with_one_line(tmp_path):
     ],
 )
 def test_bad_arguments_get_one_line(options, cause, monkeypatch):
-    monkeypatch.setattr("mobistream.cli.logs.configure", lambda **_: None)  # pytest's own stay
+    monkeypatch.setattr("nameserver.main.configure_logging", lambda **_: None)  # pytest's own stay
     result = CliRunner().invoke(main, ["--listen", "127.0.0.1:0", *options])
     [line] = result.stderr.splitlines()
     assert result.exit_code == 1

@@ -265,7 +265,7 @@ async def test_replicas_follow_a_failover_that_loses_writes(fault):
 
 
 def refusal_of(url, monkeypatch):
-    monkeypatch.setattr("mobistream.cli.logs.configure", lambda **_: None)
+    monkeypatch.setattr("nameserver.main.configure_logging", lambda **_: None)
     result = CliRunner().invoke(main, ["--listen", "127.0.0.1:0", "--open", "--store", url])
     [line] = result.stderr.splitlines()
     assert result.exit_code == 1

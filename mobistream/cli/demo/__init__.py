@@ -8,7 +8,7 @@ import click
 
 from mobistream.cli.demo.conductor import perform
 from mobistream.cli.demo.display import Display
-from mobistream.cli.running import run
+from mobistream.process import run
 
 EXAMPLES = """\b
 Examples:

@@ -4,8 +4,8 @@ import click
 
 from mobistream.cli.doctor.examination import examine
 from mobistream.cli.doctor.findings import Finding, Verdict
-from mobistream.cli.running import run
 from mobistream.links.host import Host
+from mobistream.process import run
 from mobistream.protocol.codec import printable
 from mobistream.protocol.frames import check_service
 

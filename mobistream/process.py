@@ -1,15 +1,22 @@
-"""What every command does around its work: the loop, signals, and errors in one line."""
+"""Setting up a command's process: the event loop, stop signals, the log and error messages.
+
+Both `mobistream` and `mobistream-nameserver` use this. The library itself never does.
+"""
 
 import asyncio
 import contextlib
+import logging
 import os
 import resource
 import signal
-from collections.abc import Coroutine, Iterator
+import sys
+from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
 
 import click
 import uvloop
+
+from mobistream import log
 
 T = TypeVar("T")
 
@@ -30,20 +37,56 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(_until_signalled(work))
 
 
+def run_daemon(work: Coroutine[Any, Any, object]) -> None:
+    """Like `run`, for work whose normal end is a stop signal."""
+    with contextlib.suppress(Stopped):
+        run(work)
+    log.info("stopped")
+
+
+def configure_logging(*, json: bool, verbose: bool) -> None:
+    """Write the log to stderr, for people or as JSON."""
+    # structlog is slow to import, and `connect` seldom logs.
+    from structlog import dev, processors
+    from structlog.stdlib import ProcessorFormatter
+
+    console = dev.ConsoleRenderer(colors=sys.stderr.isatty(), sort_keys=False, pad_level=False)
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        ProcessorFormatter(
+            processors=[
+                _add_event_fields,
+                processors.add_log_level,
+                processors.TimeStamper(fmt="iso"),
+                processors.format_exc_info,
+                ProcessorFormatter.remove_processors_meta,
+                processors.JSONRenderer() if json else console,
+            ]
+        )
+    )
+    logging.basicConfig(handlers=[handler], force=True)
+    log.logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Wrap a whole command in this, or decorate it with it."""
+    """Show a command's expected errors as one line on stderr, without a traceback."""
     try:
         yield
     except Stopped as stop:
         raise SystemExit(stop.exit_status) from None
     except BrokenPipeError:
-        raise  # as in `| head`, on which click exits quietly
+        raise  # click exits quietly, as `| head` expects
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         raise click.ClickException(f"{where}{error.strerror or error}") from None
     except ValueError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _add_event_fields(_logger: object, _level: str, entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    event = entry["_record"].msg
+    return {**entry, **event.fields, "event": event.name} if isinstance(event, log.Event) else entry
 
 
 async def _until_signalled(work: Coroutine[Any, Any, T]) -> T:
@@ -65,7 +108,7 @@ async def _until_signalled(work: Coroutine[Any, Any, T]) -> T:
 
 
 def _allow_more_descriptors() -> None:
-    """Each stream takes one, and the usual soft limit is 1024."""
+    """Each connection takes a descriptor, and the usual soft limit is 1024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,4 +1,4 @@
-"""Who is allowed in, according to files that take effect as they are edited."""
+"""Allow lists that follow their files, so that an edit needs no restart."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
 from mobistream import log
-from mobistream.entries import EntryFile, Fault
+from mobistream.files import EntryFile, Fault
 from mobistream.links import control
 from mobistream.links.control import Message
 from mobistream.links.tasks import Tasks
@@ -18,8 +18,8 @@ Entry = TypeVar("Entry")
 
 FORMAT = 1
 POLL_INTERVAL = 0.25
-# A save may be halfway, so a missing entry still counts until the files have been left alone for
-# the first of these times. If they keep changing or look unfinished, it counts for the second.
+# We may read a file in the middle of a save. So a missing entry is removed only once the files
+# have not changed for SETTLE_TIME, or after LONGEST_SAVE if they keep changing or look incomplete.
 SETTLE_TIME, LONGEST_SAVE = 1.0, 4.0
 SOCKET_PREFIX = "allow-"
 ANSWER_TIMEOUT = 3.0
@@ -41,6 +41,9 @@ class AllowList(Generic[Entry]):
         self._missing_since: dict[Entry, float] = {}
         self._settles_at: dict[EntryFile, float] = {}
 
+    def __contains__(self, entry: Entry) -> bool:
+        return entry in self.entries
+
     async def follow(self, on_change: Callable[[], None]) -> NoReturn:
         """Reload for ever, and report the faults to the log and to `running_lists`."""
         for fault in self.faults:
@@ -54,10 +57,10 @@ class AllowList(Generic[Entry]):
                 listed_before, faults_before = listed, faults
                 if self._load(now):
                     listed, faults = self._parse()
-                # What is new has to be seen twice, as half of one nickname may be another.
+                # A new line must be seen twice, because half of a nickname may be another nickname.
                 self._report([fault for fault in faults if fault in faults_before])
                 added = (listed - self.entries) & listed_before
-                removed = self._due(self.entries - listed, now)
+                removed = self._overdue(self.entries - listed, now)
                 if added or removed:
                     self.entries = (self.entries | added) - removed
                     edited = next(reversed(self._settles_at)).path
@@ -68,11 +71,11 @@ class AllowList(Generic[Entry]):
         changed = [file for file in self._files if file.load()]
         for file in changed:
             self._settles_at.pop(file, None)  # so that the latest edit stands last
-            self._settles_at[file] = now + (SETTLE_TIME if file.looks_whole else LONGEST_SAVE)
+            self._settles_at[file] = now + (SETTLE_TIME if file.looks_complete else LONGEST_SAVE)
         return bool(changed)
 
-    def _due(self, missing: set[Entry], now: float) -> set[Entry]:
-        """Those of the missing entries that have had their time to come back."""
+    def _overdue(self, missing: set[Entry], now: float) -> set[Entry]:
+        """Those of the missing entries that should now be removed."""
         self._missing_since = {entry: self._missing_since.get(entry, now) for entry in missing}
         if all(now >= time for time in self._settles_at.values()):
             return missing

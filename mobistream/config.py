@@ -18,14 +18,13 @@ from pathlib import Path
 
 import platformdirs
 
-from mobistream.entries import EntryFile, Fault, encode, entry_of
 from mobistream.errors import ConfigError
-from mobistream.files import write_private
+from mobistream.files import EntryFile, Fault, encode, entry_of, write_private
 from mobistream.identity import Identity
 from mobistream.ids import Contact, short
 
 FORMAT = 1
-# Well short of an id, so that a mistyped id is never taken for a nickname.
+# A nickname is much shorter than an id, so that a mistyped id is never taken for a nickname.
 _NICKNAME = re.compile(r"\w[\w.-]{0,31}")
 
 
@@ -38,11 +37,11 @@ class Config:
     @classmethod
     def parse(cls, file: EntryFile) -> "Config":
         config = cls()
-        config.faults = file.parse(config._take)
+        config.faults = file.parse(config._add_entry)
         return config
 
     def usable(self) -> "Config":
-        """Raise `ConfigError` if no line of the file counts, as when it can't be opened."""
+        """Raise `ConfigError` if the whole file is ignored, as when it can't be opened."""
         for fault in self.faults:
             if fault.whole_file:
                 raise ConfigError(str(fault))
@@ -67,7 +66,7 @@ class Config:
         """What to call `id` in a message."""
         return next((name for name, peer in self.peers.items() if peer.id == id), short(id))
 
-    def _take(self, entry: str) -> None:
+    def _add_entry(self, entry: str) -> None:
         kind, *words = entry.split()
         match kind.lower(), words:
             case "peer", [name, peer]:
@@ -102,7 +101,7 @@ def _nameserver_of(line: str) -> Contact | None:
         return None
 
 
-def _restate(entries: list[str], entry: str) -> None:
+def _replace(entries: list[str], entry: str) -> None:
     """Put `entry` in the place of `entries`, keeping their comments."""
     comments = [line[line.index("#") :] for line in entries if "#" in line]
     entries[:] = ["  ".join([entry, *comments])]
@@ -126,7 +125,7 @@ class Home:
         return EntryFile(self.config_file, FORMAT, optional=True)
 
     def stored_config(self) -> Config:
-        """The readable lines of the file, even if that is none."""
+        """The file's readable lines. Nothing is logged or raised for the others."""
         return Config.parse(self.load_config())
 
     def config(self) -> Config:
@@ -137,7 +136,7 @@ class Home:
         return self.overridden(config)
 
     def overridden(self, config: Config) -> Config:
-        """With `MOBISTREAM_NAMESERVER`, if that is set, in place of its nameservers."""
+        """Replace its nameservers with `MOBISTREAM_NAMESERVER`, if that is set."""
         if (override := os.environ.get("MOBISTREAM_NAMESERVER")) is not None:
             try:
                 entries = filter(str.strip, override.split(","))
@@ -155,13 +154,13 @@ class Home:
                     f"{name!r} already stands for another id: "
                     f"to replace it, run `mobistream peer remove {name}` first"
                 )
-            _restate(entries, f"peer {name} {peer}")
+            _replace(entries, f"peer {name} {peer}")
 
     def remove_peer(self, name: str) -> None:
         self._remove("peer", name.strip().lower())
 
     def add_nameserver(self, nameserver: Contact) -> None:
-        """Its other addresses stay."""
+        """Add an address, and keep the nameserver's other addresses."""
         with self._editing("nameserver", nameserver.id) as entries:
             if nameserver not in map(_nameserver_of, entries):
                 entries.append(f"nameserver {nameserver}")
@@ -185,10 +184,9 @@ class Home:
 
     @contextlib.contextmanager
     def _editing(self, kind: str, key: str) -> Iterator[list[str]]:
-        """Lend out the lines for one nickname or nameserver, and store what they become.
+        """Yield the lines of one nickname or nameserver as a list, and save the edited list.
 
-        They may be broken, so that a command can mend them. Every other line stays as it was typed,
-        broken or not.
+        Broken lines are included, so that a command can replace them. Other lines stay as typed.
         """
 
         def is_entry(line: str) -> bool:

@@ -16,7 +16,7 @@ LINES_A_MINUTE, LINES_A_MINUTE_PER_PEER = 100, 5
 
 
 class Event:
-    """A log message that keeps its fields, for handlers that want them apart."""
+    """A log message that keeps its fields, for structured handlers."""
 
     def __init__(self, name: str, fields: dict[str, object]) -> None:
         self.name = name
@@ -37,7 +37,7 @@ warning = functools.partial(_log, logging.WARNING)
 
 
 class LogLimiter:
-    """A limit on the lines that strangers can cause, who could otherwise fill a disk."""
+    """Limits the log lines that peers can cause, so that they can't fill the disk."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

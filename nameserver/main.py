@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from mobistream import ANYONE
 from mobistream.allowfile import AllowList, allow_file
 from mobistream.config import Home
-from mobistream.entries import Fault
+from mobistream.files import Fault
 from mobistream.ids import NAMESERVER_PORT, parse_id
 from mobistream.links.tasks import Tasks
 from mobistream.process import configure_logging, one_line_errors, run_daemon

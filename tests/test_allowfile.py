@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from mobistream.cli.guests import Guests
+from mobistream.cli.access import AccessList
 from mobistream.config import Home
-from mobistream.entries import MAX_FAULTS
+from mobistream.files import MAX_FAULTS
 from mobistream.ids import Contact, id_of
 
 A, B, C = (id_of(bytes([number]) * 32) for number in range(3))
@@ -32,18 +32,18 @@ def save(path, content):
 
 def read(path, content, *given):
     save(path, content)
-    return Guests(SERVICES, given, [path])
+    return AccessList(SERVICES, given, [path])
 
 
-def allowed(guests, service="ssh"):
-    return {id for id in (A, B, C) if guests.allows(service, id)}
+def allowed(access, service="ssh"):
+    return {id for id in (A, B, C) if access.allows(service, id)}
 
 
 @contextlib.asynccontextmanager
-async def following(guests):
+async def following(access):
     """Gives who was allowed after each change."""
     changes = []
-    task = asyncio.create_task(guests.grants.follow(lambda: changes.append(allowed(guests))))
+    task = asyncio.create_task(access.grants.follow(lambda: changes.append(allowed(access))))
     await asyncio.sleep(10.1)
     try:
         yield changes
@@ -66,15 +66,15 @@ SAVED = {
 
 @pytest.mark.parametrize("how", SAVED)
 def test_a_file_reads_the_same_however_it_was_saved(path, how):
-    guests = read(path, SAVED[how])
-    assert (allowed(guests), guests.grants.faults) == ({A, B}, [])
+    access = read(path, SAVED[how])
+    assert (allowed(access), access.grants.faults) == ({A, B}, [])
 
 
 @pytest.mark.parametrize("character", "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029", ids=ascii)
 def test_a_comment_runs_to_the_end_of_its_line(path, character):
-    guests = read(path, f"{A}\n# gone:{character}{B}\noops\n")
-    assert allowed(guests) == {A}
-    assert [fault.line for fault in guests.grants.faults] == [3]
+    access = read(path, f"{A}\n# gone:{character}{B}\noops\n")
+    assert allowed(access) == {A}
+    assert [fault.line for fault in access.grants.faults] == [3]
 
 
 BROKEN = {
@@ -102,29 +102,29 @@ BROKEN = {
 
 @pytest.mark.parametrize("line", BROKEN, ids=lambda line: ascii(line.replace(B, "ID")[:20]))
 def test_a_broken_line_grants_nothing_and_is_named_and_the_others_count(path, line):
-    guests = read(path, f"# fleet\n{line}\n{A}\n".encode(errors="surrogateescape"))
-    assert guests.grants.entries == {(None, A)}
-    (fault,) = guests.grants.faults
+    access = read(path, f"# fleet\n{line}\n{A}\n".encode(errors="surrogateescape"))
+    assert access.grants.entries == {(None, A)}
+    (fault,) = access.grants.faults
     assert str(fault).startswith(f"{path}, line 2: ") and BROKEN[line] in fault.cause
 
 
 def test_utf_16_is_named_as_such(path):
-    guests = read(path, BOTH.encode("utf-16"))
-    assert allowed(guests) == set()
-    assert {fault.cause for fault in guests.grants.faults} == {"it is not UTF-8 text"}
+    access = read(path, BOTH.encode("utf-16"))
+    assert allowed(access) == set()
+    assert {fault.cause for fault in access.grants.faults} == {"it is not UTF-8 text"}
 
 
 def test_only_so_many_broken_lines_are_named_and_the_rest_are_counted(path):
-    guests = read(path, "a b\n" * (MAX_FAULTS + 10) + A)
-    assert allowed(guests) == {A}
-    assert [fault.line for fault in guests.grants.faults] == list(range(1, MAX_FAULTS + 2))
-    assert "9 later ones" in guests.grants.faults[-1].cause
+    access = read(path, "a b\n" * (MAX_FAULTS + 10) + A)
+    assert allowed(access) == {A}
+    assert [fault.line for fault in access.grants.faults] == list(range(1, MAX_FAULTS + 2))
+    assert "9 later ones" in access.grants.faults[-1].cause
 
 
 def test_every_file_that_is_given_counts(path, tmp_path):
     save(path, A)
     save(other := tmp_path / "other", B)
-    assert allowed(Guests(SERVICES, [C], [path, other])) == {A, B, C}
+    assert allowed(AccessList(SERVICES, [C], [path, other])) == {A, B, C}
 
 
 EDITS = {
@@ -168,19 +168,19 @@ RUINS = {
 @virtual
 @pytest.mark.parametrize("cause", RUINS)
 async def test_a_file_with_no_readable_line_grants_nothing_until_it_is_mended(path, cause):
-    guests = read(path, BOTH, C)
-    async with following(guests) as changes:
+    access = read(path, BOTH, C)
+    async with following(access) as changes:
         RUINS[cause](path)
         await asyncio.sleep(AT_THE_LATEST)
         assert changes == [{C}]
-        restarted = Guests(SERVICES, [C], [path])
+        restarted = AccessList(SERVICES, [C], [path])
         assert allowed(restarted) == {C}
-        (fault,) = guests.grants.faults
+        (fault,) = access.grants.faults
         assert cause in fault.cause and restarted.grants.faults == [fault]
         path.unlink(missing_ok=True)
         save(path, A)
         await asyncio.sleep(0.5)
-        assert (allowed(guests), guests.grants.faults) == ({A, C}, [])
+        assert (allowed(access), access.grants.faults) == ({A, C}, [])
 
 
 @virtual
@@ -248,13 +248,13 @@ async def test_a_glimpse_of_half_a_nickname_grants_nothing(path):
 
 @virtual
 async def test_a_file_that_keeps_changing_still_adds_and_removes(path):
-    guests = read(path, BOTH)
-    async with following(guests) as changes:
+    access = read(path, BOTH)
+    async with following(access) as changes:
         for number in range(round(AT_THE_LATEST * 10)):
             save(path, f"{A}\n{C}\n{id_of(number.to_bytes(32))}\noops oops\n")
             await asyncio.sleep(0.1)
         assert changes == [{A, B, C}, {A, C}]
-        assert [fault.line for fault in guests.grants.faults] == [4]
+        assert [fault.line for fault in access.grants.faults] == [4]
 
 
 @virtual
@@ -262,15 +262,15 @@ async def test_a_file_that_keeps_changing_still_adds_and_removes(path):
 async def test_a_nickname_grants_what_the_config_says_now(path, given):
     home = Home()
     home.add_peer("laptop", Contact(A))
-    guests = Guests(SERVICES, ["ssh=laptop"], []) if given else read(path, "ssh=laptop\n")
-    async with following(guests) as changes:
+    access = AccessList(SERVICES, ["ssh=laptop"], []) if given else read(path, "ssh=laptop\n")
+    async with following(access) as changes:
         save(home.config_file, "an unrelated bad line\n" + home.config_file.read_text())
         await asyncio.sleep(10)
         assert changes == []
         home.remove_peer("laptop")
         await asyncio.sleep(AFTER_AN_EDIT)
         assert changes == [set()]
-        assert "peer add laptop" in guests.grants.faults[-1].cause
+        assert "peer add laptop" in access.grants.faults[-1].cause
         home.add_peer("laptop", Contact(B))
         await asyncio.sleep(0.5)
         assert changes == [set(), {B}]

@@ -112,7 +112,7 @@ async def test_an_async_socket_handler_is_run_and_outlives_its_stream(client, se
     assert await got.get() == (client.id, b"hello")
 
 
-async def test_half_a_reply_from_a_socket_handler_never_looks_whole(client, server, loop_errors):
+async def test_half_a_reply_from_a_socket_handler_never_looks_complete(client, server, loop_errors):
     async def handler(sock, peer_id):
         with sock:
             sock.sendall(b"half")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mobistream.cli.guests import Guests
+from mobistream.cli.access import AccessList
 from mobistream.config import Home
 from mobistream.ids import Contact
 from nameserver.main import allow_list
@@ -48,7 +48,7 @@ def test_an_edit_leaves_the_rest_of_the_config_as_it_was(home):
 
 
 def test_the_allow_file_grants_what_it_did(home):
-    grants = Guests(["ssh", "db", "web"], [], [DATA / "allow"]).grants
+    grants = AccessList(["ssh", "db", "web"], [], [DATA / "allow"]).grants
     expected = {(None, LAPTOP), ("db", BASE), ("web", GUEST), (None, OTHER), ("elsewhere", DRONE)}
     assert (grants.entries, grants.faults) == (expected, [])
 

@@ -7,8 +7,17 @@ import click
 
 from mobistream.process import one_line_errors
 
-# Each is the function `command` in the module of its name.
-COMMANDS = "demo", "id", "peer", "nameserver", "serve", "forward", "connect", "status", "doctor"
+COMMANDS = {
+    "demo": "demo:command",
+    "id": "config:id_command",
+    "peer": "config:peer_command",
+    "nameserver": "config:nameserver_command",
+    "serve": "serve:command",
+    "forward": "forward:command",
+    "connect": "connect:command",
+    "status": "status:command",
+    "doctor": "doctor:command",
+}
 
 EXAMPLES = """\b
 Examples:
@@ -30,9 +39,12 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        gc.disable()  # importing makes no garbage, and looking for some is slow
+        module, name = COMMANDS[cmd_name].split(":")
+        gc.disable()  # imports leave no garbage, so collections would only slow them
         try:
-            command: click.Command = importlib.import_module(f"mobistream.cli.{cmd_name}").command
+            command: click.Command = getattr(
+                importlib.import_module(f"mobistream.cli.{module}"), name
+            )
         finally:
             gc.freeze()
             gc.enable()

@@ -6,17 +6,49 @@ import dataclasses
 import functools
 import math
 import os
+import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import click
 
-from mobistream.cli.durations import Duration
 from mobistream.config import Config, Home
 from mobistream.endpoint import Endpoint
 from mobistream.process import configure_logging
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.settings import Settings
+
+SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
+_PART = rf"({_NUMBER}) *({'|'.join(SECONDS_IN)}) *"
+MAX_LENGTH = 40  # of a duration's text
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    """A length of time as people type it. The value is in seconds, or infinity for `forever`."""
+
+    name = "duration"
+
+    def __init__(self, *, zero: bool = False, forever: bool = True) -> None:
+        self._zero = zero
+        self._forever = forever
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        text = value.strip().lower()
+        if text == "forever" and self._forever:
+            return math.inf
+        if re.fullmatch(_NUMBER, text):
+            text += "s"
+        if len(text) > MAX_LENGTH or not re.fullmatch(f"(?:{_PART})+", text):
+            such_as = "90, 1.5h, 1h30m, 3d" + (", forever" if self._forever else "")
+            self.fail(f"{value[:MAX_LENGTH]!r} is no duration such as {such_as}", param, ctx)
+        seconds = sum(float(number) * SECONDS_IN[unit] for number, unit in re.findall(_PART, text))
+        if not seconds and not self._zero:
+            self.fail("it must be more than 0", param, ctx)
+        return seconds
+
 
 _OPTIONS = [
     click.option(
@@ -112,7 +144,7 @@ class Options:
             address = _parse_listen(os.environ.get("MOBISTREAM_LISTEN", ""), default_port)
         except ValueError as error:
             raise ValueError(f"MOBISTREAM_LISTEN: {error}") from None
-        # Every command sees the variable, and its port or line can only be one's: `serve`'s.
+        # Every command sees the variable, but only one can have its port or line: that is `serve`.
         if default_port:
             return [address]
         return [Address(address.host, 0)] if isinstance(address, Address) else []

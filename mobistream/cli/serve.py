@@ -3,19 +3,24 @@
 import contextlib
 import errno
 import functools
+import getpass
+import shlex
+import socket
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import click
 
 from mobistream import log
-from mobistream.cli.guests import Guests, Refusals
-from mobistream.cli.invitation import invitation
+from mobistream.cli.access import AccessList, RefusalFilter
 from mobistream.cli.options import Options, with_options
 from mobistream.config import Home
 from mobistream.endpoint import Endpoint
-from mobistream.ids import PEER_PORT
+from mobistream.ids import PEER_PORT, Contact
 from mobistream.process import run_daemon
+from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.frames import check_service
+from mobistream.streams.local import parse_place
 
 EXAMPLES = """\b
 Examples:
@@ -50,9 +55,9 @@ def command(
     dial port 7401, unless --listen says otherwise. It prints what to run on the other side.
     """
     targets = _parse_offers(offers)
-    guests = Guests(targets, allow, allow_file)
+    access = AccessList(targets, allow, allow_file)
     options.start_logging()
-    run_daemon(_serve(options, targets, guests))
+    run_daemon(_serve(options, targets, access))
 
 
 def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
@@ -66,8 +71,8 @@ def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
     return targets
 
 
-async def _serve(options: Options, targets: dict[str, str], guests: Guests) -> None:
-    # Whatever state the file is in: a device in the field may have no other way in.
+async def _serve(options: Options, targets: dict[str, str], access: AccessList) -> None:
+    # Start even if the config is unusable: this may be the only way into a remote device.
     config = Home().overridden(Home().stored_config())
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -79,24 +84,67 @@ async def _serve(options: Options, targets: dict[str, str], guests: Guests) -> N
                     f"or give this one another port, as with `--listen :{PEER_PORT + 1}`"
                 )
             raise
-        log.logger.addFilter(refusals := Refusals(guests))
+        log.logger.addFilter(refusals := RefusalFilter(access))
         servers = [
-            await endpoint.expose(target, service, allow=functools.partial(guests.allows, service))
+            await endpoint.expose(target, service, allow=functools.partial(access.allows, service))
             for service, target in targets.items()
         ]
 
-        def review() -> None:
+        def on_access_change() -> None:
             refusals.forget()
             for server in servers:
                 server.check_access()
 
-        _announce(endpoint, targets, guests)
-        await guests.grants.follow(review)
+        _announce(endpoint, targets, access)
+        await access.grants.follow(on_access_change)
 
 
-def _announce(endpoint: Endpoint, targets: dict[str, str], guests: Guests) -> None:
-    with contextlib.suppress(BrokenPipeError):  # that nobody reads it is no reason to stop
-        click.echo("\n".join(invitation(endpoint, targets)))
+def _announce(endpoint: Endpoint, targets: dict[str, str], access: AccessList) -> None:
+    with contextlib.suppress(BrokenPipeError):  # keep serving even if nobody reads stdout
+        click.echo("\n".join(_client_commands(endpoint, targets)))
     log.info("serving", id=endpoint.id, port=endpoint.port, services=targets)
-    if not guests.grants.entries:
+    if not access.grants.entries:
         log.warning("nobody is allowed yet: see --allow and --allow-file")
+
+
+def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator[str]:
+    """The commands that reach this endpoint, ready to paste on the other machine."""
+    nameservers = endpoint.config.nameservers
+    options = [word for contact in nameservers for word in ("--nameserver", str(contact))]
+    addresses = _addresses(endpoint)
+    best, others = next(iter(addresses), None), addresses[1:]
+    line = LineAddress.parse(endpoint.lines[0]) if endpoint.lines else None
+    peer = str(Contact(endpoint.id, None if nameservers else best, line))
+    for service, target in targets.items():
+        connect = shlex.join(["mobistream", "connect", *options, peer, service])
+        yield f"To reach {service}, run this on the other side:"
+        if service.lower() == "ssh":
+            yield "  " + shlex.join(["ssh", "-o", f"ProxyCommand={connect}", _login()])
+        else:
+            route = f"{_local_for(service, target)}={service}"
+            yield "  " + shlex.join(["mobistream", "forward", *options, peer, route])
+            yield "or, for stdin and stdout:"
+            yield "  " + connect
+    if line:
+        yield f"In place of {line.device}, name the device at that end of the line."
+    if others and not nameservers:
+        yield f"This machine is also at {', '.join(map(str, others))}."
+
+
+def _addresses(endpoint: Endpoint) -> list[Address]:
+    """Our addresses, the likeliest first, or the host name while the machine is offline."""
+    addresses = sorted(map(Address.parse, endpoint.addresses), key=lambda a: a.is_loopback)
+    return addresses or ([Address(socket.gethostname(), endpoint.port)] if endpoint.port else [])
+
+
+def _local_for(service: str, target: str) -> str:
+    """Suggest a port that resembles the target's, needs no root, and is unlikely to be taken."""
+    place = parse_place(target)
+    return str(20000 + place.port % 10000) if isinstance(place, Address) else f"./{service}.sock"
+
+
+def _login() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # a container's user may have no name
+        return socket.gethostname()

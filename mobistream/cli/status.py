@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import json
+import os
 import shutil
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,15 +13,22 @@ import click
 import psutil
 
 from mobistream.allowfile import running_lists
-from mobistream.cli.status_table import lines_of
 from mobistream.config import Config, Home
 from mobistream.errors import describe
+from mobistream.files import Fault
+from mobistream.ids import short
 from mobistream.links import control
 from mobistream.links.control import Message
+from mobistream.protocol.codec import printable
 
 JSON_VERSION = 1
 ANSWER_TIMEOUT = 3.0
-MAX_ASKING = 256
+MAX_PARALLEL_QUERIES = 256
+
+HEADINGS = "STREAM", "PEER", "SERVICE", "STATE", "PATH", "RTT", "SENT", "RECV", "UNACK", "RES"
+FIRST_NUMBER = HEADINGS.index("RTT")
+NAMES = HEADINGS.index("PEER"), HEADINGS.index("SERVICE")  # shortened in a narrow terminal
+SHORTEST_ID, SHORTEST_NAME = 6, 8
 
 EXAMPLES = """\b
 Examples:
@@ -44,8 +53,8 @@ def command(as_json: bool, end: str | None) -> None:
     """
     config = Home().stored_config()
     with ThreadPoolExecutor() as pool:
-        lists = pool.submit(running_lists)  # meanwhile, or a stopped `serve` is waited for twice
-        endpoints = _survey(config)
+        lists = pool.submit(running_lists)  # in parallel, to wait only once for a stopped `serve`
+        endpoints = _query_endpoints(config)
     if end is not None:
         stream = _end(end.strip().lower(), endpoints)
         report: Message = {"ended": stream}
@@ -58,14 +67,14 @@ def command(as_json: bool, end: str | None) -> None:
             "faults": list(map(dataclasses.asdict, faults)),
         }
         columns = shutil.get_terminal_size().columns
-        lines = [] if as_json else lines_of(endpoints.values(), faults, columns)
+        lines = [] if as_json else _report_lines(endpoints.values(), faults, columns)
     click.echo(json.dumps({"version": JSON_VERSION, **report}) if as_json else "\n".join(lines))
 
 
-def _survey(config: Config) -> dict[Path, Message]:
+def _query_endpoints(config: Config) -> dict[Path, Message]:
     paths = control.sockets()
-    with ThreadPoolExecutor(MAX_ASKING) as pool:
-        answers = dict(zip(paths, pool.map(_look_at, paths), strict=True))
+    with ThreadPoolExecutor(MAX_PARALLEL_QUERIES) as pool:
+        answers = dict(zip(paths, pool.map(_query, paths), strict=True))
     endpoints = {path: endpoint for path, endpoint in answers.items() if endpoint}
     # For endpoints that read no config, or read it before the nickname was added.
     nicknames = {peer.id: name for name, peer in reversed(config.peers.items())}
@@ -75,17 +84,17 @@ def _survey(config: Config) -> dict[Path, Message]:
     return endpoints
 
 
-def _look_at(path: Path) -> Message | None:
+def _query(path: Path) -> Message | None:
     pid = control.pid_of(path)
     try:
         answer = control.ask(path, {}, ANSWER_TIMEOUT)
     except (OSError, ValueError) as error:
-        return _silent(pid, error)
+        return _describe_unresponsive(pid, error)
     return answer and {"pid": pid, "answering": True, "problem": None, **answer}
 
 
-def _silent(pid: int, error: Exception) -> Message:
-    """What the kernel can tell of an endpoint that tells nothing."""
+def _describe_unresponsive(pid: int, error: Exception) -> Message:
+    """Describe an endpoint that does not answer, from what the kernel knows of its process."""
     waited = isinstance(error, TimeoutError | BlockingIOError)
     command, problem = [], "its event loop is blocked" if waited else describe(error)
     with contextlib.suppress(psutil.Error):
@@ -110,13 +119,13 @@ def _end(prefix: str, endpoints: dict[Path, Message]) -> Message:
     if not prefix:
         raise ValueError("--end takes the start of a stream's id, as `mobistream status` shows it")
     # If both ends of a stream are on this machine, two endpoints hold its id.
-    holders = [
+    matches = [
         (path, stream)
         for path, endpoint in endpoints.items()
         for stream in endpoint["streams"]
         if stream["id"].startswith(prefix)
     ]
-    ids = {stream["id"] for _, stream in holders}
+    ids = {stream["id"] for _, stream in matches}
     if not ids:
         silent = not all(endpoint["answering"] for endpoint in endpoints.values())
         among = " among the endpoints that answer" if silent else ""
@@ -124,8 +133,112 @@ def _end(prefix: str, endpoints: dict[Path, Message]) -> Message:
     if len(ids) > 1:
         raise ValueError(f"the ids of {len(ids)} streams start with {prefix!r}: give more of it")
     request = {"end": ids.pop()}
-    answers = [control.ask(path, request, ANSWER_TIMEOUT) for path, _ in holders]
+    answers = [control.ask(path, request, ANSWER_TIMEOUT) for path, _ in matches]
     if not any(answer and answer["ended"] for answer in answers):
         raise ValueError(f"stream {request['end']} has just ended by itself")
-    stream: Message = holders[0][1]
+    stream: Message = matches[0][1]
     return stream
+
+
+# The report for people. With usual values it fits in 80 columns.
+
+
+def _report_lines(
+    endpoints: Collection[Message], faults: Collection[Fault], columns: int
+) -> list[str]:
+    digits = _digits_to_tell_apart({s["id"] for each in endpoints for s in each["streams"]})
+    lines: list[str] = []
+    for endpoint in endpoints:
+        lines += ["", _clip(_process_line(endpoint), columns), *_summary(endpoint)]
+        if endpoint["streams"]:
+            lines += _table([_row(stream, digits) for stream in endpoint["streams"]], columns)
+            lines += _problems(endpoint["streams"])
+    lines = lines[1:] or ["No endpoint is running."]
+    if faults:
+        lines += ["", "Ignored, and granting nothing:", *(f"  {fault}" for fault in faults)]
+    return [printable(line, len(line)) for line in lines]
+
+
+def _process_line(endpoint: Message) -> str:
+    program, *arguments = endpoint["command"] or [""]
+    folder, name = os.path.split(program)
+    name = os.path.basename(folder) if name == "__main__.py" else name
+    return " ".join([f"pid {endpoint['pid']}:", name, *arguments])
+
+
+def _summary(endpoint: Message) -> Iterator[str]:
+    if not endpoint["answering"]:
+        yield f"  not answering: {endpoint['problem']}"
+        return
+    yield f"  id {endpoint['id']}"
+    if endpoint["services"]:
+        where = f" at {endpoint['addresses'][0]}" if endpoint["addresses"] else ""
+        yield f"  serves {', '.join(endpoint['services'])}{where}"
+    for each in endpoint["nameservers"]:
+        state = "attached" if each["attached"] else f"not attached: {each['problem']}"
+        yield f"  nameserver {each['address']} {state}"
+    if not endpoint["streams"]:
+        yield "  no streams"
+
+
+def _row(stream: Message, digits: int) -> tuple[str, ...]:
+    return (
+        stream["id"][:digits],
+        _peer(stream),
+        stream["service"],
+        stream["state"],
+        stream["path"] or "-",
+        _duration(stream["round_trip"]) if stream["state"] == "connected" else "-",
+        *(_size(stream[field]) for field in ("sent", "received", "unacked")),
+        str(stream["resumes"]),
+    )
+
+
+def _problems(streams: list[Message]) -> list[str]:
+    """List each peer's problem once, as its streams usually share it."""
+    troubled = (stream for stream in streams if stream["problem"])
+    return list(dict.fromkeys(f"  {_peer(stream)}: {stream['problem']}" for stream in troubled))
+
+
+def _table(rows: list[tuple[str, ...]], columns: int) -> Iterator[str]:
+    rows = [HEADINGS, *rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    while 1 + sum(widths) + len(widths) > columns:
+        widest = max(NAMES, key=widths.__getitem__)
+        if widths[widest] <= SHORTEST_NAME:
+            break
+        widths[widest] -= 1
+    gap = "  " if sum(widths) + 2 * len(widths) <= columns else " "
+    for row in rows:
+        yield "  " + gap.join(
+            _clip(cell, width).ljust(width) if number < FIRST_NUMBER else cell.rjust(width)
+            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+
+
+def _digits_to_tell_apart(ids: set[str]) -> int:
+    digits = SHORTEST_ID
+    while len({id[:digits] for id in ids}) < len(ids):
+        digits += 1
+    return digits
+
+
+def _peer(stream: Message) -> str:
+    return str(stream["nickname"] or short(stream["peer"]))
+
+
+def _clip(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}~"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f}s" if seconds >= 1 else f"{_few_digits(seconds * 1000)}ms"
+
+
+def _size(count: int) -> str:
+    power = next(power for power in range(7) if count < 999.5 * 1000**power)
+    return f"{_few_digits(count / 1000**power)}{'kMGTPE'[power - 1]}" if power else str(count)
+
+
+def _few_digits(number: float) -> str:
+    return f"{number:.1f}" if number < 9.95 else f"{number:.0f}"

@@ -1,4 +1,4 @@
-"""Stdin and stdout for asyncio, whatever they are.
+"""Stdin and stdout for asyncio, whether they are pipes, files, sockets or a terminal.
 
 An event loop would make them non-blocking, for every process that shares them, and can't watch a
 file at all. So each has a thread that makes plain blocking calls.
@@ -23,7 +23,7 @@ STDIN, STDOUT = 0, 1
 
 
 class _Worker:
-    """Unlike an executor's, its thread doesn't hold up our exit with a call that never returns."""
+    """A thread for blocking calls. Unlike an executor's, it can't delay the process's exit."""
 
     def __init__(self, name: str) -> None:
         self._name = name

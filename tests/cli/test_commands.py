@@ -48,8 +48,8 @@ def test_processes_that_race_to_make_the_identity_agree_on_it():
 def test_a_command_imports_neither_rich_nor_structlog_nor_other_commands():
     report = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"
     modules = python("-c", f"{report}; import mobistream.__main__", "id").stdout.split()
-    assert "mobistream.cli.id" in modules
-    assert not {"rich", "structlog", "mobistream.cli.peer", "nameserver"} & set(modules)
+    assert "mobistream.cli.config" in modules
+    assert not {"rich", "structlog", "mobistream.cli.serve", "nameserver"} & set(modules)
 
 
 def test_version_is_the_package_s():

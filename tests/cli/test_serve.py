@@ -7,8 +7,8 @@ import click
 import pytest
 
 from mobistream import ANYONE, Identity, PeerRefused, Reason, StreamLost
-from mobistream.cli.durations import Duration
-from mobistream.cli.guests import REFUSALS_A_MINUTE
+from mobistream.cli.access import REFUSALS_A_MINUTE
+from mobistream.cli.options import Duration
 from mobistream.config import Home
 from mobistream.ids import Contact
 from nameserver.daemon import Nameserver

@@ -5,7 +5,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-from mobistream.cli.guests import Guests
+from mobistream.cli.access import AccessList
 from mobistream.config import Config, Home
 from mobistream.ids import Contact, id_of, parse_id
 from mobistream.protocol.addresses import Address
@@ -49,7 +49,7 @@ def check_config(data):
 
 def check_allow_file(data):
     with scratch_file(data) as path:
-        ids, grants = allow_list([], [path]), Guests(["ssh"], [], [path]).grants
+        ids, grants = allow_list([], [path]), AccessList(["ssh"], [], [path]).grants
         check_faults([*ids.faults, *grants.faults], path)
         lines = data.split(b"\n" if b"\n" in data else b"\r")
         uncommented = [line.partition(b"#")[0].decode(errors="replace") for line in lines]

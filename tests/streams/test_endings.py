@@ -53,7 +53,7 @@ async def test_closing_with_data_unread_delivers_ours_and_fails_theirs():
 
 
 @pytest.mark.parametrize("failure", [RuntimeError, asyncio.CancelledError])
-async def test_half_a_reply_never_looks_whole(failure, loop_errors):
+async def test_half_a_reply_never_looks_complete(failure, loop_errors):
     async def handle(reader, writer):
         writer.write(b"half")
         await stream_of(writer).flush()

@@ -7,7 +7,7 @@ import stat
 from mobistream.allowfile import running_lists
 from mobistream.cli.doctor.findings import Finding, Say, Verdict
 from mobistream.config import Config, Home
-from mobistream.entries import Fault
+from mobistream.files import Fault
 from mobistream.identity import Identity
 from mobistream.links.host import Host
 from mobistream.links.locks import runtime_folder

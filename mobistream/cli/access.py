@@ -1,4 +1,4 @@
-"""Who may use which of `serve`'s services, and telling its owner of those who may not."""
+"""`serve`'s access list: which peer may use which service, and logging those that are refused."""
 
 import logging
 import re
@@ -10,21 +10,21 @@ from typing import NamedTuple
 from mobistream import log
 from mobistream.allowfile import AllowList, allow_file
 from mobistream.config import Config, Home, is_nickname
-from mobistream.entries import Fault
+from mobistream.files import Fault
 from mobistream.ids import ID_LENGTH, Contact
 from mobistream.protocol.frames import check_service
 
-# Ids cost nothing to make, so strangers could otherwise fill the log and our memory.
+# Anyone can make new ids, so without these limits they could fill the log and our memory.
 REFUSALS_A_MINUTE = 20
 MAX_REMEMBERED = 4096
 
 
 class Grant(NamedTuple):
-    service: str | None  # None: every one
+    service: str | None  # None means every service
     peer: str  # an id or, until it is looked up, a nickname
 
 
-class Guests:
+class AccessList:
     """What `--allow` and the allow files grant, with nicknames as `config` has them now."""
 
     def __init__(
@@ -42,9 +42,9 @@ class Guests:
         self.grants = AllowList([self._config_file, *self._files], self._parse_files)
 
     def allows(self, service: str, id: str) -> bool:
-        return not self.grants.entries.isdisjoint({Grant(service, id), Grant(None, id)})
+        return Grant(service, id) in self.grants or Grant(None, id) in self.grants
 
-    def cure(self, service: str, id: str) -> str:
+    def how_to_allow(self, service: str, id: str) -> str:
         entry = f"{service}={id}" if service else id
         if self._files:
             return f"add the line `{entry}` to {self._files[0].path}"
@@ -96,12 +96,12 @@ class Guests:
         return service if service in self._services else next(alike, service)
 
 
-class Refusals(logging.Filter):
-    """The library logs every refusal. This keeps the first of a kind, and adds the cure."""
+class RefusalFilter(logging.Filter):
+    """Passes the first refusal of each peer and service to the log, and adds how to allow it."""
 
-    def __init__(self, guests: Guests) -> None:
+    def __init__(self, access: AccessList) -> None:
         super().__init__()
-        self._guests = guests
+        self._access = access
         self._logged: dict[tuple[str, str], None] = {}
         self._minute_ends = 0.0
         self._this_minute = 0
@@ -114,15 +114,15 @@ class Refusals(logging.Filter):
         if not isinstance(event, log.Event) or event.name != "peer refused":
             return True
         refusal = str(event.fields.get("service", "")), str(event.fields["peer"])
-        if refusal in self._logged or not self._has_room():
+        if refusal in self._logged or not self._is_within_limit():
             return False
         self._logged[refusal] = None
         if len(self._logged) > MAX_REMEMBERED:
             del self._logged[next(iter(self._logged))]
-        event.fields["to_allow"] = self._guests.cure(*refusal)
+        event.fields["to_allow"] = self._access.how_to_allow(*refusal)
         return True
 
-    def _has_room(self) -> bool:
+    def _is_within_limit(self) -> bool:
         if (now := time.monotonic()) >= self._minute_ends:
             self._minute_ends, self._this_minute = now + 60, 0
         self._this_minute += 1

@@ -1,0 +1,121 @@
+"""`mobistream id`, `peer` and `nameserver`: the commands that manage the config folder."""
+
+import os
+import shlex
+
+import click
+
+from mobistream.config import Config, Home
+from mobistream.ids import Contact
+
+ID_EXAMPLES = """\b
+Example:
+  mobistream peer add robot "$(ssh robot mobistream id)"
+"""
+
+PEER_EXAMPLES = """\b
+Examples:
+  mobistream peer add robot ID                 found through a nameserver
+  mobistream peer add base ID@base.example     dialled there, on port 7401
+  mobistream peer add drone ID@10.0.0.7,serial:///dev/ttyUSB0?baud=57600
+  mobistream peer remove robot
+"""
+
+NAMESERVER_EXAMPLES = """\b
+Examples:
+  mobistream nameserver add ID@ns.example      on port 7400
+  mobistream nameserver remove ID@ns.example   that address only
+  mobistream nameserver remove ID              all its addresses
+
+To run one, see `mobistream-nameserver --help`.
+"""
+
+
+@click.command("id", epilog=ID_EXAMPLES)
+def id_command() -> None:
+    """Print this machine's id.
+
+    It is a public key, so it is safe to share. The key pair is made on first use.
+    """
+    click.echo(Home().identity().id)
+
+
+@click.group("peer", epilog=PEER_EXAMPLES)
+def peer_command() -> None:
+    """Give nicknames to the ids of peers."""
+
+
+@peer_command.command("add")
+@click.argument("name")
+@click.argument("peer")
+def add_peer(name: str, peer: str) -> None:
+    """Let NAME stand for PEER, which is ID or ID@HOST[:PORT].
+
+    Adding a name again changes its address. To give it to another id, remove it first.
+    """
+    Home().add_peer(name, Contact.parse(peer))
+    _check_config()
+
+
+@peer_command.command("list")
+def list_peers() -> None:
+    """Print each nickname, and what it stands for."""
+    peers = _check_config().peers
+    width = max(map(len, peers), default=0)
+    for name, contact in sorted(peers.items()):
+        click.echo(f"{name:{width}}  {contact}")
+
+
+@peer_command.command("remove")
+@click.argument("name")
+def remove_peer(name: str) -> None:
+    """Forget the nickname NAME."""
+    Home().remove_peer(name)
+    _check_config()
+
+
+@click.group("nameserver", epilog=NAMESERVER_EXAMPLES)
+def nameserver_command() -> None:
+    """Choose the nameservers through which peers find each other."""
+
+
+@nameserver_command.command("add")
+@click.argument("nameserver", metavar="ID@HOST[:PORT]")
+def add_nameserver(nameserver: str) -> None:
+    """Use a nameserver. Add its id again to give it another address: all are tried."""
+    Home().add_nameserver(contact := Contact.parse_nameserver(nameserver))
+    for other in _check_config().nameservers:
+        if other.id == contact.id and other != contact:
+            cure = f"mobistream nameserver remove {shlex.quote(str(other))}"
+            click.echo(f"It is also tried at {other.address}. To stop that: {cure}", err=True)
+    _mention_override()
+
+
+@nameserver_command.command("list")
+def list_nameservers() -> None:
+    """Print each nameserver in the config."""
+    for nameserver in _check_config().nameservers:
+        click.echo(nameserver)
+    _mention_override()
+
+
+@nameserver_command.command("remove")
+@click.argument("nameserver", metavar="ID[@HOST[:PORT]]")
+def remove_nameserver(nameserver: str) -> None:
+    """Stop using a nameserver, or one of its addresses."""
+    Home().remove_nameserver(nameserver)
+    _check_config()
+    _mention_override()
+
+
+def _mention_override() -> None:
+    if "MOBISTREAM_NAMESERVER" in os.environ:
+        click.echo("MOBISTREAM_NAMESERVER is set, and overrides the config's list.", err=True)
+
+
+def _check_config() -> Config:
+    """Read the config, and warn of its broken lines."""
+    config = Home().stored_config().usable()
+    for fault in config.faults:
+        click.echo(f"Warning: ignored {fault}", err=True)
+    return config

@@ -1,6 +1,6 @@
 """Five banks trade while they roam, and are audited two ways: python bank.py
 
-Each bank is a process on loopback that takes orders on stdin, and ends when stdin does.
+Each bank is a process on loopback that takes requests on stdin, and ends when stdin does.
 """
 
 import asyncio
@@ -32,21 +32,21 @@ class Bank:
                 await group.drain()
                 await asyncio.sleep(0.002)
 
-    async def run(self, orders):
+    async def run(self, requests):
         identity = mobistream.Identity.generate()
         async with mobistream.Endpoint(identity, listen="127.0.0.1:0") as endpoint:
             answer(f"{endpoint.id}@127.0.0.1:{endpoint.port}")
-            members = await orders.get()
+            members = await requests.get()
             group = mobistream.snapshot.Group(
                 endpoint, "bank", members, state=lambda: self.balance, on_message=self.deposit
             )
             async with group, asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.trade(group))
                 while True:
-                    answer(await self.obey(await orders.get(), endpoint, group))
+                    answer(await self.handle(await requests.get(), endpoint, group))
 
-    async def obey(self, order, endpoint, group):
-        if order == "balance":
+    async def handle(self, request, endpoint, group):
+        if request == "balance":
             return self.balance
         await endpoint.migrate(to="127.0.0.1:0")  # every link drops, and the old port is gone
         shot = await group.snapshot()
@@ -57,36 +57,36 @@ def answer(value):
     print(json.dumps(value), flush=True)
 
 
-async def be_a_bank():
-    stdin, orders = asyncio.StreamReader(), asyncio.Queue()
+async def run_bank():
+    stdin, requests = asyncio.StreamReader(), asyncio.Queue()
     protocol = asyncio.StreamReaderProtocol(stdin)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
     async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(Bank().run(orders))
+        running = tasks.create_task(Bank().run(requests))
         async for line in stdin:
-            orders.put_nowait(json.loads(line))
+            requests.put_nowait(json.loads(line))
         running.cancel()
 
 
-def tell(bank, order):
-    bank.stdin.write(f"{json.dumps(order)}\n".encode())
+def send(bank, request):
+    bank.stdin.write(f"{json.dumps(request)}\n".encode())
 
 
-async def hear(bank):
+async def receive(bank):
     if not (line := await bank.stdout.readline()):
         raise ChildProcessError(f"the bank with process id {bank.pid} ended early")
     return json.loads(line)
 
 
-async def ask(bank, order):
-    tell(bank, order)
-    return await hear(bank)
+async def ask(bank, request):
+    send(bank, request)
+    return await receive(bank)
 
 
 async def audit(banks):
-    members = [await hear(bank) for bank in banks]
+    members = [await receive(bank) for bank in banks]
     for bank in banks:
-        tell(bank, members)
+        send(bank, members)
     print(f"{BANKS} banks share {BANKS * OPENING_BALANCE}. Each round one moves, then audits.\n")
     print(f"{'move':22}{'balances':>{5 * BANKS}}   in flight   snapshot   naive poll")
     for round in range(ROUNDS):
@@ -116,4 +116,4 @@ async def main():
 
 
 with contextlib.suppress(KeyboardInterrupt):
-    asyncio.run(be_a_bank() if sys.argv[1:] == ["--bank"] else main())
+    asyncio.run(run_bank() if sys.argv[1:] == ["--bank"] else main())

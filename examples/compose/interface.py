@@ -33,7 +33,7 @@ class Interface:
 async def _ip(*arguments: str) -> bytes:
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec("ip", *arguments, stdout=pipe, stderr=pipe)
-    output, complaint = await process.communicate()
+    output, errors = await process.communicate()
     if process.returncode:
-        raise OSError(f"ip {' '.join(arguments)}: {complaint.decode().strip()}")
+        raise OSError(f"ip {' '.join(arguments)}: {errors.decode().strip()}")
     return output

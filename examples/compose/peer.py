@@ -10,11 +10,10 @@ from typing import Any
 
 from interface import Interface
 from rich.filesize import decimal
-from roster import NAMESERVER, PEERS, Roster
+from volume import NAMESERVER, PEERS, IdVolume
 
 from mobistream import Endpoint, Identity, Stream
-from mobistream.cli.demo.race import race
-from mobistream.cli.demo.transfer import GENERATED_SIZE, Sums, Transfer, generate, resumes
+from mobistream.cli.demo.transfer import GENERATED_SIZE, Sums, Transfer, generate, race, resumes
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -22,66 +21,70 @@ TURNS = [PEERS[:1], PEERS[1:], PEERS] * 2  # who moves: one, the other, both at 
 SHARE = GENERATED_SIZE // len(TURNS)  # of the file, for each turn
 FIRST_HOST = {"laptop": 100, "robot": 200}  # Docker hands out the subnet's lowest addresses
 TURN_SECONDS = 2.0
-NOTICE = 0.5  # from agreeing on a move to making it
+LEAD_TIME = 0.5  # from agreeing on a move to making it
 TICK = 0.02
 
 
 class Peer:
-    def __init__(self, name: str, identity: Identity, roster: Roster) -> None:
+    def __init__(self, name: str, identity: Identity, volume: IdVolume) -> None:
         self._name = name
         (self._other,) = set(PEERS) - {name}
         self._identity = identity
-        self._roster = roster
+        self._volume = volume
 
     async def run(self) -> None:
         path = generate(Path("/tmp/data"))
-        roster, peer = self._roster, await self._roster.id_of(self._other)
+        volume, peer = self._volume, await self._volume.id_of(self._other)
         # Resolved once: after the nameserver has ended, a look-up would delay our own exit.
-        nameserver = f"{await roster.id_of(NAMESERVER)}@{socket.gethostbyname(NAMESERVER)}"
+        nameserver = f"{await volume.id_of(NAMESERVER)}@{socket.gethostbyname(NAMESERVER)}"
         async with Endpoint(self._identity, nameserver=nameserver) as endpoint:
-            guards = map(roster.insist_on, [self._other, NAMESERVER])
-            ours, cues = await race(self._trade(endpoint, peer, path), *guards)
-            theirs = Sums(**await _exchange(cues, asdict(ours)))
-            cues[1].close()
+            guards = map(volume.fail_when_gone, [self._other, NAMESERVER])
+            ours, control = await race(self._run_transfer(endpoint, peer, path), *guards)
+            theirs = Sums(**await _exchange(control, asdict(ours)))
+            control[1].close()
         print(f"sent      {ours.sent}")
         print(f"received  {ours.received}")
         if not ours.agree_with(theirs):
             raise ValueError(f"the SHA-256 sums DIFFER from the {self._other}'s: {theirs}")
         print(f"The SHA-256 sums match the {self._other}'s, after {len(TURNS)} moves.")
 
-    async def _trade(self, endpoint: Endpoint, peer: str, path: Path) -> tuple[Sums, Connection]:
+    async def _run_transfer(
+        self, endpoint: Endpoint, peer: str, path: Path
+    ) -> tuple[Sums, Connection]:
         """One stream carries the files. A second lets the two agree on when to move."""
-        cues = await self._meet(endpoint, peer, "cues")
-        transfer = Transfer(*await self._meet(endpoint, peer, "files"))
+        control = await self._connect(endpoint, peer, "control")
+        transfer = Transfer(*await self._connect(endpoint, peer, "files"))
         print(f"found the {self._other} by its id, and is sending it {decimal(GENERATED_SIZE)}")
         sums, _, _ = await asyncio.gather(
-            transfer.run(path), self._roam(transfer, cues), _tell_resumes(transfer.stream)
+            transfer.run(path), self._make_moves(transfer, control), _print_resumes(transfer.stream)
         )
-        return sums, cues
+        return sums, control
 
-    async def _meet(self, endpoint: Endpoint, peer: str, service: str) -> Connection:
+    async def _connect(self, endpoint: Endpoint, peer: str, service: str) -> Connection:
         if self._name == PEERS[0]:
             return await endpoint.open_connection(peer, service)
         accepted: asyncio.Queue[Connection] = asyncio.Queue()
         await endpoint.start_server(lambda *pair: accepted.put(pair), service, allow=[peer])
         return await accepted.get()
 
-    async def _roam(self, transfer: Transfer, cues: Connection) -> None:
+    async def _make_moves(self, transfer: Transfer, control: Connection) -> None:
         interface = await Interface.find()
         for turn, movers in enumerate(TURNS):
             await asyncio.gather(
-                _trickle(transfer, start=turn * SHARE),
-                self._take_turn(turn + 1, movers, interface, cues),
+                _pace(transfer, start=turn * SHARE),
+                self._take_turn(turn + 1, movers, interface, control),
             )
-            await _until_direct(transfer.stream, await _exchange(cues, str(interface.address.ip)))
-        await _exchange(cues, "done")  # neither may close a stream that the other is looking at
+            await _until_direct(
+                transfer.stream, await _exchange(control, str(interface.address.ip))
+            )
+        await _exchange(control, "done")  # neither may close a stream that the other is looking at
         transfer.allow(None)
 
     async def _take_turn(
-        self, number: int, movers: tuple[str, ...], interface: Interface, cues: Connection
+        self, number: int, movers: tuple[str, ...], interface: Interface, control: Connection
     ) -> None:
         now = time.monotonic()  # containers share their kernel's clock
-        moment = max(now, await _exchange(cues, now)) + NOTICE
+        moment = max(now, await _exchange(control, now)) + LEAD_TIME
         await asyncio.sleep(moment - time.monotonic())
         if self._name in movers:
             new = interface.sibling(FIRST_HOST[self._name] + number)
@@ -90,15 +93,15 @@ class Peer:
             await interface.move_to(new)
 
 
-async def _exchange(cues: Connection, ours: object) -> Any:
-    reader, writer = cues
+async def _exchange(control: Connection, ours: object) -> Any:
+    reader, writer = control
     writer.write(f"{json.dumps(ours)}\n".encode())
     if not (line := await reader.readline()):
         raise ConnectionError("the other peer left early")
     return json.loads(line)
 
 
-async def _trickle(transfer: Transfer, start: int) -> None:
+async def _pace(transfer: Transfer, start: int) -> None:
     """Spread a turn's share over the turn, so that the move catches bytes in flight."""
     ticks = round(TURN_SECONDS / TICK)
     for tick in range(1, ticks + 1):
@@ -112,7 +115,7 @@ async def _until_direct(stream: Stream, ip: str) -> None:
         await asyncio.sleep(TICK)
 
 
-async def _tell_resumes(stream: Stream) -> None:
+async def _print_resumes(stream: Stream) -> None:
     async for resume in resumes(stream):
         print(
             f"  resumed at {decimal(resume.delivered)} from checkpoint {resume.checkpoint},"

@@ -8,9 +8,8 @@ from click.testing import CliRunner
 
 from mobistream import ANYONE, Identity, Settings, StreamLost
 from mobistream.cli import doctor
-from mobistream.cli.doctor import routes
-from mobistream.cli.doctor.examination import examine
-from mobistream.cli.doctor.findings import Finding, Verdict
+from mobistream.cli.doctor import examine, routes
+from mobistream.cli.doctor.checks import Finding, Verdict
 from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.ids import Contact
@@ -26,7 +25,7 @@ virtual = pytest.mark.virtual
 STRANGER = Identity.generate().id
 
 
-class Clinic:
+class Site:
     """Our machine in a simulated world, with a config that names its nameserver."""
 
     def __init__(self, world):
@@ -67,9 +66,9 @@ class Clinic:
 
 
 @pytest.fixture
-async def clinic():
+async def site():
     async with World() as world:
-        yield Clinic(world)
+        yield Site(world)
 
 
 def says(text, step, *parts):
@@ -77,97 +76,97 @@ def says(text, step, *parts):
 
 
 @virtual
-async def test_every_step_passes_and_the_application_sees_nothing(clinic):
-    peer = await clinic.peer()
+async def test_every_step_passes_and_the_application_sees_nothing(site):
+    peer = await site.peer()
     Home().add_peer("robot", Contact(peer.id))
-    assert await clinic.examine("robot")
-    passed = [step for step, verdict in clinic.verdicts().items() if verdict is Verdict.OK]
+    assert await site.examine("robot")
+    passed = [step for step, verdict in site.verdicts().items() if verdict is Verdict.OK]
     assert ", ".join(passed) == (
         "config folder, key, key mode, config file, runtime folder, addresses, peer, "
         "nameserver TCP, nameserver key, admission, record, services, direct, relay, handshake"
     )
-    assert clinic.verdicts()["allowed"] is Verdict.SKIP
-    assert clinic.streams == []
+    assert site.verdicts()["allowed"] is Verdict.SKIP
+    assert site.streams == []
 
 
 @virtual
-async def test_a_named_service_gets_one_stream_which_is_aborted(clinic):
-    peer = await clinic.peer(allow=[clinic.id])
-    assert await clinic.examine(peer.id, "ssh")
-    ((reader, _),) = clinic.streams
+async def test_a_named_service_gets_one_stream_which_is_aborted(site):
+    peer = await site.peer(allow=[site.id])
+    assert await site.examine(peer.id, "ssh")
+    ((reader, _),) = site.streams
     with pytest.raises(StreamLost, match="doctor"):
         await reader.read()
     assert peer.streams == []
 
 
 @virtual
-async def test_a_peer_behind_a_nat_is_reached_by_the_relay(clinic):
-    assert await clinic.examine((await clinic.peer(nat=True)).id, "ssh")
-    assert (clinic.verdicts()["direct"], clinic.verdicts()["relay"]) == ("warn", "ok")
+async def test_a_peer_behind_a_nat_is_reached_by_the_relay(site):
+    assert await site.examine((await site.peer(nat=True)).id, "ssh")
+    assert (site.verdicts()["direct"], site.verdicts()["relay"]) == ("warn", "ok")
 
 
 @virtual
-async def test_a_peer_with_an_address_is_reached_though_the_nameserver_is_down(clinic):
-    peer = await clinic.peer()
-    clinic.world.network.names["robot.test"] = clinic.world.machine_of(peer).ips
-    await clinic.world.stop_nameserver()
-    assert await clinic.examine(f"{peer.id}@robot.test:{peer.port}", "ssh")
-    assert (clinic.verdicts()["nameserver TCP"], clinic.verdicts()["peer DNS"]) == ("FAIL", "ok")
+async def test_a_peer_with_an_address_is_reached_though_the_nameserver_is_down(site):
+    peer = await site.peer()
+    site.world.network.names["robot.test"] = site.world.machine_of(peer).ips
+    await site.world.stop_nameserver()
+    assert await site.examine(f"{peer.id}@robot.test:{peer.port}", "ssh")
+    assert (site.verdicts()["nameserver TCP"], site.verdicts()["peer DNS"]) == ("FAIL", "ok")
 
 
 @virtual
-async def test_one_dead_address_of_a_nameserver_is_only_a_warning(clinic):
-    network = clinic.world.network
-    network.names["ns.test"] = [network.new_address(), clinic.nameserver.address.host]
-    clinic.use_nameserver(f"{clinic.nameserver.id}@ns.test")
-    assert await clinic.examine()
-    assert [each.step for each in clinic.findings if each.verdict != "ok"] == ["nameserver TCP"]
+async def test_one_dead_address_of_a_nameserver_is_only_a_warning(site):
+    network = site.world.network
+    network.names["ns.test"] = [network.new_address(), site.nameserver.address.host]
+    site.use_nameserver(f"{site.nameserver.id}@ns.test")
+    assert await site.examine()
+    assert [each.step for each in site.findings if each.verdict != "ok"] == ["nameserver TCP"]
 
 
 @virtual
 @pytest.mark.parametrize("dead", ["10.9.9.9", "typo.test"])
-async def test_a_dead_second_address_of_a_nameserver_is_only_a_warning(clinic, dead):
-    Home().add_nameserver(Contact.parse_nameserver(f"{clinic.nameserver.id}@{dead}"))
-    assert await clinic.examine()
-    assert [each.verdict for each in clinic.findings if each.verdict != "ok"] == ["warn"]
+async def test_a_dead_second_address_of_a_nameserver_is_only_a_warning(site, dead):
+    Home().add_nameserver(Contact.parse_nameserver(f"{site.nameserver.id}@{dead}"))
+    assert await site.examine()
+    assert [each.verdict for each in site.findings if each.verdict != "ok"] == ["warn"]
 
 
 @virtual
-async def test_every_broken_line_of_the_config_is_named_and_the_peer_is_still_examined(clinic):
-    Home().add_peer("robot", Contact((await clinic.peer()).id))
+async def test_every_broken_line_of_the_config_is_named_and_the_peer_is_still_examined(site):
+    Home().add_peer("robot", Contact((await site.peer()).id))
     Home().config_file.write_text(f"oops\n{Home().config_file.read_text()}peer a b\n")
-    assert await clinic.examine("robot")
-    first, second = (each.outcome for each in clinic.findings if each.verdict is Verdict.FAIL)
+    assert await site.examine("robot")
+    first, second = (each.outcome for each in site.findings if each.verdict is Verdict.FAIL)
     assert "line 1: expected" in first and "line 5: 'b' is no id" in second
 
 
 @virtual
-async def test_each_fault_on_this_machine_is_named(clinic, monkeypatch):
+async def test_each_fault_on_this_machine_is_named(site, monkeypatch):
     home = Home()
     runtime_folder().chmod(0o777)
-    assert says(await clinic.failure(), "runtime folder", "MOBISTREAM_RUNTIME_DIR")
+    assert says(await site.failure(), "runtime folder", "MOBISTREAM_RUNTIME_DIR")
     home.config_file.write_text("version 1\nnonsense\n")
-    assert says(await clinic.failure(), "config file", "line 2")
+    assert says(await site.failure(), "config file", "line 2")
     home.identity_file.chmod(0o644)
-    assert says(await clinic.failure(), "key mode", "0644", "chmod 600")
+    assert says(await site.failure(), "key mode", "0644", "chmod 600")
     home.identity_file.write_text("oops")
-    assert says(await clinic.failure(), "key", "backup")
+    assert says(await site.failure(), "key", "backup")
     monkeypatch.setenv("MOBISTREAM_HOME", str(home.config_file))
-    assert says(await clinic.failure(), "config folder", "no folder")
+    assert says(await site.failure(), "config folder", "no folder")
 
 
 @virtual
-async def test_a_machine_without_a_network_is_told_so(clinic):
-    clinic.machine.unplug()
-    assert says(await clinic.failure(), "nameserver TCP", "no route")
-    assert clinic.verdicts()["addresses"] is Verdict.WARN
+async def test_a_machine_without_a_network_is_told_so(site):
+    site.machine.unplug()
+    assert says(await site.failure(), "nameserver TCP", "no route")
+    assert site.verdicts()["addresses"] is Verdict.WARN
 
 
 @virtual
-async def test_a_peer_that_cannot_be_looked_for_is_named(clinic):
-    assert says(await clinic.failure("robot"), "peer", "peer add robot")
-    clinic.use_nameserver(None)
-    assert says(await clinic.failure(STRANGER), "peer", "nameserver add")
+async def test_a_peer_that_cannot_be_looked_for_is_named(site):
+    assert says(await site.failure("robot"), "peer", "peer add robot")
+    site.use_nameserver(None)
+    assert says(await site.failure(STRANGER), "peer", "nameserver add")
 
 
 @virtual
@@ -181,86 +180,86 @@ async def test_a_peer_that_cannot_be_looked_for_is_named(clinic):
         ("{peer}", ["admission", "it speaks", "on that port"]),
     ],
 )
-async def test_each_fault_on_the_way_to_a_nameserver_is_named(clinic, nameserver, expected):
-    id, host = clinic.nameserver.id, clinic.nameserver.address.host
-    peer = contact(await clinic.peer())
-    clinic.use_nameserver(nameserver.format(id=id, host=host, stranger=STRANGER, peer=peer))
-    assert says(await clinic.failure(), *expected)
+async def test_each_fault_on_the_way_to_a_nameserver_is_named(site, nameserver, expected):
+    id, host = site.nameserver.id, site.nameserver.address.host
+    peer = contact(await site.peer())
+    site.use_nameserver(nameserver.format(id=id, host=host, stranger=STRANGER, peer=peer))
+    assert says(await site.failure(), *expected)
 
 
 @virtual
-async def test_a_nameserver_that_does_not_admit_us_is_quoted(clinic):
-    await clinic.world.start_nameserver(allow=lambda id: False)
-    assert says(await clinic.failure(STRANGER), "admission", f"add {clinic.id}")
+async def test_a_nameserver_that_does_not_admit_us_is_quoted(site):
+    await site.world.start_nameserver(allow=lambda id: False)
+    assert says(await site.failure(STRANGER), "admission", f"add {site.id}")
 
 
 @virtual
-async def test_a_missing_record_or_service_is_named(clinic):
-    assert says(await clinic.failure(STRANGER), "record", "same nameserver")
-    peer = await clinic.peer()
-    assert says(await clinic.failure(peer.id, "web"), "services", "serves ssh, but not web")
-    idle = await clinic.world.endpoint()
+async def test_a_missing_record_or_service_is_named(site):
+    assert says(await site.failure(STRANGER), "record", "same nameserver")
+    peer = await site.peer()
+    assert says(await site.failure(peer.id, "web"), "services", "serves ssh, but not web")
+    idle = await site.world.endpoint()
     await asyncio.sleep(1)
-    assert says(await clinic.failure(idle.id), "services", "serves nothing")
+    assert says(await site.failure(idle.id), "services", "serves nothing")
 
 
 @virtual
-async def test_each_fault_on_the_way_to_an_address_is_named(clinic):
-    clinic.use_nameserver(None)
-    peer = await clinic.peer()
+async def test_each_fault_on_the_way_to_an_address_is_named(site):
+    site.use_nameserver(None)
+    peer = await site.peer()
     address = Address.parse(peer.addresses[0])
-    assert says(await clinic.failure(f"{peer.id}@typo.test"), "peer DNS", "spelling")
-    assert says(await clinic.failure(f"{peer.id}@{address.host}:9"), "direct", "nothing listens")
-    assert says(await clinic.failure(f"{STRANGER}@{address}"), "direct", "wrong key")
-    assert says(await clinic.failure(contact(peer), "web"), "allowed", "serve web=TARGET")
-    assert says(await clinic.failure(str(clinic.nameserver)), "handshake", "it speaks")
-    clinic.machine.dial_error = errno.EPERM
-    assert says(await clinic.failure(contact(peer)), "direct", "firewall")
+    assert says(await site.failure(f"{peer.id}@typo.test"), "peer DNS", "spelling")
+    assert says(await site.failure(f"{peer.id}@{address.host}:9"), "direct", "nothing listens")
+    assert says(await site.failure(f"{STRANGER}@{address}"), "direct", "wrong key")
+    assert says(await site.failure(contact(peer), "web"), "allowed", "serve web=TARGET")
+    assert says(await site.failure(str(site.nameserver)), "handshake", "it speaks")
+    site.machine.dial_error = errno.EPERM
+    assert says(await site.failure(contact(peer)), "direct", "firewall")
 
 
 @virtual
-async def test_a_nat_without_a_relay_is_named(clinic):
-    await clinic.world.start_nameserver(relay=False)
-    assert says(await clinic.failure((await clinic.peer(nat=True)).id), "direct", "NAT")
-    assert "--relay" in clinic.findings[-1].outcome
-    assert "option" in clinic.findings[-1].cure
+async def test_a_nat_without_a_relay_is_named(site):
+    await site.world.start_nameserver(relay=False)
+    assert says(await site.failure((await site.peer(nat=True)).id), "direct", "NAT")
+    assert "--relay" in site.findings[-1].outcome
+    assert "option" in site.findings[-1].cure
 
 
 @virtual
 @pytest.mark.parametrize("service", [None, "ssh"])
 @pytest.mark.parametrize("nat", [False, True])
-async def test_a_peer_that_does_not_allow_us_gets_the_option_to_add(clinic, nat, service):
-    assert not await clinic.examine((await clinic.peer(nat=nat, allow=[])).id, service)
-    last = clinic.findings[-1]
+async def test_a_peer_that_does_not_allow_us_gets_the_option_to_add(site, nat, service):
+    assert not await site.examine((await site.peer(nat=nat, allow=[])).id, service)
+    last = site.findings[-1]
     assert (last.verdict, last.step) == ("FAIL", "relay" if nat else "allowed")
-    assert f"--allow {clinic.id}" in last.cure
+    assert f"--allow {site.id}" in last.cure
 
 
 @virtual
-async def test_a_peer_at_its_limit_is_named(clinic):
-    peer = await clinic.peer(settings=Settings(max_streams=1))
-    await (await clinic.world.endpoint()).open_connection(peer.id, "ssh")
-    assert says(await clinic.failure(peer.id, "ssh"), "allowed", "limit of streams")
+async def test_a_peer_at_its_limit_is_named(site):
+    peer = await site.peer(settings=Settings(max_streams=1))
+    await (await site.world.endpoint()).open_connection(peer.id, "ssh")
+    assert says(await site.failure(peer.id, "ssh"), "allowed", "limit of streams")
 
 
 @virtual
-async def test_it_ends_in_time_when_everything_is_a_black_hole(clinic):
-    peer = await clinic.peer()
-    with clinic.machine.outage():
-        assert says(await clinic.failure(contact(peer), "ssh"), "nameserver TCP", "no answer")
-    assert clinic.verdicts()["direct"] is Verdict.FAIL
+async def test_it_ends_in_time_when_everything_is_a_black_hole(site):
+    peer = await site.peer()
+    with site.machine.outage():
+        assert says(await site.failure(contact(peer), "ssh"), "nameserver TCP", "no answer")
+    assert site.verdicts()["direct"] is Verdict.FAIL
 
 
 @virtual
-async def test_it_ends_in_time_when_every_stage_is_as_slow_as_can_be(clinic):
-    network, mute = clinic.world.network, clinic.world.identity()
+async def test_it_ends_in_time_when_every_stage_is_as_slow_as_can_be(site):
+    network, mute = site.world.network, site.world.identity()
     machine = network.machine()
     await machine.listen(Address("", 7401), lambda: Link(TlsContext(mute), STREAM))
     network.names["mute.test"] = [network.new_address(), *machine.ips]
-    clinic.use_nameserver(f"{STRANGER}@{network.new_address()}")
-    assert not await clinic.examine(f"{mute.id}@mute.test")
-    assert clinic.findings[-1].step == "handshake"
-    assert "no answer" in clinic.findings[-1].outcome
+    site.use_nameserver(f"{STRANGER}@{network.new_address()}")
+    assert not await site.examine(f"{mute.id}@mute.test")
+    assert site.findings[-1].step == "handshake"
+    assert "no answer" in site.findings[-1].outcome
 
 
 def invoke(*arguments):
@@ -312,8 +311,8 @@ def test_another_machine_s_words_stay_text(capsys):
 
 
 @virtual
-async def test_two_machines_that_serve_one_name_under_one_id_are_named(clinic):
-    peer = await clinic.peer()
-    await clinic.peer(identity=peer.identity)
-    await clinic.examine(peer.id, "ssh")
-    assert any("two machines serve ssh" in finding.outcome for finding in clinic.findings)
+async def test_two_machines_that_serve_one_name_under_one_id_are_named(site):
+    peer = await site.peer()
+    await site.peer(identity=peer.identity)
+    await site.examine(peer.id, "ssh")
+    assert any("two machines serve ssh" in finding.outcome for finding in site.findings)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from mobistream.cli.demo.conductor import perform
 from mobistream.cli.demo.display import Display
+from mobistream.cli.demo.scenario import run_demo
 from mobistream.process import run
 
 EXAMPLES = """\b
@@ -37,7 +37,7 @@ def command(file: Path | None, seconds: float) -> None:
     if file:
         _check(file)
     with contextlib.closing(Display()) as display:
-        match = run(perform(file, seconds, display))
+        match = run(run_demo(file, seconds, display))
     raise SystemExit(0 if match else 1)
 
 

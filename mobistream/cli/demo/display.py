@@ -1,4 +1,4 @@
-"""Telling the story: a line for each event and, on a terminal, live progress beneath them."""
+"""The demo's output: a line for each event and, on a terminal, live progress beneath them."""
 
 import errno
 import itertools
@@ -51,15 +51,15 @@ class Display:
 
     def begin(self, what: str, size: int) -> None:
         self._size = size
-        self._say((f"Sending {what} ({decimal(size)}) both ways while the peers move", "bold"))
-        self._say()
+        self._print((f"Sending {what} ({decimal(size)}) both ways while the peers move", "bold"))
+        self._print()
 
     def started(self, name: str, pid: int, address: str) -> None:
         self._addresses[name] = address
-        self._say(f"{name:10} is process {pid}, at ", (address, "cyan"))
+        self._print(f"{name:10} is process {pid}, at ", (address, "cyan"))
 
     def connected(self, names: Sequence[str]) -> None:
-        self._say()
+        self._print()
         for name in names:
             self._rows[name] = self._bars.add_task(
                 name, total=self._size, address=self._addresses[name]
@@ -78,8 +78,8 @@ class Display:
             if together
             else (f"{min(addresses)} moves", "bold")
         )
-        self._say(f"move {number:<3} ", who, ", to ", (" and ".join(addresses.values()), "cyan"))
-        self._say(
+        self._print(f"move {number:<3} ", who, ", to ", (" and ".join(addresses.values()), "cyan"))
+        self._print(
             " " * 9,
             ("resumed", "green"),
             f" at {decimal(resume.delivered)} from checkpoint {resume.checkpoint}, ",
@@ -91,19 +91,19 @@ class Display:
 
     def finish(self, sums: Mapping[str, Sums], match: bool, moves: int, seconds: float) -> None:
         self.close()
-        self._say()
+        self._print()
         for sender, receiver in itertools.permutations(sums):
             sent, received = sums[sender].sent, sums[receiver].received
             style = "green" if sent == received else "red"
-            self._say(f"{sender + ' sent':16}", (sent, style))
-            self._say(f"{receiver + ' received':16}", (received, style))
-        self._say()
+            self._print(f"{sender + ' sent':16}", (sent, style))
+            self._print(f"{receiver + ' received':16}", (received, style))
+        self._print()
         verdict = ("match", "bold green") if match else ("DIFFER", "bold red")
-        self._say("The SHA-256 sums ", verdict, f", after {moves} moves in {seconds:.1f} s.")
+        self._print("The SHA-256 sums ", verdict, f", after {moves} moves in {seconds:.1f} s.")
 
     def close(self) -> None:
         """Give the terminal its cursor back."""
         self._live.stop()
 
-    def _say(self, *parts: str | tuple[str, str]) -> None:
+    def _print(self, *parts: str | tuple[str, str]) -> None:
         self._console.print(Text.assemble(*parts), soft_wrap=True)

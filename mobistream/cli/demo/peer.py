@@ -1,4 +1,4 @@
-"""A peer's process. It takes orders on stdin and reports events on stdout, as lines of JSON.
+"""A peer's process. It takes commands on stdin and reports events on stdout, as lines of JSON.
 
 Its arguments are the file to send, and its descriptor of a socket pair shared with the other peer.
 """
@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from mobistream.cli.demo.race import race
-from mobistream.cli.demo.transfer import Transfer, resumes
+from mobistream.cli.demo.transfer import Transfer, race, resumes
 from mobistream.endpoint import Endpoint
 from mobistream.errors import describe
 from mobistream.identity import Identity
@@ -24,35 +23,35 @@ REPORT_INTERVAL = 0.02
 
 
 class Peer:
-    def __init__(self, orders: asyncio.StreamReader, barrier: socket.socket) -> None:
-        self._orders = orders
+    def __init__(self, commands: asyncio.StreamReader, barrier: socket.socket) -> None:
+        self._commands = commands
         self._barrier = barrier
 
     async def run(self, path: Path) -> None:
         identity = Identity.generate()
         _report("started", id=identity.id)
-        meet = await self._next_order()
-        endpoint = Endpoint(identity, nameserver=meet["nameserver"], listen=meet["listen"])
+        setup = await self._next_command()
+        endpoint = Endpoint(identity, nameserver=setup["nameserver"], listen=setup["listen"])
         async with endpoint:
             try:
-                transfer = await (_dial if meet["dials"] else _answer)(endpoint, meet["peer"])
+                transfer = await (_dial if setup["dials"] else _answer)(endpoint, setup["peer"])
                 _report("connected", address=endpoint.addresses[0])
-                helpers = self._obey(endpoint, transfer), _report_progress(transfer)
+                helpers = self._run_commands(endpoint, transfer), _report_progress(transfer)
                 sums = await race(transfer.run(path), *helpers)
             except OSError as error:
-                # Said before the other peer hears of it, and fails too.
+                # Report it now, before the other peer notices and fails too.
                 _report("failed", cause=describe(error))
                 raise
         _report("progress", received=transfer.received)
         _report("done", sums=asdict(sums))
-        await self._orders.read()  # so that any exit before the demo's own is a failure
+        await self._commands.read()  # so that any exit before the demo's own is a failure
 
-    async def _next_order(self) -> Any:
-        return json.loads(await self._orders.readuntil())
+    async def _next_command(self) -> Any:
+        return json.loads(await self._commands.readuntil())
 
-    async def _obey(self, endpoint: Endpoint, transfer: Transfer) -> NoReturn:
+    async def _run_commands(self, endpoint: Endpoint, transfer: Transfer) -> NoReturn:
         while True:
-            match await self._next_order():
+            match await self._next_command():
                 case {"allow": limit}:
                     transfer.allow(limit)
                 case {"move": to, "together": together}:
@@ -94,10 +93,10 @@ def _report(event: str, **fields: object) -> None:
 
 
 async def main(path: str, barrier: str) -> None:
-    orders = asyncio.StreamReader()
-    protocol = asyncio.StreamReaderProtocol(orders)
+    commands = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(commands)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
-    await Peer(orders, socket.socket(fileno=int(barrier))).run(Path(path))
+    await Peer(commands, socket.socket(fileno=int(barrier))).run(Path(path))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
-"""One end of a transfer that goes both ways. It does not know who moves it, or how."""
+"""One end of a two-way file transfer. The loopback demo and the compose demo both use it."""
 
 import asyncio
 import hashlib
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
 from mobistream.streams.stream import State, Stream
+
+T = TypeVar("T")
 
 CHUNK = 1 << 18
 GENERATED_SIZE = 48_000_000
@@ -96,8 +99,20 @@ async def resumes(stream: Stream) -> AsyncIterator[Resume]:
 
 
 def generate(path: Path, size: int = GENERATED_SIZE) -> Path:
-    """Make a file of random bytes, in which no misplaced piece can go unnoticed."""
+    """Make a file of random bytes, so that any misplaced piece changes the sum."""
     with path.open("wb") as file:
         for start in range(0, size, CHUNK):
             file.write(os.urandom(min(CHUNK, size - start)))
     return path
+
+
+async def race(work: Coroutine[Any, Any, T], *guards: Coroutine[Any, Any, NoReturn]) -> T:
+    """The result of `work`, unless a guard raises first. No task outlives this."""
+    tasks: list[asyncio.Task[T]] = [asyncio.create_task(each) for each in (work, *guards)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return min(done, key=tasks.index).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,9 +1,15 @@
 """`mobistream doctor`"""
 
+import contextlib
+
 import click
 
-from mobistream.cli.doctor.examination import examine
-from mobistream.cli.doctor.findings import Finding, Verdict
+from mobistream.cli.doctor import machine
+from mobistream.cli.doctor.checks import Finding, Probe, Report, Verdict
+from mobistream.cli.doctor.handshake import check_handshake
+from mobistream.cli.doctor.nameservers import check_nameservers
+from mobistream.cli.doctor.routes import check_records, check_routes
+from mobistream.config import Config, Home
 from mobistream.links.host import Host
 from mobistream.process import run
 from mobistream.protocol.codec import printable
@@ -40,6 +46,56 @@ def command(peer: str | None, service: str | None) -> None:
     if peer is not None:
         click.echo("The peer can be reached." if healthy else "The peer can't be used from here.")
     raise SystemExit(0 if healthy else 1)
+
+
+async def examine(host: Host, peer: str | None, service: str | None, report: Report) -> bool:
+    """Run the checks in the order in which opening a stream needs them.
+
+    Return whether `peer` was reached or, without a peer, whether every check passed.
+    """
+    verdicts = set()
+
+    def note(finding: Finding) -> None:
+        verdicts.add(finding.verdict)
+        report(finding)
+
+    home = Home()
+    if not machine.check_folder(home, note):
+        return False
+    identity, config = machine.check_key(home, note), machine.check_config(home, note)
+    machine.check_runtime_folder(note)
+    if peer is None:
+        machine.check_allow_lists(home, note)
+    machine.check_addresses(host, note)
+    if not identity or not config:
+        return False
+    async with contextlib.aclosing(Probe(host, identity)) as probe:
+        if peer is not None:
+            return await _examine_peer(probe, config, peer, service, note)
+        if not config.nameservers:
+            note(Finding(Verdict.SKIP, "nameserver", "none is set, so peers need an address"))
+        await check_nameservers(probe, config.nameservers, identity.id, note)
+        return Verdict.FAIL not in verdicts
+
+
+async def _examine_peer(
+    probe: Probe, config: Config, peer: str, service: str | None, report: Report
+) -> bool:
+    try:
+        contact = config.contact(peer)
+    except ValueError as error:
+        cure = "give an id from `mobistream id` there, or a name from `mobistream peer list`"
+        report(Finding(Verdict.FAIL, "peer", str(error), cure))
+        return False
+    if not (contact.address or contact.line or config.nameservers):
+        cure = "give it as ID@HOST[:PORT], or run `mobistream nameserver add ID@HOST`"
+        report(Finding(Verdict.FAIL, "peer", "it has no address, and no nameserver is set", cure))
+        return False
+    report(Finding(Verdict.OK, "peer", str(contact)))
+    listings = await check_nameservers(probe, config.nameservers, contact.id, report)
+    routes = check_records(listings, service, report) if listings else []
+    links = await check_routes(probe, contact, routes, report)
+    return await check_handshake(probe, links, service, report)
 
 
 def show(finding: Finding) -> None:

@@ -3,9 +3,16 @@
 import asyncio
 import contextlib
 
-from mobistream.cli.doctor.findings import Finding, Say, Trail, Verdict, cure_for_dial, tell
-from mobistream.cli.doctor.probe import Probe
-from mobistream.cli.doctor.routes import Ways, cure_for_refusal
+from mobistream.cli.doctor.checks import (
+    Check,
+    Finding,
+    Probe,
+    Report,
+    Verdict,
+    cure_for_dial,
+    report_checks,
+)
+from mobistream.cli.doctor.routes import PeerLinks, cure_for_refusal
 from mobistream.links.link import Link
 from mobistream.links.routes import Path
 from mobistream.protocol import frames as f
@@ -18,12 +25,12 @@ TARGET_TIME = 0.5
 PATIENCE_MS = 5000  # so that the peer soon forgets our stream even if it misses the abort
 
 
-async def check_handshake(probe: Probe, ways: Ways, service: str | None, say: Say) -> bool:
+async def check_handshake(probe: Probe, ways: PeerLinks, service: str | None, say: Report) -> bool:
     deadline = probe.deadline(TIME_LIMIT + max((link.slowness for link in ways.links), default=0))
-    trails: list[Trail] = []
+    trails: list[Check] = []
     answer = ending = None
     for link in ways.links:
-        trails.append(trail := Trail(deadline))
+        trails.append(trail := Check(deadline))
         where = link.remote or ("the relay" if link.path is Path.RELAY else "the line")
         reply = await trail.attempt("handshake", where, _greet(probe, link, service), _cure)
         if reply:
@@ -35,7 +42,7 @@ async def check_handshake(probe: Probe, ways: Ways, service: str | None, say: Sa
             # Another of the peer's endpoints may serve the name.
             if isinstance(reply, f.ResumeOk) or reply.reason is not Reason.NO_SERVICE:
                 break
-    tell(trails, say)
+    report_checks(trails, say)
     if answer is None:
         return False
     say(finding := _judge(answer, service, ways.declined, probe.id))

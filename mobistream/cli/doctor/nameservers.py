@@ -5,8 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mobistream.cli.doctor.findings import Say, Trail, cure_for_dial, tell
-from mobistream.cli.doctor.probe import Probe
+from mobistream.cli.doctor.checks import Check, Probe, Report, cure_for_dial, report_checks
 from mobistream.discovery import messages as m
 from mobistream.ids import Contact, short
 from mobistream.links.link import Link
@@ -30,56 +29,61 @@ class _Denied(ConnectionError):
 
 
 async def check_nameservers(
-    probe: Probe, nameservers: Sequence[Contact], about: str, say: Say
+    probe: Probe, nameservers: Sequence[Contact], about: str, report: Report
 ) -> list[Listing]:
     deadline = probe.deadline(TIME_LIMIT)
-    results = await asyncio.gather(*(_check(probe, each, about, deadline) for each in nameservers))
-    ways: dict[str, list[Trail]] = {}  # to each nameserver, of which one has to work
-    for nameserver, (look_up, trails, _) in zip(nameservers, results, strict=True):
-        if trails:
-            tell([look_up], say)
-        ways.setdefault(nameserver.id, []).extend(trails or [look_up])
-    for trails in ways.values():
-        tell(trails, say)
+    results = await asyncio.gather(
+        *(_check_nameserver(probe, each, about, deadline) for each in nameservers)
+    )
+    by_id: dict[str, list[Check]] = {}  # by nameserver, of which one address has to work
+    for nameserver, (look_up, checks, _) in zip(nameservers, results, strict=True):
+        if checks:
+            report_checks([look_up], report)
+        by_id.setdefault(nameserver.id, []).extend(checks or [look_up])
+    for checks in by_id.values():
+        report_checks(checks, report)
     return [listing for *_, listing in results if listing]
 
 
-async def _check(
+async def _check_nameserver(
     probe: Probe, nameserver: Contact, about: str, deadline: float
-) -> tuple[Trail, list[Trail], Listing | None]:
+) -> tuple[Check, list[Check], Listing | None]:
     assert nameserver.address
-    look_up = Trail(deadline)
+    look_up = Check(deadline)
     addresses = await probe.resolve(nameserver.address, look_up, "nameserver DNS")
-    trails = {address: Trail(deadline) for address in addresses}
+    checks = {address: Check(deadline) for address in addresses}
     listings = await asyncio.gather(
-        *(_visit(probe, nameserver.id, address, about, trail) for address, trail in trails.items())
+        *(
+            _check_address(probe, nameserver.id, address, about, check)
+            for address, check in checks.items()
+        )
     )
-    return look_up, list(trails.values()), next(filter(None, listings), None)
+    return look_up, list(checks.values()), next(filter(None, listings), None)
 
 
-async def _visit(
-    probe: Probe, id: str, address: Address, about: str, trail: Trail
+async def _check_address(
+    probe: Probe, id: str, address: Address, about: str, check: Check
 ) -> Listing | None:
-    link = await trail.attempt("nameserver TCP", address, _connect(probe, id, address), _cure)
+    link = await check.attempt("nameserver TCP", address, _connect(probe, id, address), _cure)
     if not link:
         return None
-    trail.ok("nameserver TCP", f"{address} accepts connections")
-    await trail.attempt("nameserver key", address, link.secured(), _cure_for_key)
-    if trail.failed:
+    check.ok("nameserver TCP", f"{address} accepts connections")
+    await check.attempt("nameserver key", address, link.secured(), _cure_for_key)
+    if check.failed:
         return None
-    trail.ok("nameserver key", f"{address} is {short(id)}, {link.round_trip * 1000:.0f} ms away")
-    records = await trail.attempt("admission", address, _look_up(link, about), _cure)
+    check.ok("nameserver key", f"{address} is {short(id)}, {link.round_trip * 1000:.0f} ms away")
+    records = await check.attempt("admission", address, _look_up(link, about), _cure)
     if records is None:
         return None
-    trail.ok("admission", f"{address} admits our id")
+    check.ok("admission", f"{address} admits our id")
     return Listing(id, address, records)
 
 
 async def _connect(probe: Probe, id: str, address: Address) -> Link:
-    """The first half of `Presence.dial`, so that TCP's failures can be told from TLS's."""
+    """Connect without waiting for TLS, so that the two kinds of failure can be told apart."""
     link = Link(probe.links.tls_context, m.AS_ENDPOINT, expect=id)
     with link.dropped_on_error():
-        await probe.links.host.connect(address, link)
+        await probe.host.connect(address, link)
     return probe.own(link)
 
 

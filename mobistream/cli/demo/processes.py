@@ -13,12 +13,12 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-# Collects process ids until its stdin closes, which it only sees if we were killed outright.
-_UNDERTAKER = 'while read -r pid; do pids="$pids $pid"; done; kill -9 $pids; rm -rf -- "$0"'
+# Cleans up if we are killed: it reads process ids until its stdin closes, and then kills them.
+_WATCHDOG = 'while read -r pid; do pids="$pids $pid"; done; kill -9 $pids; rm -rf -- "$0"'
 
 
 class Child:
-    """A process that prints events, and may take orders, as lines of JSON."""
+    """A process that prints events, and may take commands, as lines of JSON."""
 
     def __init__(self, name: str, process: Process) -> None:
         self.name = name
@@ -27,16 +27,16 @@ class Child:
         self._process = process
         self._events: defaultdict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
 
-    def order(self, **fields: object) -> None:
-        _tell(self._process, json.dumps(fields))
+    def send(self, **fields: object) -> None:
+        _write_line(self._process, json.dumps(fields))
 
     async def event(self, name: str) -> Any:
         return await self._events[name].get()
 
     async def listen(self) -> NoReturn:
-        """Take in its events, and raise when it fails or ends."""
+        """Read its events, and raise when it fails or ends."""
         assert self._process.stdout
-        last_words = ""
+        last_line = ""
         async for line in self._process.stdout:
             match _parse(line):
                 case {"event": "progress", "received": received}:
@@ -46,17 +46,17 @@ class Child:
                 case {"event": name} as event:
                     self._events[name].put_nowait(event)
                 case _:
-                    last_words = line.decode(errors="replace").strip() or last_words
+                    last_line = line.decode(errors="replace").strip() or last_line
         status = await self._process.wait()
-        cause = signal.strsignal(-status) if status < 0 else last_words or f"exit status {status}"
+        cause = signal.strsignal(-status) if status < 0 else last_line or f"exit status {status}"
         raise ChildProcessError(f"the {self.name} ended early: {cause}")
 
 
 class Children:
-    def __init__(self, folder: Path, undertaker: Process) -> None:
+    def __init__(self, folder: Path, watchdog: Process) -> None:
         self.folder = folder
-        self.processes = [undertaker]
-        self._undertaker = undertaker
+        self.processes = [watchdog]
+        self._watchdog = watchdog
 
     async def start(
         self, name: str, module: str, *arguments: str, pass_fds: Sequence[int] = ()
@@ -74,21 +74,21 @@ class Children:
             start_new_session=True,
         )
         self.processes.append(process)
-        _tell(self._undertaker, str(process.pid))
+        _write_line(self._watchdog, str(process.pid))
         return Child(name, process)
 
 
 @contextlib.asynccontextmanager
-async def nursery() -> AsyncIterator[Children]:
+async def child_processes() -> AsyncIterator[Children]:
     with tempfile.TemporaryDirectory(prefix="mobistream-demo-") as folder:
-        undertaker = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _UNDERTAKER, folder),
+        watchdog = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _WATCHDOG, folder),
             stdin=PIPE,
             stdout=DEVNULL,
             stderr=DEVNULL,
             start_new_session=True,
         )
-        children = Children(Path(folder), undertaker)
+        children = Children(Path(folder), watchdog)
         try:
             yield children
         finally:
@@ -99,7 +99,7 @@ async def nursery() -> AsyncIterator[Children]:
                 await process.wait()
 
 
-def _tell(process: Process, line: str) -> None:
+def _write_line(process: Process, line: str) -> None:
     assert process.stdin
     if not process.stdin.is_closing():
         process.stdin.write(f"{line}\n".encode())

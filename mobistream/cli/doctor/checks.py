@@ -1,6 +1,7 @@
-"""What a check found, and the cures for the ways in which a dial fails."""
+"""What all of `doctor`'s checks share: findings, time limits, dialling, and the usual cures."""
 
 import asyncio
+import contextlib
 import dataclasses
 import enum
 import errno
@@ -9,8 +10,14 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mobistream.errors import describe
+from mobistream.identity import Identity
+from mobistream.links.host import Host
+from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
 from mobistream.links.tls import WrongKey
+from mobistream.protocol.addresses import MAX_CANDIDATES, Address
 from mobistream.protocol.codec import ProtocolError, VersionMismatch
+from mobistream.serial.lines import Lines
 
 T = TypeVar("T")
 
@@ -26,16 +33,16 @@ class Verdict(enum.StrEnum):
 class Finding:
     verdict: Verdict
     step: str
-    outcome: str  # may hold another machine's words
+    outcome: str  # may contain text from another machine
     cure: str = ""
 
 
-Say = Callable[[Finding], None]
+Report = Callable[[Finding], None]
 
 
 @dataclass
-class Trail:
-    """The findings along one way. Ways are tried at once, and told of one after another."""
+class Check:
+    """The findings for one address or route. Checks run in parallel, and are reported in order."""
 
     deadline: float
     findings: list[Finding] = field(default_factory=list)
@@ -50,7 +57,7 @@ class Trail:
     async def attempt(
         self, step: str, where: object, work: Awaitable[T], cure: Callable[[Exception], str]
     ) -> T | None:
-        """The result of `work`. If it fails or is late, that is noted and the result is None."""
+        """Return the result of `work`. If it fails or times out, add a finding and return None."""
         try:
             async with asyncio.timeout_at(self.deadline):
                 return await work
@@ -60,14 +67,48 @@ class Trail:
             return None
 
 
-def tell(alternatives: Sequence[Trail], say: Say) -> None:
-    """If one way works, the failures of the others need no cure."""
-    one_works = not all(trail.failed for trail in alternatives)
-    for trail in alternatives:
-        for finding in trail.findings:
+class Probe:
+    """Dials as an endpoint does, but neither listens nor publishes, so it leaves no trace."""
+
+    def __init__(self, host: Host, identity: Identity) -> None:
+        self.id = identity.id
+        self.host = host
+        self.links = LinkManager(host, identity)
+        self.lines = Lines(self.links)
+        self._cleanup = contextlib.ExitStack()
+
+    def deadline(self, seconds: float) -> float:
+        return asyncio.get_running_loop().time() + seconds
+
+    def own(self, link: Link) -> Link:
+        """Drop `link` when the probe closes."""
+        self._cleanup.callback(link.drop)
+        return link
+
+    async def resolve(self, address: Address, check: Check, step: str) -> list[Address]:
+        if address.ip:
+            return [address]
+        cure = "check the name's spelling, and this machine's DNS"
+        look_up = self.host.resolve(address.host)
+        found = await check.attempt(step, address.host, look_up, lambda _: cure)
+        if ips := (found or [])[:MAX_CANDIDATES]:
+            check.ok(step, f"{address.host} is {', '.join(ips)}")
+        return [Address(ip, address.port) for ip in ips]
+
+    async def aclose(self) -> None:
+        self._cleanup.close()
+        await self.links.aclose()
+        await self.lines.aclose()
+
+
+def report_checks(alternatives: Sequence[Check], report: Report) -> None:
+    """If one of the alternatives works, the others' failures are only warnings."""
+    one_works = not all(check.failed for check in alternatives)
+    for check in alternatives:
+        for finding in check.findings:
             if one_works and finding.verdict is Verdict.FAIL:
                 finding = dataclasses.replace(finding, verdict=Verdict.WARN, cure="")
-            say(finding)
+            report(finding)
 
 
 def cure_for_dial(error: Exception, program: str) -> str:

@@ -15,7 +15,7 @@ FOLDER = Path("/ids")
 POLL_INTERVAL = 0.05
 
 
-class Roster:
+class IdVolume:
     def __init__(self, name: str, id: str) -> None:
         draft = FOLDER / f"{name}.draft"
         draft.write_text(id)
@@ -35,8 +35,8 @@ class Roster:
         while _posted(name) == self._known[name]:
             await asyncio.sleep(POLL_INTERVAL)
 
-    async def insist_on(self, name: str) -> NoReturn:
-        """To the library a dead container is just an outage, which it would sit out for days."""
+    async def fail_when_gone(self, name: str) -> NoReturn:
+        """To the library a dead container is just an outage, which it would wait out for days."""
         await self.until_gone(name)
         raise ConnectionError(f"the {name} ended early")
 

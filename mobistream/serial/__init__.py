@@ -1,1 +1,1 @@
-"""Serial lines as carriers of links."""
+"""Links over serial lines. docs/serial.md specifies the line protocol."""

@@ -1,4 +1,4 @@
-"""Several pipes of bytes in one sequence of packets, taking turns.
+"""Channels: several byte streams that take turns in one sequence of packets.
 
 A channel opens with its first packet. Each end sends one CLOSE on it, and then its number is free.
 """
@@ -19,7 +19,7 @@ class Received:
 
 @dataclass(frozen=True, slots=True)
 class Closed:
-    """By the other end."""
+    """The other end closed the channel."""
 
     channel: int
 
@@ -28,8 +28,8 @@ class Closed:
 class _Channel:
     queue: bytearray = field(default_factory=bytearray)
     closing: bool = False
-    said_close: bool = False
-    heard_close: bool = False
+    sent_close: bool = False
+    received_close: bool = False
 
 
 class Channels:
@@ -61,7 +61,7 @@ class Channels:
         channel.closing = True
         if discard:
             channel.queue.clear()
-        if not channel.said_close:
+        if not channel.sent_close:
             self._turns.setdefault(number)
 
     def take(self, size: int) -> tuple[Kind, int, bytes]:
@@ -69,7 +69,7 @@ class Channels:
         del self._turns[number := next(iter(self._turns))]
         channel = self._channels[number]
         if not channel.queue:
-            channel.said_close = True
+            channel.sent_close = True
             self._free_if_done(number)
             return Kind.CLOSE, number, b""
         data = bytes(channel.queue[:size])
@@ -87,11 +87,11 @@ class Channels:
         was_closing = channel.closing
         if packet.kind is Kind.DATA:
             return None if was_closing else Received(number, packet.data)
-        channel.heard_close = True
+        channel.received_close = True
         self.close(number, discard=True)
         self._free_if_done(number)
         return None if was_closing else Closed(number)
 
     def _free_if_done(self, number: int) -> None:
-        if self._channels[number].said_close and self._channels[number].heard_close:
+        if self._channels[number].sent_close and self._channels[number].received_close:
             del self._channels[number]

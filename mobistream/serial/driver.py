@@ -1,19 +1,30 @@
-"""Runs one line: gives it what the device and the clock bring, and puts links on its channels."""
+"""Running one line on asyncio: its device, its timer, and a transport for each channel."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from typing import cast
 
+from mobistream import log
+from mobistream.errors import describe
 from mobistream.links.link import Link
-from mobistream.links.tasks import Timer
+from mobistream.links.routes import Path
+from mobistream.links.tasks import Tasks, Timer, Waiters
 from mobistream.protocol.addresses import LineAddress
 from mobistream.serial.channels import THEIRS, Closed, Received
 from mobistream.serial.line import Event, Line, Reset
-from mobistream.serial.port import Opener, Port
-from mobistream.serial.transport import Channel
 
-# How long closing waits for last words to cross: these seconds, and the time of these bytes.
-LAST_WAIT, LAST_BYTES = 1.0, 2000
+REOPEN_EVERY = 1.0
+# Closing waits for the last frames to cross: this many seconds, plus the time of this many bytes.
+CLOSE_GRACE, CLOSE_GRACE_BYTES = 1.0, 2000
+# A link sends its data in chunks that take this many seconds. They are short because its other
+# frames wait behind a chunk, and TLS delivers none of a chunk until all of it has come.
+CHUNK_TIME, SMALLEST_CHUNK = 0.25, 384
+# Ten times a handshake's size, to allow for noise and for the other channels' turns.
+HANDSHAKE_BYTES = 40_000
+MAX_UNREAD = 1 << 16
+
+Opener = Callable[[LineAddress, asyncio.Protocol], Awaitable[None]]
 
 
 class LineDriver:
@@ -25,61 +36,81 @@ class LineDriver:
         accept: Callable[[], Link],
         on_answer: Callable[[], None],
     ) -> None:
-        self.port = Port(address, opener, self._on_data)
-        self.line = Line(instance, address.rate)
+        self._port = Port(address, opener, self._on_data)
+        self._line = Line(instance, address.rate)
         self._loop = asyncio.get_running_loop()
         self._accept, self._on_answer = accept, on_answer
-        self._channels: dict[int, Channel] = {}
+        self._channels: dict[int, ChannelTransport] = {}
         self._timer = Timer(self._expire)
-        self._progress = asyncio.Event()
-        self._pump_pending = self._closing = self._closed = False
+        self._tasks = Tasks()
+        self._waiters = Waiters()
+        self._flush_pending = self._closing = self._closed = False
+
+    @property
+    def far_name(self) -> bytes | None:
+        return self._line.far_name
+
+    @property
+    def problem(self) -> str:
+        """Why the device is not open, or an empty string."""
+        return self._port.problem
+
+    async def start(self, *, required: bool) -> None:
+        try:
+            await self._port.open()
+        except OSError:
+            if required:
+                raise
+        self._tasks.start(self._port.keep_open())
+        self._flush()
 
     async def connect(self, link: Link) -> None:
-        """Wait for the other end, and for a turn: handshakes side by side would all be late."""
-        await self._until(lambda: self.line.is_up and not self._is_shaking_hands())
-        if (number := self.line.channels.open()) is None:
+        """Give `link` a channel. Handshakes take turns, or they would all time out."""
+        await self._waiters.until(lambda: self._line.is_up and not self._is_shaking_hands())
+        if (number := self._line.open_channel()) is None:
             raise ConnectionRefusedError(f"all {THEIRS} channels of the line are in use")
         self._attach(number, link)
 
     async def aclose(self) -> None:
-        """No kernel sends our leftovers, so they get a moment first."""
+        """Wait briefly for unsent packets, since no kernel will send them after we close."""
         self._closing = True
         try:
+            await self._tasks.aclose()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LAST_WAIT + LAST_BYTES / self.line.estimator.rate):
-                    await self._until(self._is_done)
+                async with asyncio.timeout(CLOSE_GRACE + CLOSE_GRACE_BYTES / self._line.rate):
+                    await self._waiters.until(self._is_done)
         finally:
             self._closed = True
             self._timer.cancel()
-            await self.port.aclose()
+            await self._port.aclose()
 
-    def pump(self) -> None:
-        """Carry out what the line wants. This follows every input."""
-        self._pump_pending = False
+    def _flush(self) -> None:
+        """Write the line's output, and set its timer. This follows every input."""
+        self._flush_pending = False
         if self._closed:
             return
-        self.port.write(self.line.transmit(self._loop.time()))
+        self._port.write(self._line.transmit(self._loop.time()))
         for number, channel in list(self._channels.items()):
             if channel.is_closing():
                 del self._channels[number]
             else:
                 channel.offer_room()
-        self._timer.set(self.line.deadline)
-        self._progress.set()
+        self._timer.set(self._line.deadline)
+        self._waiters.check()
 
-    def _pump_soon(self) -> None:
-        if not self._pump_pending:
-            self._pump_pending = True
-            self._loop.call_soon(self.pump)
+    def _flush_soon(self) -> None:
+        if not self._flush_pending:
+            self._flush_pending = True
+            self._loop.call_soon(self._flush)
 
     def _on_data(self, data: bytes) -> None:
-        before = self.line.far_name
-        self._act_on(self.line.receive(data, self._loop.time()))
-        if self.line.far_name not in (None, before):
+        before = self._line.far_name
+        self._act_on(self._line.receive(data, self._loop.time()))
+        if self._line.far_name not in (None, before):
             self._on_answer()
 
     def _expire(self) -> None:
-        self._act_on(self.line.expire(self._loop.time()))
+        self._act_on(self._line.expire(self._loop.time()))
 
     def _act_on(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -91,19 +122,21 @@ class LineDriver:
                 case Reset(cause):
                     while self._channels:
                         self._channels.popitem()[1].lose(ConnectionResetError(cause))
-        self.pump()
+        self._flush()
 
     def _on_received(self, number: int, data: bytes) -> None:
         channel = self._channels.get(number)
         if channel and not channel.is_closing():
             channel.deliver(data)
         elif self._closing:
-            self.line.channels.close(number)
+            self._line.refuse_channel(number)
         else:
             self._attach(number, self._accept()).deliver(data)
 
-    def _attach(self, number: int, link: Link) -> Channel:
-        self._channels[number] = channel = Channel(self.line, number, link, self._pump_soon)
+    def _attach(self, number: int, link: Link) -> "ChannelTransport":
+        self._channels[number] = channel = ChannelTransport(
+            self._line, number, link, self._flush_soon
+        )
         link.connection_made(channel)
         return channel
 
@@ -111,9 +144,144 @@ class LineDriver:
         return any(not (each.link.peer_id or each.link.error) for each in self._channels.values())
 
     def _is_done(self) -> bool:
-        return self.line.is_settled or not self.line.is_up or bool(self.port.problem)
+        return self._line.is_settled or not self._line.is_up or bool(self._port.problem)
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._progress.clear()
-            await self._progress.wait()
+
+class ChannelTransport(asyncio.Transport):
+    """One channel of a line, as the transport under a link."""
+
+    def __init__(self, line: Line, number: int, link: Link, on_output: Callable[[], None]) -> None:
+        rate = line.rate
+        chunk = max(int(rate * CHUNK_TIME), SMALLEST_CHUNK)
+        super().__init__({"path": Path.SERIAL, "stride": chunk, "slowness": HANDSHAKE_BYTES / rate})
+        self.link = link
+        self._loop = asyncio.get_running_loop()
+        self._channels, self._number, self._on_output = line.channels, number, on_output
+        self._low_water = line.estimator.largest  # so that no packet leaves half empty
+        self._unread = b""  # kept while the link is paused, since the line can't pause
+        self._reading = True
+        self._full = self._closing = False
+
+    # What the line calls
+
+    def deliver(self, data: bytes) -> None:
+        self._unread += data
+        if len(self._unread) > MAX_UNREAD:
+            self.link.fail(ConnectionAbortedError("too much came that was not read"))
+        self._pass_on()
+
+    def offer_room(self) -> None:
+        if self._full and not self._closing and not self._is_full():
+            self._full = False
+            self.link.resume_writing()
+
+    def lose(self, error: Exception | None) -> None:
+        if not self._closing:
+            self._reading = True
+            self._pass_on()
+        self._end(error)
+
+    # The link's transport
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        if not self._closing:
+            self._channels.write(self._number, bytes(data))
+            self._on_output()
+            if self._is_full():
+                self._full = True
+                self.link.pause_writing()
+
+    def write_eof(self) -> None:
+        self._close(discard=False)
+
+    def abort(self) -> None:
+        self._close(discard=True)
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def pause_reading(self) -> None:
+        self._reading = False
+
+    def resume_reading(self) -> None:
+        if not self._reading:
+            self._reading = True
+            self._loop.call_soon(self._pass_on)
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        """Do nothing: the limits follow from the line's rate."""
+
+    def _is_full(self) -> bool:
+        return self._channels.queued(self._number) > self._low_water
+
+    def _pass_on(self) -> None:
+        if self._unread and self._reading and not self._closing:
+            data, self._unread = self._unread, b""
+            self.link.data_received(data)
+
+    def _close(self, *, discard: bool) -> None:
+        if not self._closing:
+            self._channels.close(self._number, discard=discard)
+            self._on_output()
+            self._end(None)
+
+    def _end(self, error: Exception | None) -> None:
+        if not self._closing:
+            self._closing = True
+            self._loop.call_soon(self.link.connection_lost, error)
+
+
+class Port(asyncio.Protocol):
+    """A serial device that is reopened when it fails. Writes are dropped until then."""
+
+    def __init__(self, address: LineAddress, opener: Opener, on_data: Callable[[bytes], None]):
+        self.address = address
+        self.problem = ""  # why it is not open
+        self._opener, self._on_data = opener, on_data
+        self._transport: asyncio.Transport | None = None
+        self._gone = asyncio.Event()
+        self._gone.set()
+
+    async def open(self) -> None:
+        try:
+            await self._opener(self.address, self)
+        except OSError as error:
+            self.problem = error.strerror or str(error)
+            raise
+
+    async def keep_open(self) -> None:
+        """Reopen the path until cancelled. It may lead to a new device each time."""
+        while True:
+            await self._gone.wait()
+            log.warning("line unusable", device=self.address.device, cause=self.problem)
+            while self._gone.is_set():
+                await asyncio.sleep(REOPEN_EVERY)
+                with contextlib.suppress(OSError):
+                    await self.open()
+            log.info("line reopened", device=self.address.device)
+
+    async def aclose(self) -> None:
+        if self._transport:
+            self._transport.abort()
+            await self._gone.wait()
+
+    def write(self, data: bytes) -> None:
+        device = self._transport
+        # If even the kernel's queue is full, ours would only hold bytes until they are stale.
+        if data and device and not device.is_closing() and not device.get_write_buffer_size():
+            device.write(data)
+
+    # What the device calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport, self.problem = cast(asyncio.Transport, transport), ""
+        self._gone.clear()
+
+    def data_received(self, data: bytes) -> None:
+        self._on_data(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._transport:
+            self._transport = None
+            self.problem = f"the device is gone ({describe(exc)})" if exc else "closed"
+            self._gone.set()

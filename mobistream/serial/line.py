@@ -1,22 +1,28 @@
-"""One end of a line: the parts of the protocol, joined.
+"""One end of the line protocol, without I/O.
 
 The caller owns the device and the clock. It calls `receive()` with what the device gives, and
 `expire()` at `deadline`, and acts on their events. While `is_up` it may use `channels`. After any
 of that, it writes what `transmit()` gives.
 """
 
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import inf
+from zlib import crc32
 
 from mobistream.serial.channels import Channels, Closed, Received
-from mobistream.serial.estimator import Estimator
 from mobistream.serial.packets import Damaged, Kind, Packet, Splitter, decode, encode
-from mobistream.serial.receiver import Receiver
-from mobistream.serial.sender import Sender
-from mobistream.serial.sync import Sync
+from mobistream.serial.window import Estimator, Receiver, Sender
 
-# How far ahead of the line we write. Nothing can overtake what the device has been given.
+VERSION = 1
+NAME_SIZE = 16
+EPOCH = struct.Struct(">I")
+# The version, the sender's run, the checksum of the run that it has heard, and whether it is up.
+SYNC = struct.Struct(f">B{NAME_SIZE + EPOCH.size}sI?")
+FIRST_GAP, LONGEST_GAP = 0.25, 2.0
+
+# How many seconds ahead of the line we write. Nothing can overtake what the device has been given.
 LEAD = 0.03
 GIVE_UP_AFTER = 60.0
 
@@ -34,6 +40,7 @@ Event = Received | Closed | Reset
 class Line:
     def __init__(self, name: bytes, rate: float) -> None:
         """`name` is 16 bytes that differ on each start. `rate` is in bytes a second."""
+        self.rate = rate
         self.estimator = Estimator(rate)
         self._sync = Sync(name)
         self._splitter = Splitter()
@@ -46,19 +53,26 @@ class Line:
 
     @property
     def far_name(self) -> bytes | None:
-        """What the other end calls itself. Anyone on the line could say it."""
+        """The other end's name. It is not authenticated."""
         return self._sync.far_name
 
     @property
     def is_settled(self) -> bool:
         """Is nothing left to send, or to be acked either way?"""
-        return self._sender.is_idle and not self.channels.has_output and self._speak_at == inf
+        return self._sender.is_idle and not self.channels.has_output and self._send_at == inf
 
     @property
     def deadline(self) -> float:
         give_up_at = self._sender.stuck_since + GIVE_UP_AFTER
-        write_at = max(self._speak_at, self._free_at - LEAD / 2)
+        write_at = max(self._send_at, self._free_at - LEAD / 2)
         return min(write_at, self._sender.deadline, self._receiver.deadline, give_up_at)
+
+    def open_channel(self) -> int | None:
+        """The new channel's number, or None if all are in use."""
+        return self.channels.open()
+
+    def refuse_channel(self, number: int) -> None:
+        self.channels.close(number)
 
     def receive(self, data: bytes, now: float) -> Iterator[Event]:
         """Act on each event before taking the next, which may already be another session's."""
@@ -81,21 +95,21 @@ class Line:
             return [Reset("the line went dead")]
         if now >= self._sender.deadline:
             self._sender.time_out()
-            self._receiver.prod()
+            self._receiver.request_ack()
         self._receiver.expire(now)
         return []
 
     def transmit(self, now: float) -> bytes:
-        """No faster than the line's rate, since neither a pty nor a radio would hold us back."""
+        """The bytes to write now. They are paced, as neither a pty nor a radio pushes back."""
         output = b""
-        while self._speak_at <= now and (start := max(self._free_at, now)) < now + LEAD:
+        while self._send_at <= now and (start := max(self._free_at, now)) < now + LEAD:
             encoded = encode(self._next_packet(now, start), self._sync.sending_key)
-            self._free_at = start + len(encoded) / self.estimator.rate
+            self._free_at = start + len(encoded) / self.rate
             output += encoded
         return output
 
     @property
-    def _speak_at(self) -> float:
+    def _send_at(self) -> float:
         if self._receiver.owes_nak or self._sender.owes_repeat or self._may_send:
             return -inf
         return min(self._sync.due, self._receiver.ack_at)
@@ -131,3 +145,54 @@ class Line:
     def _forget_session(self) -> None:
         self.channels = Channels()
         self._sender, self._receiver = Sender(self.estimator), Receiver(self.estimator)
+
+
+class Sync:
+    """The handshake, which also notices when the other end restarts.
+
+    A run is a name and an epoch. A session is a pair of runs, and is up once both ends know both.
+    """
+
+    def __init__(self, name: bytes) -> None:
+        self._name, self._epoch = name, 0
+        self.start_over()
+
+    @property
+    def far_name(self) -> bytes | None:
+        return self._theirs[:NAME_SIZE] if self.is_up else None
+
+    @property
+    def has_heard(self) -> bool:
+        return bool(self._theirs)
+
+    @property
+    def sending_key(self) -> int:
+        return crc32(self._ours + self._theirs)
+
+    @property
+    def receiving_key(self) -> int:
+        return crc32(self._theirs + self._ours)
+
+    def start_over(self) -> None:
+        self._epoch += 1
+        self._ours, self._theirs = self._name + EPOCH.pack(self._epoch), b""
+        self.is_up = False
+        self.due, self._gap = -inf, FIRST_GAP
+
+    def take(self, now: float) -> bytes:
+        self.due = inf if self.is_up else now + self._gap
+        self._gap = min(2 * self._gap, LONGEST_GAP)
+        return SYNC.pack(VERSION, self._ours, crc32(self._theirs), self.is_up)
+
+    def on_sync(self, data: bytes) -> bool:
+        """Return whether this begins a new session."""
+        if len(data) < SYNC.size:
+            return False
+        version, theirs, heard, they_are_up = SYNC.unpack_from(data)
+        if version != VERSION or theirs.startswith(self._name):  # a terminal may echo
+            return False
+        if is_new := theirs != self._theirs:
+            self._theirs, self.is_up, self._gap = theirs, False, FIRST_GAP
+        self.is_up |= heard == crc32(self._ours)
+        self.due = inf if self.is_up and they_are_up else -inf
+        return bool(is_new)

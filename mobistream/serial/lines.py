@@ -9,7 +9,6 @@ from mobistream.links.acceptor import HANDSHAKE_TIMEOUT
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
-from mobistream.links.tasks import Tasks
 from mobistream.protocol.addresses import LineAddress
 from mobistream.protocol.frames import STREAM
 
@@ -19,18 +18,17 @@ if TYPE_CHECKING:
 
 class Lines:
     def __init__(self, links: LinkManager) -> None:
-        self.on_answer: Callable[[], None] = lambda: None  # `leading_to` has more to say
+        self.on_answer: Callable[[], None] = lambda: None  # called when a line's other end is new
         self._links = links
-        self._carriers: dict[LineAddress, LineDriver] = {}
+        self._drivers: dict[LineAddress, LineDriver] = {}
         self._opening = asyncio.Lock()
-        self._tasks = Tasks()
 
     @property
     def addresses(self) -> list[LineAddress]:
-        return list(self._carriers)
+        return list(self._drivers)
 
     async def open(self, address: LineAddress, *, required: bool = True) -> LineAddress:
-        """Open a device that the user named, and give the address that it goes by from now on.
+        """Open a device that the user named, and return the address that it was first opened by.
 
         If it is not `required`, a failure counts as its first outage.
         """
@@ -40,48 +38,39 @@ class Lines:
         async with self._opening:
             if known := self._known_as(address):
                 return known
-            carrier = LineDriver(
+            driver = LineDriver(
                 address,
                 links.instance,
                 links.host.open_device,
                 links.incoming,
                 lambda: self.on_answer(),
             )
-            try:
-                await carrier.port.open()
-            except OSError:
-                if required:
-                    raise
-            self._carriers[address] = carrier
-            self._tasks.start(carrier.port.keep_open())
-            carrier.pump()
+            await driver.start(required=required)
+            self._drivers[address] = driver
             return address
 
     async def dial(self, address: LineAddress, peer_id: str) -> Link:
-        """The time limit starts when the handshake gets its turn."""
+        """Dial over an open line. The time limit starts when the handshake gets its turn."""
         link = self._links.outgoing(peer_id, STREAM)
         with link.dropped_on_error():
-            await self._carriers[address].connect(link)
+            await self._drivers[address].connect(link)
             async with asyncio.timeout(HANDSHAKE_TIMEOUT + link.slowness):
                 await link.secured()
         return link
 
     def leading_to(self, instance: bytes) -> list[LineAddress]:
         """The lines whose other end claims to be `instance`."""
-        return [at for at, carrier in self._carriers.items() if carrier.line.far_name == instance]
+        return [at for at, driver in self._drivers.items() if driver.far_name == instance]
 
     def problem(self, route: Route) -> str:
-        return (
-            self._carriers[route.place].port.problem if isinstance(route.place, LineAddress) else ""
-        )
+        return self._drivers[route.place].problem if isinstance(route.place, LineAddress) else ""
 
     async def aclose(self) -> None:
         async with self._opening:
-            await self._tasks.aclose()
-            await asyncio.gather(*(carrier.aclose() for carrier in self._carriers.values()))
+            await asyncio.gather(*(driver.aclose() for driver in self._drivers.values()))
 
     def _known_as(self, address: LineAddress) -> LineAddress | None:
-        for known in self._carriers:
+        for known in self._drivers:
             if os.path.realpath(known.device) == os.path.realpath(address.device):
                 if known.baud != address.baud:
                     raise ValueError(f"{address.device} is in use at {known.baud} baud already")

@@ -70,7 +70,7 @@ def decode(frame: bytes, key: int) -> Packet | Damaged | None:
 
 
 class Splitter:
-    """Cuts what comes in at each zero. It keeps no more of a frame than a packet could fill."""
+    """Splits the input at each zero, and cuts a frame that is longer than any packet."""
 
     def __init__(self) -> None:
         self._unfinished = b""
@@ -82,7 +82,7 @@ class Splitter:
 
 
 def _start(kind: int, key: int) -> int:
-    return 0 if kind == Kind.SYNC else key  # which is how the keys are agreed
+    return 0 if kind == Kind.SYNC else key  # SYNC packets come before there is a key
 
 
 def _stuff(raw: bytes) -> bytes:

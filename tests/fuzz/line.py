@@ -3,7 +3,7 @@
 from zlib import crc32
 
 from mobistream.serial.channels import Received
-from mobistream.serial.line import Line
+from mobistream.serial.line import EPOCH, SYNC, VERSION, Line
 from mobistream.serial.packets import (
     HEADER,
     MAX_DATA,
@@ -14,7 +14,6 @@ from mobistream.serial.packets import (
     decode,
     encode,
 )
-from mobistream.serial.sync import EPOCH, SYNC, VERSION
 
 RATE = 960
 NAME = b"a" * 16

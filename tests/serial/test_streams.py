@@ -201,7 +201,7 @@ async def test_one_device_has_one_speed(world):
 
 
 @pytest.mark.parametrize("fails", [False, True])
-async def test_the_last_word_crosses_before_an_endpoint_leaves(world, fails):
+async def test_the_close_frame_crosses_before_an_endpoint_leaves(world, fails):
     cable = Cable(world.network, 9600, delay=0.1)
     server = await world.endpoint(cable.far, nameserver=[], listen=cable.address)
     accepted = asyncio.Queue()

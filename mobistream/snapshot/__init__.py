@@ -2,6 +2,6 @@
 
 from mobistream.snapshot.algorithm import Snapshot
 from mobistream.snapshot.group import Group
-from mobistream.snapshot.roster import GroupError
+from mobistream.snapshot.membership import GroupError
 
 __all__ = ["Group", "GroupError", "Snapshot"]

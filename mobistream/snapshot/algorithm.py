@@ -10,17 +10,22 @@ A starter numbers its snapshots, and members pass markers on in the order that t
 a marker that is not above the starter's highest, and has no recording, is of a finished snapshot.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mobistream.protocol.codec import ProtocolError, printable
-from mobistream.snapshot import reports, values
-from mobistream.snapshot.frames import Cancel, Failed, Fault, Marker, Message, Piece
-from mobistream.snapshot.reports import MAX_RECORDED, MAX_REPORT, MAX_STATE, PIECE, Recording
+import msgpack
 
-MAX_RUNNING = 32  # for each starter
+from mobistream.protocol.codec import ProtocolError, printable
+from mobistream.snapshot import frames
+from mobistream.snapshot.frames import MIB, Cancel, Failed, Fault, Marker, Message, Piece
+
+MAX_RUNNING = 32  # snapshots, for each starter
+MAX_STATE = 16 * MIB
+MAX_RECORDED = 16 * MIB
+MAX_REPORT = MAX_STATE + MAX_RECORDED + MIB  # the last for the senders' ids
+PIECE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,33 @@ class Snapshot:
 class _Collection:
     arriving: dict[str, bytearray]  # the reports that are not whole yet
     snapshot: Snapshot = field(default_factory=lambda: Snapshot({}, {}))
+
+
+class _Recording:
+    """A state, and the messages that came after it and before their channel's marker."""
+
+    def __init__(self, state: bytes, senders: Iterable[str]) -> None:
+        self.awaited = set(senders)
+        self.size = 0
+        self._state = state
+        self._messages: defaultdict[str, bytearray] = defaultdict(bytearray)
+        self._counts: Counter[str] = Counter()
+
+    def add(self, sender: str, packed: bytes) -> None:
+        if sender in self.awaited:
+            self._messages[sender] += packed
+            self._counts[sender] += 1
+            self.size += len(packed)
+
+    def report(self) -> bytearray:
+        """One msgpack value for the starter: `[state, {sender: [message, ...]}]`."""
+        packer = msgpack.Packer()
+        report = bytearray(packer.pack_array_header(2))
+        report += self._state + packer.pack_map_header(len(self._messages))
+        for sender, messages in self._messages.items():
+            report += packer.pack(sender) + packer.pack_array_header(self._counts[sender])
+            report += messages
+        return report
 
 
 class Member:
@@ -59,9 +91,9 @@ class Member:
         self._send = send
         self._finish = finish
         self._collections: dict[int, _Collection] = {}
-        # Each by starter, and the last two then by number.
+        # These are keyed by starter, and the last two then by the snapshot's number.
         self._highest = dict.fromkeys(members, 0)
-        self._recordings: defaultdict[str, dict[int, Recording]] = defaultdict(dict)
+        self._recordings: defaultdict[str, dict[int, _Recording]] = defaultdict(dict)
         self._reports: defaultdict[str, dict[int, bytearray]] = defaultdict(dict)
 
     @property
@@ -83,7 +115,7 @@ class Member:
             self._broadcast(Cancel(number))
 
     def give_up(self, fault: Fault) -> None:
-        """A member is gone. Perhaps only we can see that, so everyone is told."""
+        """A member is gone. Tell the others, because perhaps only we can see that."""
         if self.fault is None:
             self.fault = fault
             self._recordings.clear()
@@ -113,7 +145,7 @@ class Member:
                 raise ProtocolError(f"unexpected {type(frame).__name__} frame")
 
     def next_piece(self, starter: str) -> Piece | None:
-        """Ask when the channel has room, so that messages pass a report and cancelling stops it."""
+        """Call this only while the channel has room, so that messages can overtake a report."""
         for number, report in self._reports[starter].items():
             data = bytes(report[:PIECE])
             del report[:PIECE]
@@ -140,11 +172,11 @@ class Member:
         for number in {*self._recordings[starter], *self._reports[starter]} - {*marker.running}:
             self._forget(starter, number)
         try:
-            state = values.pack(self._state(), MAX_STATE)
+            state = frames.pack(self._state(), MAX_STATE)
         except Exception as error:
             self._send(starter, Failed(marker.number, f"could not give its state: {quote(error)}"))
         else:
-            self._recordings[starter][marker.number] = Recording(state, self._members)
+            self._recordings[starter][marker.number] = _Recording(state, self._members)
             self._broadcast(marker)
 
     def _record(self, sender: str, packed: bytes) -> None:
@@ -176,12 +208,20 @@ class Member:
         if not piece.last:
             return
         snapshot = collection.snapshot
-        snapshot.states[sender], channels = reports.read(bytes(report), self._members)
+        snapshot.states[sender], channels = _read_report(bytes(report), self._members)
         snapshot.in_flight.update({(origin, sender): channels[origin] for origin in channels})
         del collection.arriving[sender]
         if not collection.arriving:
             del self._collections[piece.number]
             self._finish(piece.number, snapshot)
+
+
+def _read_report(report: bytes, members: Iterable[str]) -> tuple[Any, dict[str, list[Any]]]:
+    match frames.unpack(report):
+        case [state, dict(channels)] if channels.keys() <= set(members):
+            if all(isinstance(messages, list) for messages in channels.values()):
+                return state, channels
+    raise ProtocolError("malformed report")
 
 
 def quote(error: BaseException) -> str:

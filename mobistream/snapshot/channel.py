@@ -4,7 +4,7 @@ import abc
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from mobistream.errors import StreamLost
 from mobistream.protocol.codec import Parser, ProtocolError
@@ -14,13 +14,13 @@ from mobistream.streams.stream import Stream
 
 
 class Channel(abc.ABC):
-    """`on_change(channel)` says that there are frames, room or an ending. `send` never calls it."""
+    """It calls `on_change(channel)` when it has frames, has room or ends, but never in `send`."""
 
     def __init__(self, peer_id: str, on_change: Callable[[Any], None]) -> None:
         self.peer_id = peer_id
         self.on_change = on_change
         self.frames: deque[object] = deque()
-        self.ending: str | None = None  # what became of the member, after those frames
+        self.ending: str | None = None  # why the channel ended, after those frames
         self._room = asyncio.Event()
         self._room.set()
 
@@ -61,13 +61,26 @@ class OwnChannel(Channel):
 
 
 class StreamChannel(Channel, asyncio.Protocol):
-    def __init__(self, on_change: Callable[[Any], None]) -> None:
+    def __init__(self, on_change: Callable[[Any], None], linger: float) -> None:
         super().__init__("", on_change)
-        self.stream: Stream
-        self.over = asyncio.Event()
+        self._linger = linger
+        self._stream: Stream
+        self._transport: asyncio.Transport
+        self.closed = asyncio.Event()
         self.dropped_messages = False  # it was lost before the peer held every `Message`
         self._parser = Parser(GROUP)
         self._written = self._messages_end = 0
+
+    @property
+    def unacked(self) -> int:
+        stats = self._stream.stats
+        return stats.unacked
+
+    def pause_reading(self) -> None:
+        self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._transport.resume_reading()
 
     def send(self, frame: object) -> None:
         if not self.ending:
@@ -75,33 +88,34 @@ class StreamChannel(Channel, asyncio.Protocol):
             self._written += len(data)
             if isinstance(frame, Message):
                 self._messages_end = self._written
-            self.stream.transport.write(data)
+            self._transport.write(data)
 
     def close(self) -> None:
         super().close()
-        self.stream.transport.close()
+        self._transport.close()
 
     def abort(self, ending: str = "left") -> None:
         super().abort(ending)
-        self._note_loss(self._written - self.stream.stats.unacked)
-        self.stream.abort()
+        self._note_loss(self._written - self.unacked)
+        self._stream.abort()
 
-    async def deliver(self, linger: float) -> None:
+    async def deliver(self) -> None:
         """After `close`, wait for as long as what was sent keeps arriving."""
-        while (unacked := self.stream.stats.unacked) and not self.over.is_set():
+        while (unacked := self.unacked) and not self.closed.is_set():
             try:
-                async with asyncio.timeout(linger):
-                    await self.over.wait()
+                async with asyncio.timeout(self._linger):
+                    await self.closed.wait()
             except TimeoutError:
-                if self.stream.stats.unacked == unacked:
+                if self.unacked == unacked:
                     self.abort()
                     return
 
     # The stream's protocol
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.stream = transport.get_extra_info("stream")
-        self.peer_id = self.stream.peer_id
+        self._transport = cast(asyncio.Transport, transport)
+        self._stream = transport.get_extra_info("stream")
+        self.peer_id = self._stream.peer_id
         self.send(GROUP.hello)
         self.on_change(self)
 
@@ -109,14 +123,14 @@ class StreamChannel(Channel, asyncio.Protocol):
         try:
             self.frames += self._parser.feed(data)
         except ProtocolError as error:
-            self.frames.append(error)  # in its turn, as whatever reads the frames must act on it
+            self.frames.append(error)  # the reader of the frames handles it in order
         self.on_change(self)
 
     def eof_received(self) -> None:
         self._end("left")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.over.set()
+        self.closed.set()
         if isinstance(exc, StreamLost) and exc.reason is not Reason.PEER_CLOSED:
             self._note_loss(exc.acked)
             self._end(f"is gone: {exc}")

@@ -1,4 +1,4 @@
-"""A group as the application sees it: the algorithm, joined to channels and callbacks."""
+"""A group as the application sees it: it runs the algorithm over the members' channels."""
 
 import asyncio
 import inspect
@@ -9,12 +9,10 @@ from typing import Any, Self
 
 from mobistream.endpoint import Endpoint
 from mobistream.protocol.codec import ProtocolError
-from mobistream.snapshot import values
 from mobistream.snapshot.algorithm import MAX_RUNNING, Member, Snapshot, quote
 from mobistream.snapshot.channel import Channel, OwnChannel, StreamChannel
-from mobistream.snapshot.frames import MAX_MESSAGE, Fault, Message
-from mobistream.snapshot.lobby import Lobby
-from mobistream.snapshot.roster import GroupError, Roster
+from mobistream.snapshot.frames import MAX_MESSAGE, Fault, Message, pack, unpack
+from mobistream.snapshot.membership import GroupError, Joiner, Membership
 
 
 class Group:
@@ -36,15 +34,15 @@ class Group:
         _check_plain("state", state)
         _check_plain("on_message", on_message)
         self._endpoint = endpoint
-        self._roster = Roster(endpoint, name, members)
+        self._membership = Membership(endpoint, name, members)
         self._on_message = on_message
         self._member = Member(
             endpoint.id, self.members, lambda: _call(state), self._transmit, self._finish
         )
-        self._lobby: Lobby | None = None
+        self._joiner: Joiner | None = None
         self._streams: list[StreamChannel] = []
         self._channels: dict[str, Channel] = {}
-        self._inside = False
+        self._running = False
         self._failure: BaseException | None = None  # what our own `on_message` raised
         self._reported: set[str] = set()  # the members that the application knows to be gone
         self._outcomes: dict[int, asyncio.Future[Snapshot | Fault]] = {}
@@ -53,50 +51,50 @@ class Group:
     @property
     def members(self) -> tuple[str, ...]:
         """Every member's id, ours included, in the same order at each."""
-        return self._roster.ids
+        return self._membership.ids
 
     def send(self, peer: str, message: object) -> None:
         """Queue a msgpack value for a member. If this raises, nothing was sent."""
-        self._check_inside()
-        channel = self._channels[self._roster.id_of(peer)]
+        self._check_running()
+        channel = self._channels[self._membership.id_of(peer)]
         self._check_open(channel)
-        channel.send(Message(values.pack(message, MAX_MESSAGE)))
+        channel.send(Message(pack(message, MAX_MESSAGE)))
 
     async def drain(self) -> None:
         """Wait until every channel has room."""
         await asyncio.sleep(0)  # our own channel empties, and a loop of sends lets others run
-        self._check_inside()
+        self._check_running()
         for channel in [each for each in self._streams if each.full and not each.ending]:
             await channel.room()
-            self._check_inside()
+            self._check_running()
             self._check_open(channel)
 
     async def snapshot(self) -> Snapshot:
         """Every member's state and every message in flight, as of one consistent cut."""
         async with self._turns:
-            self._check_inside()
+            self._check_running()
             outcome = self._member.fault or await self._run_snapshot()
         if isinstance(outcome, Fault):
             raise self._error(outcome)
         return outcome
 
     async def __aenter__(self) -> Self:
-        if self._lobby:
+        if self._joiner:
             raise RuntimeError("a Group is entered only once: make another")
-        self._lobby = Lobby(self._endpoint, self._roster)
+        self._joiner = Joiner(self._endpoint, self._membership)
         try:
-            self._streams = await self._lobby.enter()
+            self._streams = await self._joiner.enter()
         except BaseException:
-            self._lobby = None
+            self._joiner = None
             raise
         own = OwnChannel(self._endpoint.id, self._on_change)
         self._channels = {channel.peer_id: channel for channel in (own, *self._streams)}
-        self._inside = True
+        self._running = True
         # No callback runs until the caller has the group, however quick the others were.
         for channel in self._streams:
             channel.on_change = self._on_change
             asyncio.get_running_loop().call_soon(self._on_change, channel)
-            channel.stream.transport.resume_reading()
+            channel.resume_reading()
         return self
 
     async def __aexit__(
@@ -105,22 +103,22 @@ class Group:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        assert self._lobby
-        self._lobby.close()
+        assert self._joiner
+        self._joiner.close()
         try:
             if kind is None:
                 self._on_change(self._channels[self._endpoint.id])
-            self._inside = False
-            self._withdraw("left")
+            self._running = False
+            self._leave("left")
             if kind is None:
                 await self._deliver()
         finally:
             for channel in self._streams:
-                if channel.stream.stats.unacked:
+                if channel.unacked:
                     channel.abort()
 
     def __repr__(self) -> str:
-        return f"<Group {self._roster.name!r} of {len(self.members)}>"
+        return f"<Group {self._membership.name!r} of {len(self.members)}>"
 
     async def _run_snapshot(self) -> Snapshot | Fault:
         number = self._member.start()
@@ -132,27 +130,28 @@ class Group:
             self._member.cancel(number)
 
     async def _deliver(self) -> None:
-        linger = self._endpoint.settings.linger
-        await asyncio.gather(*(channel.deliver(linger) for channel in self._streams))
+        await asyncio.gather(*(channel.deliver() for channel in self._streams))
         if self._endpoint.id not in self._reported:
-            self._check_sound()
+            self._check_not_failed()
         for channel in self._streams:
             if channel.dropped_messages and channel.peer_id not in self._reported:
                 raise self._error(Fault(channel.peer_id, "is gone, and may lack our last messages"))
 
-    def _withdraw(self, cause: str) -> None:
+    def _leave(self, cause: str) -> None:
         self._member.give_up(Fault(self._endpoint.id, cause))
         for channel in self._channels.values():
             channel.close()
 
-    def _check_inside(self) -> None:
-        if not self._inside:
+    def _check_running(self) -> None:
+        if not self._running:
             raise RuntimeError("this group is not running: use it inside `async with`")
-        self._check_sound()
+        self._check_not_failed()
 
-    def _check_sound(self) -> None:
+    def _check_not_failed(self) -> None:
         if self._failure:
-            raise self._error(Fault(self._endpoint.id, _blame(self._failure))) from self._failure
+            raise self._error(
+                Fault(self._endpoint.id, _failure_cause(self._failure))
+            ) from self._failure
 
     def _check_open(self, channel: Channel) -> None:
         if channel.ending:
@@ -161,7 +160,7 @@ class Group:
     def _error(self, fault: Fault) -> GroupError:
         if self._channels[fault.member].ending or fault is self._member.fault:
             self._reported.add(fault.member)
-        return self._roster.error(fault)
+        return self._membership.error(fault)
 
     # The algorithm's outputs
 
@@ -178,8 +177,8 @@ class Group:
         # What a callback sends to ourselves waits for the next turn of the loop.
         frames, channel.frames = channel.frames, deque()
         try:
-            while frames and self._inside and not self._failure:
-                self._take(channel.peer_id, frames.popleft())
+            while frames and self._running and not self._failure:
+                self._on_frame(channel.peer_id, frames.popleft())
         except ProtocolError as error:
             channel.abort(f"broke the group's protocol: {error}")
         if channel.ending:
@@ -188,12 +187,12 @@ class Group:
             while not each.full and (piece := self._member.next_piece(each.peer_id)):
                 each.send(piece)
 
-    def _take(self, sender: str, frame: object) -> None:
+    def _on_frame(self, sender: str, frame: object) -> None:
         if isinstance(frame, ProtocolError):
             raise frame
         self._member.receive(sender, frame)
         if isinstance(frame, Message):
-            message = values.unpack(frame.packed)
+            message = unpack(frame.packed)
             try:
                 _call(self._on_message, sender, message)
             except (Exception, asyncio.CancelledError) as error:
@@ -202,13 +201,13 @@ class Group:
     def _fail(self, error: BaseException) -> None:
         """A message may be half applied, so no later snapshot could be trusted."""
         self._failure = error
-        self._withdraw(_blame(error))
+        self._leave(_failure_cause(error))
         asyncio.get_running_loop().call_exception_handler(
             {"message": f"on_message failed in {self!r}", "exception": error}
         )
 
 
-def _blame(error: BaseException) -> str:
+def _failure_cause(error: BaseException) -> str:
     return f"failed: its on_message raised {quote(error)}"
 
 

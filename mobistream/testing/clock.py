@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class _Skipper(selectors.SelectSelector):
+class _VirtualSelector(selectors.SelectSelector):
     now = 0.0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -22,11 +22,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     """It never looks at real sockets, and does not wait for threads."""
 
     def __init__(self) -> None:
-        self._skipper = _Skipper()
-        super().__init__(self._skipper)
+        self._virtual_selector = _VirtualSelector()
+        super().__init__(self._virtual_selector)
 
     def time(self) -> float:
-        return self._skipper.now
+        return self._virtual_selector.now
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

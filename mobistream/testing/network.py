@@ -6,7 +6,7 @@ import errno
 import itertools
 import random
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from mobistream.links.control import Answerer
 from mobistream.links.host import Host, Listener
@@ -15,7 +15,7 @@ from mobistream.links.interfaces import LocalAddress
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import TOKEN_SIZE
-from mobistream.testing.pipe import PipeEnd, Way, os_error
+from mobistream.testing.pipe import PipeEnd, Wire, os_error
 
 
 class Network:
@@ -28,7 +28,7 @@ class Network:
         self.rate = rate  # likewise, in bytes a second
         self.names: dict[str, list[str]] = {}  # the DNS
         self.random = random.Random(seed)
-        self.holders: dict[str, Machine] = {}
+        self._holders: dict[str, Machine] = {}
         self._numbers = itertools.count(1)
 
     def machine(self, *, nat: bool = False) -> "Machine":
@@ -41,15 +41,24 @@ class Network:
         number = next(self._numbers)
         return f"fd00::{number:x}" if ipv6 else socket.inet_ntoa((10 << 24 | number).to_bytes(4))
 
+    def holder_of(self, ip: str) -> "Machine | None":
+        return self._holders.get(ip)
+
+    def reassign(self, machine: "Machine", old: Iterable[str], new: Iterable[str]) -> None:
+        for ip in old:
+            del self._holders[ip]
+        self._holders.update(dict.fromkeys(new, machine))
+
 
 class Machine(Host):
     def __init__(self, network: Network, *, nat: bool) -> None:
         self.network = network
         self.nat = nat
+        self._random = network.random
         self.ips: list[str] = []
         self.bridges: list[str] = []  # addresses that lead nowhere, like a container host's
         self.silenced = False  # all its packets vanish, and it is not told
-        self.portal: Address | None = None  # where all its dials end up
+        self.portal: Address | None = None  # a captive portal, where all its dials end up
         self.dial_error: int | None = None  # an errno for all its dials
         self.dials = 0
         self.connections: dict[PipeEnd, None] = {}
@@ -75,7 +84,7 @@ class Machine(Host):
 
     def rebind(self) -> None:
         """Give the NAT, if any, a new address. The machine is told nothing."""
-        self._take(
+        self._set_public(
             {ip: self.network.new_address(ipv6=":" in ip) if self.nat else ip for ip in self.ips}
         )
 
@@ -94,7 +103,7 @@ class Machine(Host):
             self.silenced = before
 
     def crash(self) -> "Machine":
-        """Kill every program on it, and give the machine that comes back at the same addresses.
+        """Kill every program on it, and return the machine that comes back at the same addresses.
 
         During an `outage()` nobody hears of it, as with a power cut.
         """
@@ -103,8 +112,8 @@ class Machine(Host):
         successor._hardware = self._hardware
         public = self._public
         self.ips, successor.ips = [], self.ips
-        self._take({})
-        successor._take(public)
+        self._set_public({})
+        successor._set_public(public)
         return successor
 
     def notify(self) -> None:
@@ -120,10 +129,10 @@ class Machine(Host):
     # What an endpoint asks of its host
 
     def token(self) -> bytes:
-        return self.network.random.randbytes(TOKEN_SIZE)
+        return self._random.randbytes(TOKEN_SIZE)
 
     def jitter(self) -> float:
-        return self.network.random.random()
+        return self._random.random()
 
     def local_addresses(self) -> list[LocalAddress]:
         held = {"br0": self.bridges, "eth0": self.ips}
@@ -185,10 +194,10 @@ class Machine(Host):
         def is_open() -> bool:
             return self._reach(public, target.host) is not None
 
-        way = Way(network.round_trip / 2, network.rate, is_open)
+        wire = Wire(network.round_trip / 2, network.rate, is_open)
         port, their_link = next(self._ports) % 40000 + 20000, accept()
-        ours = PipeEnd(link, Address(ip, port), address, way, self.connections.pop)
-        theirs = PipeEnd(their_link, target, Address(public, port), way, other.connections.pop)
+        ours = PipeEnd(link, Address(ip, port), address, wire, self.connections.pop)
+        theirs = PipeEnd(their_link, target, Address(public, port), wire, other.connections.pop)
         ours.other, theirs.other = theirs, ours
         self.connections[ours] = other.connections[theirs] = None
         their_link.connection_made(theirs)
@@ -198,13 +207,11 @@ class Machine(Host):
 
     def _reach(self, public: str, ip: str) -> "Machine | None":
         """The machine at `ip`, if packets pass between it and our address `public`."""
-        sender, holder = self.network.holders.get(public), self.network.holders.get(ip)
+        sender, holder = self.network.holder_of(public), self.network.holder_of(ip)
         if sender is None or holder is None or sender.silenced or holder.silenced or holder.nat:
             return None
         return None if self.portal and ip != self.portal.host else holder
 
-    def _take(self, public: dict[str, str]) -> None:
-        for address in self._public.values():
-            del self.network.holders[address]
+    def _set_public(self, public: dict[str, str]) -> None:
+        self.network.reassign(self, self._public.values(), public.values())
         self._public = public
-        self.network.holders.update(dict.fromkeys(public.values(), self))

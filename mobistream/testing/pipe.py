@@ -14,7 +14,7 @@ from mobistream.protocol.addresses import Address
 
 SEGMENT = 1400
 SOCKET_BUFFER = 1 << 15
-FASTEST = 1 << 20  # bytes under way when no rate is set
+FASTEST = 1 << 20  # bytes under wire when no rate is set
 FIRST_RETRANSMISSION, LONGEST_RETRANSMISSION = 0.2, 120.0
 GIVE_UP_AFTER = 900.0
 
@@ -24,7 +24,7 @@ class _Signal(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Way:
+class Wire:
     """What lies between a connection's two ends."""
 
     delay: float
@@ -42,7 +42,7 @@ class PipeEnd(asyncio.Transport):
         link: Link,
         local: Address,
         remote: Address,
-        way: Way,
+        wire: Wire,
         on_close: Callable[["PipeEnd"], None],
     ) -> None:
         super().__init__(
@@ -51,8 +51,8 @@ class PipeEnd(asyncio.Transport):
         self.other: PipeEnd
         self.sent = 0
         self._loop = asyncio.get_running_loop()
-        self._link, self._way, self._on_close = link, way, on_close
-        self._capacity = SOCKET_BUFFER + way.rate * 2 * way.delay if way.rate else FASTEST
+        self._link, self._wire, self._on_close = link, wire, on_close
+        self._capacity = SOCKET_BUFFER + wire.rate * 2 * wire.delay if wire.rate else FASTEST
         self._queue: deque[tuple[float, bytes | _Signal]] = deque()
         self._queued = 0
         self._wire_free_at = 0.0
@@ -66,7 +66,7 @@ class PipeEnd(asyncio.Transport):
             return
         self.sent += len(data)
         self._queued += len(data)
-        size = SEGMENT if self._way.rate else len(data)
+        size = SEGMENT if self._wire.rate else len(data)
         for at in range(0, len(data), size):
             self._enqueue(bytes(data[at : at + size]))
         if self._queued > self._capacity and not self._paused:
@@ -88,8 +88,8 @@ class PipeEnd(asyncio.Transport):
         if error or not self._finished or not tell:
             self._queue.clear()
             self._wire_free_at = 0.0
-            if tell and self._way.is_open():
-                self._loop.call_later(self._way.delay, self.other._reset)
+            if tell and self._wire.is_open():
+                self._loop.call_later(self._wire.delay, self.other._reset)
         self._on_close(self)
         self._loop.call_soon(self._link.connection_lost, error)
 
@@ -108,10 +108,10 @@ class PipeEnd(asyncio.Transport):
         """Only the socket's own buffer is simulated."""
 
     def _enqueue(self, segment: bytes | _Signal) -> None:
-        now, rate = self._loop.time(), self._way.rate
+        now, rate = self._loop.time(), self._wire.rate
         duration = len(segment) / rate if rate and isinstance(segment, bytes) else 0
         self._wire_free_at = max(now, self._wire_free_at) + duration
-        self._queue.append((self._wire_free_at + self._way.delay, segment))
+        self._queue.append((self._wire_free_at + self._wire.delay, segment))
         self._arm(self._queue[0][0] - now)
 
     def _arm(self, wait: float) -> None:
@@ -122,13 +122,13 @@ class PipeEnd(asyncio.Transport):
         self._timer = None
         if not self._queue:
             return
-        if not self._way.is_open():
+        if not self._wire.is_open():
             self._retransmit()
             return
         self._stuck_for = 0.0
         if self.other._closed:
             self._queue.clear()
-            self._loop.call_later(self._way.delay, self._reset)
+            self._loop.call_later(self._wire.delay, self._reset)
             return
         self._deliver()
 

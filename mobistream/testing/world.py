@@ -9,9 +9,13 @@ from typing import Any, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from mobistream import ANYONE, Endpoint, Identity, Settings, Stream
+from mobistream.endpoint import Endpoint
+from mobistream.identity import Identity
 from mobistream.ids import KEY_SIZE
+from mobistream.settings import Settings
+from mobistream.streams.access import ANYONE
 from mobistream.streams.protocols import Handler
+from mobistream.streams.stream import Stream
 from mobistream.testing.network import Machine, Network
 from nameserver.daemon import Nameserver
 
@@ -34,16 +38,18 @@ class Pair:
 
     def outage(self) -> contextlib.AbstractContextManager[None]:
         """Inside `with`, no packet passes between them."""
-        return self.client.machine.outage()
+        machine = self.client.machine
+        return machine.outage()
 
     def move(self) -> None:
         """Give both a new address at once."""
-        self.client.machine.move()
-        self.server.machine.move()
+        for end in self.client, self.server:
+            end.machine.move()
 
     def lose(self) -> None:
         """Abort the stream from the server's side. Both ends get `StreamLost`."""
-        self.server.stream.abort()
+        stream = self.server.stream
+        stream.abort()
 
 
 class World:
@@ -51,6 +57,7 @@ class World:
 
     def __init__(self, *, round_trip: float = 0.002, rate: float | None = None, seed: int = 0):
         self.network = Network(round_trip=round_trip, rate=rate, seed=seed)
+        self._random = self.network.random
         self.nameserver_machine = self.network.machine()
         self.nameserver: Nameserver
         self._nameserver_identity = self.identity()
@@ -66,10 +73,8 @@ class World:
         await self.stop_nameserver()
 
     def identity(self) -> Identity:
-        """One that follows from the seed, and so is no secret."""
-        return Identity(
-            Ed25519PrivateKey.from_private_bytes(self.network.random.randbytes(KEY_SIZE))
-        )
+        """A new identity. It follows from the seed, so its key is no secret."""
+        return Identity(Ed25519PrivateKey.from_private_bytes(self._random.randbytes(KEY_SIZE)))
 
     async def endpoint(
         self, machine: Machine | None = None, identity: Identity | None = None, **options: Any
@@ -99,7 +104,7 @@ class World:
     ) -> Pair:
         """Open a stream between two endpoints. `peer` is how the client names the server.
 
-        A `handler` works the server's end, as it would under `start_server`.
+        A `handler` serves the server's end, as it would under `start_server`.
         """
         accepted: asyncio.Queue[End] = asyncio.Queue()
 
@@ -108,7 +113,7 @@ class World:
             accepted.put_nowait(self._end(server, reader, copy.copy(writer) if handler else writer))
             return handler and handler(reader, writer)
 
-        service = f"pair-{self.network.random.getrandbits(32):x}"
+        service = f"pair-{self._random.getrandbits(32):x}"
         await server.start_server(accept, service, allow=[client.id])
         near = await client.open_connection(peer or server.id, service)
         return Pair(self._end(client, *near), await accepted.get())

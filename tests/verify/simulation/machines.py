@@ -20,8 +20,8 @@ class Line:
     lag: float = 0.0
 
 
-class Way:
-    """One direction between two addresses: a `Way` that follows the faults."""
+class Wire:
+    """One direction between two addresses: a `Wire` that follows the faults."""
 
     def __init__(self, network, source, destination):
         self.rate = network.rate
@@ -29,20 +29,19 @@ class Way:
 
     @property
     def delay(self):
-        ends = map(self._network.holders.get, (self._source, self._destination))
+        ends = map(self._network.holder_of, (self._source, self._destination))
         return self._network.round_trip / 2 + sum(end.line.lag for end in ends if end)
 
     def is_open(self):
-        holders = self._network.holders
-        sender, receiver = holders.get(self._source), holders.get(self._destination)
+        sender, receiver = map(self._network.holder_of, (self._source, self._destination))
         return bool(sender and receiver and not sender.line.mute and not receiver.line.deaf)
 
 
 class Socket(PipeEnd):
     """It works on while its program is frozen, as the kernel does."""
 
-    def __init__(self, machine, local, remote, way):
-        super().__init__(Wakeups(machine.program), local, remote, way, machine.connections.pop)
+    def __init__(self, machine, local, remote, wire):
+        super().__init__(Wakeups(machine.program), local, remote, wire, machine.connections.pop)
         self._loop = self._loop.outside
         machine.connections[self] = None
 
@@ -85,8 +84,8 @@ class Computer(Machine):
         successor = Computer(self._run, name, self.line, nat=self.nat)
         successor._hardware = self._hardware
         public, successor.ips, self.ips = self._public, self.ips, []
-        self._take({})
-        successor._take(public)
+        self._set_public({})
+        successor._set_public(public)
         return successor
 
     def register(self):
@@ -104,11 +103,11 @@ class Computer(Machine):
         if (ip := self.source_for(address.host)) is None:
             raise os_error(errno.ENETUNREACH)
         network, public, wait = self.network, self._public[ip], 1.0
-        there, back = Way(network, public, address.host), Way(network, address.host, public)
-        while not (there.is_open() and back.is_open()) or network.holders[address.host].nat:
+        there, back = Wire(network, public, address.host), Wire(network, address.host, public)
+        while not (there.is_open() and back.is_open()) or network.holder_of(address.host).nat:
             await asyncio.sleep(wait)  # as TCP repeats its SYN
             wait *= 2
-        other = network.holders[address.host]
+        other = network.holder_of(address.host)
         await asyncio.sleep(there.delay + back.delay)
         if not self.ips or not other.ips or address.port not in other._listeners:
             raise os_error(errno.ECONNREFUSED)

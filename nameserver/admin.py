@@ -1,4 +1,4 @@
-"""The commands that ask a running daemon, and its answers. They meet at a status socket."""
+"""The `list` and `health` commands, and the daemon's answers to them over a Unix socket."""
 
 import json
 from collections.abc import Iterator

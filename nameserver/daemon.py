@@ -1,4 +1,4 @@
-"""The nameserver as a whole: listening, admitting ids, and handing each link to its server."""
+"""The daemon: it listens, decides whom to admit, and passes links to the server or the relay."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
-from mobistream import ANYONE, Identity, log
+from mobistream import log
 from mobistream.discovery import messages as m
+from mobistream.identity import Identity
 from mobistream.ids import NAMESERVER_PORT, Contact
 from mobistream.links.acceptor import Acceptor
 from mobistream.links.flow import OVERHEAD_RATE
@@ -16,18 +17,19 @@ from mobistream.links.link import Link
 from mobistream.links.tasks import Tasks
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address, candidates
-from mobistream.streams.access import predicate_of
-from nameserver.accounts import Refusal, deny
-from nameserver.attendant import Attendant
-from nameserver.figures import Gauges, Totals
-from nameserver.limits import Limits
-from nameserver.registry import Registry
+from mobistream.streams.access import ANYONE, predicate_of
+from nameserver.limits import Accounts, Limits
+from nameserver.metrics import Gauges, Totals
 from nameserver.relay import Relay
-from nameserver.store import MemoryStore, Store
-from nameserver.trunk import WITH_TRUNKS, Trunks
+from nameserver.replicas import CODEC, ReplicaLinks
+from nameserver.server import ClientHandler, Refusal, Registry, deny
+from nameserver.store import Store
+from nameserver.stores.memory import MemoryStore
 
 REMEMBERED_REFUSALS = 1024
-REQUEST_SIZE = 128  # in bytes: twice a look-up's, so that `frame_rate` is what holds those back
+# Bytes to read for each frame of `frame_rate`. A look-up takes half of that, so only `frame_rate`
+# limits look-ups.
+REQUEST_SIZE = 128
 
 
 class Nameserver:
@@ -53,6 +55,7 @@ class Nameserver:
     ) -> None:
         self.id = identity.id
         self.relays = allow is not ANYONE if relay is None else relay
+        self.totals = Totals()
         self._addresses = [Address.parse_local(text, NAMESERVER_PORT) for text in _listed(listen)]
         if not self._addresses:
             raise ValueError("a nameserver needs an address to listen on")
@@ -64,19 +67,21 @@ class Nameserver:
         self._host = host or Host()
         self._limits = limits or Limits()
         self._tls_context = TlsContext(identity)
-        self._tls_context.pace.rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
+        read_limiter = self._tls_context.pace
+        read_limiter.rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
+        self._accounts = Accounts(self._limits)
         self._tasks = Tasks()
         self._links: dict[Link, None] = {}
         self._refusals: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_REFUSALS)
 
     @property
     def port(self) -> int:
-        """That of the first address."""
+        """The port of the first address."""
         return self._addresses[0].port
 
     @property
     def contact(self) -> str:
-        """`ID@host:port`, for the first address. If that is every address, the host is one."""
+        """`ID@host:port` for the first address, with one of our own in place of a wildcard."""
         return self._contact_at(self._addresses[0])
 
     @property
@@ -86,7 +91,7 @@ class Nameserver:
 
     @property
     def gauges(self) -> Gauges:
-        accounts = self._registry.accounts.by_id.values()
+        accounts = self._accounts.values()
         return Gauges(
             store_up=int(not self.problem),
             connections=len(self._links),
@@ -96,40 +101,36 @@ class Nameserver:
             relays=sum(account.relays for account in accounts),
         )
 
-    @property
-    def totals(self) -> Totals:
-        return self._registry.accounts.totals
-
     async def listing(self) -> Iterable[tuple[str, m.Record, float]]:
-        """Every record in the store, with its id and since when it has stood, in Unix time."""
+        """Every record in the store, with its id and the Unix time of its first publish."""
         return await self._store.listing()
 
     def check_access(self) -> None:
         """Drop the links, relays and records of every id that `allow` no longer admits."""
-        for id, account in list(self._registry.accounts.by_id.items()):
+        for id, account in list(self._accounts.items()):
             if not self._allows(id):
-                for use in list(account.uses):
-                    use.revoke(_not_admitted(id))
-        self._tasks.start(self._forget_strangers())
+                for connection in list(account.connections):
+                    connection.revoke(_not_admitted(id))
+        self._tasks.start(self._forget_unadmitted())
 
     async def __aenter__(self) -> Self:
-        self._registry = Registry(self._store, self._limits)
-        self._trunks = Trunks(self._store, self._host, self._tls_context)
-        self._relay = Relay(self._registry, self._tasks, self._trunks, self._allows)
-        self._acceptor = Acceptor(self._tasks, self._on_greeting)
+        self._registry = Registry(self._store, self._limits, self._accounts, self.totals)
+        self._replicas = ReplicaLinks(self._store, self._host, self._tls_context)
+        self._relay = Relay(self._registry, self._tasks, self._replicas, self._allows)
+        self._acceptor = Acceptor(self._tasks, self._on_first_frame)
         self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         async with contextlib.AsyncExitStack() as stack:
             await self._store.open(self._on_change)
             stack.push_async_callback(self._store.aclose)
-            await self._forget_strangers()
-            stack.push_async_callback(self._hang_up)
+            await self._forget_unadmitted()
+            stack.push_async_callback(self._close_links)
             bound = []
             for address in self._addresses:
                 listener = await self._host.listen(address, self._accept)
                 stack.callback(listener.close)
                 bound.append(listener.address)
             self._addresses, self._running = bound, stack.pop_all()
-        self._trunks.introduce(self.id, self._trunk_addresses())
+        self._replicas.introduce(self.id, self._addresses_for_replicas())
         for address in self._addresses:
             contact = self._contact_at(address)
             log.info("listening", port=address.port, contact=contact, relay=self.relays)
@@ -148,30 +149,30 @@ class Nameserver:
         own = candidates((Address(ip, listening.port) for ip in ips), source=None)
         return own or (Address("127.0.0.1", listening.port),)
 
-    def _trunk_addresses(self) -> list[Address]:
+    def _addresses_for_replicas(self) -> list[Address]:
         if self._advertised:
             return [Address(given.host, given.port or self.port) for given in self._advertised]
         own = [each for listening in self._addresses for each in self._own_addresses(listening)]
         return [each for each in own if not each.is_loopback] or own
 
-    async def _hang_up(self) -> None:
+    async def _close_links(self) -> None:
         await self._tasks.aclose()
         for link in list(self._links):
             link.drop()
         await asyncio.sleep(0)  # transports close on the next turn of the loop
 
-    async def _forget_strangers(self) -> None:
+    async def _forget_unadmitted(self) -> None:
         for id in await self._store.ids():
             if not self._allows(id):
                 await self._store.forget(id)
 
     def _on_change(self, id: str) -> None:
         self._registry.on_change(id)
-        if not self._allows(id):  # a replica may have gone before it dropped that id
+        if not self._allows(id):  # a replica may have died before it dropped that id
             self._tasks.start(self._store.forget(id))
 
     def _accept(self) -> Link:
-        return Link(self._tls_context, WITH_TRUNKS, on_connected=self._on_connected)
+        return Link(self._tls_context, CODEC, on_connected=self._on_connected)
 
     def _on_connected(self, link: Link) -> None:
         self.totals.accepts += 1
@@ -179,28 +180,29 @@ class Nameserver:
         link.when_closed(self._links.__delitem__)
         self._acceptor.admit(link)
 
-    def _on_greeting(self, link: Link, greeting: object) -> None:
+    def _on_first_frame(self, link: Link, first_frame: object) -> None:
+        """Decide whether to admit a link, and what serves it."""
         self.totals.handshakes += 1
         try:
-            sender = self._trunks.sender(link, greeting)
-            match greeting:
+            sender = self._replicas.sender(link, first_frame)
+            match first_frame:
                 case _ if not self._allows(sender):
                     raise Refusal(_not_admitted(sender))
                 case m.Relay() | m.Accept() if not self.relays:
                     raise Refusal("relaying is off: start the nameserver with --relay")
                 case m.Relay():
-                    self._relay.request(link, sender, greeting)
+                    self._relay.request(link, sender, first_frame)
                 case m.Accept():
-                    self._relay.accept(link, sender, greeting)
+                    self._relay.accept(link, sender, first_frame)
                 case _:
-                    attendant = Attendant(link, self._registry, self._relay.decline, self._refuse)
-                    self._tasks.start(attendant.run(greeting))
+                    handler = ClientHandler(link, self._registry, self._relay.decline, self._refuse)
+                    self._tasks.start(handler.run(first_frame))
         except Refusal as refusal:
             self._refuse(link, str(refusal))
 
     def _refuse(self, link: Link, detail: str) -> None:
         self.totals.denials += 1
-        # Clients retry for ever, and the operator needs to hear it once.
+        # Clients retry for ever, so log each refusal only once.
         if (link.peer_id, detail) not in self._refusals and self._log_limiter.allows(link.peer_id):
             self._refusals.append((link.peer_id, detail))
             log.info("denied", peer=link.peer_id, source=str(link.remote), cause=detail)

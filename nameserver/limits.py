@@ -1,9 +1,14 @@
-"""What one client may take of a nameserver. Times are in seconds."""
+"""The limits on what one id may use, and the accounts that track its use. Times are in seconds."""
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Protocol
 
 from mobistream.discovery.messages import MAX_WATCHES
+from mobistream.protocol.rates import TokenBucket
+
+# Bursts, in seconds at the full rate. The first lets a new link repeat all its watches at once.
+FRAME_BURST, RELAY_BURST = 2.0, 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +47,39 @@ class Limits:
         for name, value in dataclasses.asdict(self).items():
             if not value > 0:
                 raise ValueError(f"Limits.{name} must be positive, not {value!r}")
+
+
+class Connection(Protocol):
+    """A control link or a relayed connection."""
+
+    def revoke(self, detail: str) -> None:
+        """End now, because the id is no longer admitted."""
+
+
+class Account:
+    """What one id is using, over all its connections."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.connections: dict[Connection, None] = {}
+        self.links = self.watches = self.relays = 0
+        self.frames = TokenBucket(limits.frame_rate, limits.frame_rate * FRAME_BURST)
+        self.relayed_bytes = TokenBucket(limits.relay_rate, limits.relay_rate * RELAY_BURST)
+        self.served_twice: set[str] = set()  # the services that the log has warned of
+
+
+class Accounts(dict[str, Account]):
+    """By id. An id has an account for as long as it has a connection."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+
+    def add(self, id: str, connection: Connection) -> Account:
+        if id not in self:
+            self[id] = Account(self._limits)
+        self[id].connections[connection] = None
+        return self[id]
+
+    def remove(self, id: str, connection: Connection) -> None:
+        del self[id].connections[connection]
+        if not self[id].connections:
+            del self[id]

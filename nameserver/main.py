@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 from click.core import ParameterSource
 
-from mobistream import ANYONE
 from mobistream.allowfile import AllowList, allow_file
 from mobistream.config import Home
 from mobistream.files import Fault
@@ -16,15 +17,21 @@ from mobistream.ids import NAMESERVER_PORT, parse_id
 from mobistream.links.tasks import Tasks
 from mobistream.process import configure_logging, one_line_errors, run_daemon
 from mobistream.protocol.addresses import LOOPBACK, Address
-from nameserver import admin, garbage, monitor
+from mobistream.streams.access import ANYONE
+from nameserver import admin, metrics
 from nameserver.daemon import Nameserver
 from nameserver.limits import Limits
-from nameserver.replicas.url import SCHEMES
-from nameserver.sqlite import SqliteStore
-from nameserver.store import MemoryStore, Store
+from nameserver.store import Store
+from nameserver.stores.memory import MemoryStore
+from nameserver.stores.redis import SCHEMES
+from nameserver.stores.sqlite import SqliteStore
 
 DATABASE = "nameserver.db"
 BYTES_A_MEGABIT = 125_000
+GC_INTERVAL = 0.1  # in seconds, between collections of young objects
+GC_CHECK_EVERY = 20  # intervals, between checks of the heap's size
+GC_GROWTH = 1.25  # of the heap, after which all of it is collected
+GC_NEVER = 2**31 - 1
 
 EXAMPLES = """\b
 Examples:
@@ -129,19 +136,19 @@ def main(
     verbose: bool,
 ) -> None:
     """Tell mobistream peers where to find each other, and relay for those behind NATs."""
-    if _is_only_asking(click.get_current_context()):
+    if _runs_subcommand(click.get_current_context()):
         return
     if is_open and (allow or allow_files):
         raise ValueError("--open admits anyone, so it can't go with --allow or --allow-file")
     if not (is_open or allow or allow_files):
         raise ValueError("say who may use it: --allow ID, --allow-file FILE, or --open for anyone")
-    pages_at = [Address.parse_local(text, default_host=LOOPBACK) for text in monitor_at]
+    http_addresses = [Address.parse_local(text, default_host=LOOPBACK) for text in monitor_at]
     configure_logging(json=json_logs, verbose=verbose)
     home = Home()
     admitted = allow_list(allow, allow_files)
     nameserver = Nameserver(
         listen=listen,
-        allow=ANYONE if is_open else lambda id: id in admitted.entries,
+        allow=ANYONE if is_open else lambda id: id in admitted,
         store=SqliteStore(home.path / DATABASE) if store is None else _store_at(store),
         advertise=advertise,
         relay=relay,
@@ -152,10 +159,10 @@ def main(
         ),
         identity=home.identity(),
     )
-    run_daemon(_serve(nameserver, admitted if allow_files else None, pages_at))
+    run_daemon(_serve(nameserver, admitted if allow_files else None, http_addresses))
 
 
-def _is_only_asking(context: click.Context) -> bool:
+def _runs_subcommand(context: click.Context) -> bool:
     command = context.invoked_subcommand
     if command and ParameterSource.COMMANDLINE in map(context.get_parameter_source, context.params):
         raise ValueError(f"`{command}` asks a running nameserver, so no option goes before it")
@@ -184,7 +191,7 @@ def _store_at(url: str) -> Store:
             return SqliteStore(Path(path).expanduser())
         case name if name in SCHEMES:
             try:
-                from nameserver.replicas.store import RedisStore
+                from nameserver.stores.redis.store import RedisStore
             except ModuleNotFoundError:
                 raise ValueError("a Redis store needs: pip install 'mobistream[redis]'") from None
             return RedisStore(url)
@@ -193,15 +200,36 @@ def _store_at(url: str) -> Store:
 
 
 async def _serve(
-    nameserver: Nameserver, admitted: AllowList[str] | None, pages_at: list[Address]
+    nameserver: Nameserver, admitted: AllowList[str] | None, http_addresses: list[Address]
 ) -> None:
     async with nameserver, contextlib.AsyncExitStack() as stack:
-        for address in pages_at:
-            await stack.enter_async_context(monitor.monitoring(nameserver, address))
+        for address in http_addresses:
+            await stack.enter_async_context(metrics.serve_http(nameserver, address))
         tasks = await stack.enter_async_context(contextlib.aclosing(Tasks()))
         tasks.start(admin.serve(nameserver))
-        tasks.start(garbage.collect_in_steps())
+        tasks.start(collect_garbage())
         await (admitted.follow(nameserver.check_access) if admitted else asyncio.Future())
+
+
+async def collect_garbage() -> None:
+    """Schedule the process's garbage collection until cancelled, to keep its pauses short.
+
+    Python collects when allocations exceed frees. When links come as fast as they go, young objects
+    therefore pile up for one long pause, and full collections recur though the heap has not grown.
+    """
+    thresholds, lowest = gc.get_threshold(), sys.getallocatedblocks()
+    gc.set_threshold(*thresholds[:2], GC_NEVER)
+    try:
+        while True:
+            for _ in range(GC_CHECK_EVERY):
+                await asyncio.sleep(GC_INTERVAL)
+                gc.collect(1)
+            lowest = min(lowest, blocks := sys.getallocatedblocks())
+            if blocks > GC_GROWTH * lowest:
+                gc.collect()
+                lowest = sys.getallocatedblocks()
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 if __name__ == "__main__":

@@ -1,147 +1,299 @@
-"""The relay: asking a target's consent, and keeping spliced connections within their limits.
+"""The relay: it asks a target to accept, and then passes data between the two links.
 
-Where the other end is at another replica, a trunk to that replica stands in for it.
+If an end is attached to another replica, a link to that replica takes its place.
 """
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mobistream import log
 from mobistream.discovery import messages as m
-from mobistream.links.link import Link
-from mobistream.links.tasks import Tasks
+from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
+from mobistream.links.tasks import Tasks, Timer, Waiters
+from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.parameters import milliseconds
-from nameserver.accounts import Account, Refusal, deny
-from nameserver.call import Call
-from nameserver.registry import Registry
+from nameserver.limits import Account
+from nameserver.metrics import Totals
+from nameserver.replicas import AcceptFor, Joined, RelayFor, ReplicaLinks
+from nameserver.server import Refusal, Registry, deny
 from nameserver.store import Replica
-from nameserver.trunk import AcceptFor, RelayFor, Trunks
 
-# Our own link to a target goes first, but may be one that it has left behind.
+# A target that is attached here is asked this much sooner than at other replicas. They are asked
+# too, because its link to us may be one that it has left behind.
 HEAD_START = 0.25
+# At a low rate, data still leaves this often. The stream inside takes a pause for a dead link.
+PIECES_A_SECOND = 100
+
+
+class End:
+    """One link of a circuit, with the data that came from it and has not been passed on."""
+
+    def __init__(
+        self, link: Link, id: str, request: object, account: Account, on_event: Callable[[], None]
+    ) -> None:
+        self.link = link
+        self.id = id  # of the endpoint, even if the link is to a replica
+        self.request = request  # the link's first frame, or None if we dialled it
+        self._bucket = account.relayed_bytes
+        self._on_event = on_event
+        self._buffer = bytearray()
+        link.widen(STEP)
+        link.attach(self)
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self._buffer)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.link.error is not None
+
+    async def read(self, limit: int) -> bytes:
+        """Take up to `limit` bytes, and wait until they are within the id's rate."""
+        size = max(int(min(limit, self._bucket.rate / PIECES_A_SECOND)), 1)
+        piece = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        if len(self._buffer) < STEP:
+            self.link.resume_reading()
+        await asyncio.sleep(self._bucket.take(len(piece), asyncio.get_running_loop().time()))
+        return piece
+
+    def on_frames(self, link: Link, frames: list[Any]) -> None:
+        if any(type(frame) is not bytes for frame in frames):
+            link.fail(ProtocolError("a spliced link carries only data"))
+            return
+        self._buffer += b"".join(frames)
+        if len(self._buffer) >= STEP:
+            link.pause_reading()
+        self._on_event()
+
+    def on_room(self, link: Link) -> None:
+        self._on_event()
+
+    def on_broken(self, link: Link, error: Exception) -> None:
+        self._on_event()
+
+
+class Circuit:
+    """One relayed connection. It has one end while it waits for an answer, and then two."""
+
+    def __init__(self, ticket: bytes, target: str | None, silence: float, asked: int) -> None:
+        self.ticket = ticket
+        self.target = target  # the id that may accept it here
+        self.silence = silence  # how long it may be idle
+        self.ends: list[End] = []
+        self._unanswered = asked  # how many of the links and replicas that we asked may yet accept
+        self._refusal = "the peer did not answer"
+        self._payer: Account | None = None
+        self._loop = asyncio.get_running_loop()
+        self._active_at = self._loop.time()
+        self._waiters = Waiters()
+
+    def is_settled(self) -> bool:
+        """Has it been accepted, refused by everyone, or given up by its first end?"""
+        return len(self.ends) == 2 or not self._unanswered or self.ends[0].is_closed
+
+    def add(self, link: Link, id: str, request: object, account: Account) -> None:
+        self.ends.append(End(link, id, request, account, self._on_event))
+        self._on_event()
+
+    def refuse(self, detail: str) -> None:
+        """Count one refusal. The target's own `Decline` is final."""
+        self._unanswered = 0 if detail == m.DECLINED else self._unanswered - 1
+        if not self._unanswered:
+            self._refusal = detail
+            self._on_event()
+
+    def charge(self, account: Account | None) -> None:
+        """Count it among that account's relays, instead of the one that was charged before."""
+        if self._payer:
+            self._payer.relays -= 1
+        if account:
+            account.relays += 1
+        self._payer = account
+
+    async def wait_for_answer(self, timeout: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._waiters.until(self.is_settled)
+
+    async def run(self, totals: Totals) -> None:
+        """Deny it if nobody accepted. Otherwise pass data until it closes or stays idle."""
+        if len(self.ends) < 2:
+            deny(self.ends[0].link, self._refusal)
+            return
+        first, second = self.ends
+        log.debug("relaying", peer=first.id, target=second.id)
+        self._confirm(first, second.id)
+        self._confirm(second, first.id)
+
+        def check_silence() -> None:
+            # Once an end has closed, wait only briefly for the other: it may be dead too.
+            limit = FINISH_TIMEOUT if first.is_closed or second.is_closed else self.silence
+            if self._loop.time() < self._active_at + limit:
+                timer.set(min(self._active_at + self.silence, self._loop.time() + FINISH_TIMEOUT))
+            else:
+                self.abort()
+
+        timer = Timer(check_silence)
+        check_silence()
+        try:
+            async with asyncio.TaskGroup() as directions:
+                directions.create_task(self._copy(first, second.link, totals))
+                directions.create_task(self._copy(second, first.link, totals))
+        finally:
+            timer.cancel()
+
+    def abort(self) -> None:
+        for end in self.ends:
+            end.link.drop()
+        self._on_event()
+
+    def revoke(self, detail: str) -> None:
+        self.abort()
+
+    def _confirm(self, end: End, other_id: str) -> None:
+        if isinstance(end.request, RelayFor | AcceptFor):
+            end.link.send([Joined(other_id, milliseconds(self.silence)), m.Spliced()])
+        elif end.request:
+            end.link.send([m.Spliced()])
+
+    async def _copy(self, source: End, sink: Link, totals: Totals) -> None:
+        def has_work() -> object:
+            return sink.error or (sink.room and (source.has_data or source.is_closed))
+
+        while True:
+            await self._waiters.until(has_work)
+            if sink.error or not source.has_data:
+                break
+            sink.send([piece := await source.read(sink.room)])
+            totals.relayed_bytes += len(piece)
+            self._active_at = self._loop.time()
+        sink.finish()
+        self._on_event()
+
+    def _on_event(self) -> None:
+        self._active_at = self._loop.time()
+        self._waiters.check()
 
 
 class Relay:
+    """Makes a circuit for each request, finds its other end, and keeps it within the limits."""
+
     def __init__(
-        self, registry: Registry, tasks: Tasks, trunks: Trunks, allows: Callable[[str], bool]
+        self, registry: Registry, tasks: Tasks, replicas: ReplicaLinks, allow: Callable[[str], bool]
     ) -> None:
         self._registry = registry
-        self._limits = registry.limits
+        self._store, self._limits = registry.store, registry.limits
+        self._accounts, self._totals = registry.accounts, registry.totals
         self._tasks = tasks
-        self._trunks = trunks
-        self._allows = allows
-        self._calls: dict[bytes, Call] = {}  # by ticket
+        self._replicas = replicas
+        self._allows = allow
+        self._circuits: dict[bytes, Circuit] = {}  # by ticket
 
     def request(self, link: Link, caller: str, request: m.Relay) -> None:
         self._check_limits(caller)
-        ticket, attachments = self._trunks.new_ticket(), self._registry.attachments
+        ticket = self._replicas.new_ticket()
         # A stream's heartbeat is the longer of its ends', and each end's ttl is several of its own.
         ttls = [self._limits.silence, *self._registry.ttls(caller)]
         elsewhere: Sequence[Replica] = ()
         if isinstance(request, RelayFor):
             ttls.append(request.silence_ms / 1000)
         elif self._allows(request.id):
-            elsewhere = self._registry.store.holders(request.id, request.instance)
-        target = attachments.get(request.id, {}).get(request.instance)
-        if here := bool(target and target.invite(m.Incoming(caller, ticket))):
-            ttls.append(attachments[request.id][request.instance].ttl)
+            elsewhere = self._store.holders(request.id, request.instance)
+        target, asked, delay = self._registry.handler_of(request.id, request.instance), 0, 0.0
+        if target and target.offer(m.Incoming(caller, ticket)):
+            ttls.append(target.ttl)
+            asked, delay = 1, HEAD_START
         elif not elsewhere:
             raise Refusal("the peer is not attached to this nameserver")
-        self._calls[ticket] = call = Call(request.id, max(ttls), here + len(elsewhere))
-        # Only the caller's count rises, so that nobody can use up a popular target's.
-        call.charge(self._join(call, link, caller, request))
-        onward = RelayFor(request.id, request.instance, caller, milliseconds(call.silence))
-        self._run(ticket, elsewhere, onward, HEAD_START if here else 0.0)
+        circuit = Circuit(ticket, request.id, max(ttls), asked + len(elsewhere))
+        # Only the caller is charged, so that nobody can use up a popular target's relays.
+        circuit.charge(self._add_end(circuit, link, caller, request))
+        onward = RelayFor(request.id, request.instance, caller, milliseconds(circuit.silence))
+        self._start(circuit, elsewhere, onward, delay)
 
     def accept(self, link: Link, target: str, accept: m.Accept) -> None:
-        if call := self._ringing(target, accept.ticket):
-            self._join(call, link, target, accept)
-        elif not isinstance(accept, AcceptFor) and (issuer := self._trunks.issuer(accept.ticket)):
+        if circuit := self._pending(target, accept.ticket):
+            self._add_end(circuit, link, target, accept)
+        elif not isinstance(accept, AcceptFor) and (issuer := self._replicas.issuer(accept.ticket)):
             self._check_limits(target)
-            ticket = self._trunks.new_ticket()
-            self._calls[ticket] = call = Call(None, self._limits.silence, 1)
-            call.charge(self._join(call, link, target, accept))  # until the caller is known
-            self._run(ticket, [issuer], AcceptFor(accept.ticket, target), 0.0)
-        else:  # not worth a log line: a direct dial has usually won the race
+            circuit = Circuit(self._replicas.new_ticket(), None, self._limits.silence, asked=1)
+            circuit.charge(self._add_end(circuit, link, target, accept))  # until we know the caller
+            self._start(circuit, [issuer], AcceptFor(accept.ticket, target), 0.0)
+        else:  # not logged, as it usually means that a direct dial won the race
             deny(link, "nobody is waiting on that ticket")
 
     def decline(self, id: str, ticket: bytes) -> None:
-        if call := self._ringing(id, ticket):
-            call.refuse(m.DECLINED)
+        if circuit := self._pending(id, ticket):
+            circuit.refuse(m.DECLINED)
 
     def _check_limits(self, id: str) -> None:
-        account, limits = self._registry.accounts.by_id.get(id), self._limits
+        account, limits = self._accounts.get(id), self._limits
         if account and account.relays >= limits.relays:
             raise Refusal(
                 f"this id has {limits.relays} relayed connections, "
                 "which is the nameserver's --max-relays-per-id"
             )
-        if len(self._calls) >= limits.total_relays:
+        if len(self._circuits) >= limits.total_relays:
             raise Refusal(
                 f"the relay has {limits.total_relays} connections, "
                 "which is the nameserver's --max-relays"
             )
 
-    def _ringing(self, id: str, ticket: bytes) -> Call | None:
-        call = self._calls.get(ticket)
-        return call if call and call.target == id and not call.settled else None
+    def _pending(self, target: str, ticket: bytes) -> Circuit | None:
+        circuit = self._circuits.get(ticket)
+        return (
+            circuit if circuit and circuit.target == target and not circuit.is_settled() else None
+        )
 
-    def _join(self, call: Call, link: Link, id: str, greeting: object = None) -> Account:
-        account = call.accounts[id] = self._registry.accounts.join(id, call)
-        call.greetings.append(greeting)
-        call.ids.append(id)
-        call.add(link, account.relayed_bytes)
+    def _add_end(self, circuit: Circuit, link: Link, id: str, request: object = None) -> Account:
+        account = self._accounts.add(id, circuit)
+        circuit.add(link, id, request, account)
         return account
 
-    def _run(
-        self, ticket: bytes, replicas: Sequence[Replica], onward: RelayFor | AcceptFor, delay: float
+    def _start(
+        self, circuit: Circuit, others: Sequence[Replica], frame: RelayFor | AcceptFor, delay: float
     ) -> None:
-        call = self._calls[ticket]
-        asking = [self._tasks.start(self._ask(call, each, onward, delay)) for each in replicas]
-        self._tasks.start(self._serve(ticket, asking))
+        self._circuits[circuit.ticket] = circuit
+        asking = [self._tasks.start(self._ask(circuit, each, frame, delay)) for each in others]
+        self._tasks.start(self._serve(circuit, asking))
 
     async def _ask(
-        self, call: Call, replica: Replica, request: RelayFor | AcceptFor, delay: float
+        self, circuit: Circuit, replica: Replica, request: RelayFor | AcceptFor, delay: float
     ) -> None:
         await asyncio.sleep(delay)
         try:
-            link, joined = await self._trunks.splice(replica, request)
+            link, joined = await self._replicas.forward(replica, request)
         except Refusal as refusal:
-            if not call.settled:
-                call.refuse(str(refusal))
+            if not circuit.is_settled():
+                circuit.refuse(str(refusal))
             return
-        if call.settled:
+        if circuit.is_settled():
             link.drop()
         elif not self._allows(joined.id):
             link.drop()
-            call.refuse("the peer is not admitted")
+            circuit.refuse("the peer is not admitted")
         else:
-            call.silence = max(call.silence, joined.silence_ms / 1000)
-            account = self._join(call, link, joined.id)
+            circuit.silence = max(circuit.silence, joined.silence_ms / 1000)
+            account = self._add_end(circuit, link, joined.id)
             if isinstance(request, AcceptFor):
-                call.charge(account)
+                circuit.charge(account)
 
-    async def _serve(self, ticket: bytes, asking: list["asyncio.Task[None]"]) -> None:
-        call = self._calls[ticket]
+    async def _serve(self, circuit: Circuit, asking: list["asyncio.Task[None]"]) -> None:
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._limits.answer_timeout):
-                    await call.until(lambda: call.settled)
+            await circuit.wait_for_answer(self._limits.answer_timeout)
             for task in asking:
                 task.cancel()
-            if len(call.ends) == 2:
-                log.debug("relaying", peer=call.ids[0], target=call.ids[1])
-                call.announce()
-                await call.carry(call.silence)
-            else:
-                deny(call.ends[0].link, call.refusal)
+            await circuit.run(self._totals)
         except asyncio.CancelledError:
-            call.cut()  # the daemon closes only the links that it accepted
+            circuit.abort()  # the daemon closes only the links that it accepted
             raise
         finally:
-            del self._calls[ticket]
-            call.charge(None)
-            for account in call.accounts.values():
-                self._registry.accounts.leave(account, call)
-            call.ends.clear()  # or the bytes that they hold would wait for the cycle collector
+            del self._circuits[circuit.ticket]
+            circuit.charge(None)
+            for id in {end.id for end in circuit.ends}:  # both ends may have one id
+                self._accounts.remove(id, circuit)
+            circuit.ends.clear()  # or their buffers would wait for the cycle collector

@@ -15,7 +15,7 @@ from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import Address
 from mobistream.testing import World
 from mobistream.testing.pipe import PipeEnd
-from nameserver.splice import End
+from nameserver.relay import End
 from tests.limits.rogue import Liar, Rogue, Tap, expect, serve, standing
 
 pytestmark = pytest.mark.virtual

@@ -18,7 +18,7 @@ DECLINED = "the peer declined"  # the one detail of a `Denied` that programs act
 CLONE_CURE = "a key was probably copied with a disk: delete `identity` in one's config folder"
 
 
-def _check_id(id: str) -> None:
+def check_id(id: str) -> None:
     if parse_id(id) != id:
         raise ValueError("an id that is not in its plain form")
 
@@ -88,7 +88,7 @@ class _AboutId:
     id: str
 
     def __post_init__(self) -> None:
-        _check_id(self.id)
+        check_id(self.id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +147,7 @@ class Incoming(_AboutId):
     ticket: bytes
 
     def __post_init__(self) -> None:
-        _check_id(self.id)
+        check_id(self.id)
         check_token(self.ticket)
 
 

@@ -1,4 +1,4 @@
-"""When to dial again: quickly while there is reason to hope, then slowly."""
+"""How often something may happen: a token bucket, and the backoff between dials."""
 
 from dataclasses import dataclass
 from math import inf
@@ -8,6 +8,20 @@ QUICK_DELAY = 1.0
 QUICK_PERIOD = 60.0
 URGENT_DELAY = 10.0  # the longest while writes wait
 SLOW_DELAY = 300.0
+
+
+@dataclass(slots=True)
+class TokenBucket:
+    """It lends, so that those who share it are served in turn."""
+
+    rate: float  # tokens a second
+    burst: float  # tokens
+    _full_at: float = -inf
+
+    def take(self, amount: float, now: float) -> float:
+        """Give the seconds until `amount` is paid for, which is 0 within the rate."""
+        self._full_at = max(self._full_at, now) + amount / self.rate
+        return max(self._full_at - self.burst / self.rate - now, 0.0)
 
 
 @dataclass(slots=True)

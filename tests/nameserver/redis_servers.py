@@ -13,8 +13,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from nameserver.replicas.exchange import Timing
-from nameserver.replicas.store import RedisStore
+from nameserver.stores.redis.replication import Timing
+from nameserver.stores.redis.store import RedisStore
 from tests import needs
 
 QUICK = Timing(beat=0.05, lease=0.5, timeout=10)

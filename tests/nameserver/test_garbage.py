@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from nameserver import garbage
+from nameserver.main import collect_garbage
 
 
 class Cycle:
@@ -18,7 +18,7 @@ class Cycle:
 @pytest.mark.virtual
 async def test_old_garbage_goes_once_the_heap_has_grown():
     thresholds = gc.get_threshold()
-    collecting = asyncio.create_task(garbage.collect_in_steps())
+    collecting = asyncio.create_task(collect_garbage())
     await asyncio.sleep(0)
     cycle = Cycle(sys.getallocatedblocks() // 2)
     await asyncio.sleep(1)

@@ -17,7 +17,7 @@ from mobistream import ANYONE, Identity
 from mobistream.discovery import messages as m
 from mobistream.links import control
 from mobistream.protocol.addresses import Address
-from nameserver import admin, monitor
+from nameserver import admin, metrics
 from nameserver.daemon import Nameserver
 from nameserver.main import main
 from nameserver.sqlite import SqliteStore
@@ -61,7 +61,7 @@ async def nameserver(tmp_path):
 
 @pytest.fixture
 async def pages(nameserver):
-    async with monitor.monitoring(nameserver, Address("127.0.0.1", 0)) as address:
+    async with metrics.serve_http(nameserver, Address("127.0.0.1", 0)) as address:
         yield address
 
 
@@ -134,8 +134,7 @@ async def test_health_follows_the_store(nameserver, pages, tmp_path):
 @on_sockets
 async def test_without_the_extra_health_works_and_metrics_name_the_cure(nameserver, monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
-    monkeypatch.delitem(sys.modules, "nameserver.metrics", raising=False)
-    async with monitor.monitoring(nameserver, Address("127.0.0.1", 0)) as pages:
+    async with metrics.serve_http(nameserver, Address("127.0.0.1", 0)) as pages:
         assert await get(pages, "/health") == (200, "ok\n")
         assert await get(pages, "/metrics") == (501, "run: pip install 'mobistream[metrics]'\n")
 
@@ -144,13 +143,33 @@ async def test_without_the_extra_health_works_and_metrics_name_the_cure(nameserv
 async def test_idle_and_wrong_requests_do_not_keep_a_probe_out(pages):
     idle = [
         await asyncio.open_connection(pages.host, pages.port)
-        for _ in range(monitor.MAX_CONVERSATIONS)
+        for _ in range(metrics.MAX_CONNECTIONS)
     ]
     assert (await get(pages, "/"))[0] == 404
     assert await idle[0][0].read() == b""
     assert (await get(pages, "/health?from=probe"))[0] == 200
     for _, writer in idle:
         writer.close()
+
+
+@on_sockets
+@pytest.mark.parametrize(
+    ("sent", "status", "body"),
+    [
+        (b"GET /health HTTP/1.0\r\n\r\n", 200, b"ok\n"),
+        (b"GET /health HTTP/1.1\nHost: typed-by-hand\n\n", 200, b"ok\n"),
+        (b"HEAD /health HTTP/1.1\r\nHost: ns\r\n\r\n", 200, b""),
+        (b"GET /health HTTP/1.1\r\n\r\n", 400, b"Missing mandatory Host: header\n"),
+        (b"GET /".ljust(metrics.MAX_REQUEST + 1, b"a"), 431, b"Receive buffer too long\n"),
+    ],
+    ids=["HTTP 1.0", "bare newlines", "HEAD", "no host", "too long"],
+)
+async def test_a_request_is_answered_as_http_requires(pages, sent, status, body):
+    reader, writer = await asyncio.open_connection(pages.host, pages.port)
+    with contextlib.closing(writer):
+        writer.write(sent)
+        head, _, received = (await reader.read()).partition(b"\r\n\r\n")
+    assert (int(head.split()[1]), received) == (status, body)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +187,7 @@ def test_a_mistake_gets_one_line(arguments, cause):
 
 
 @pytest.mark.virtual
-async def test_the_figures_follow_a_relayed_stream_and_a_removal(world):
+async def test_the_metrics_follow_a_relayed_stream_and_a_removal(world):
     await world.start()
     server, client = [await world.endpoint(world.network.machine(nat=True)) for _ in range(2)]
     await serve_echo(server)

@@ -293,9 +293,8 @@ def test_a_bad_url_gets_one_line_without_its_password(url, cause, monkeypatch):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("nameserver.replicas.")]:
-        if name != "nameserver.replicas.url":
-            monkeypatch.delitem(sys.modules, name)
+    for name in [name for name in sys.modules if name.startswith("nameserver.stores.redis.")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "redis.asyncio", None)
     assert "mobistream[redis]" in refusal_of("redis://127.0.0.1:1", monkeypatch)
 

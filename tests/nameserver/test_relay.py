@@ -16,7 +16,7 @@ CALLER, TARGET, THIRD = (Identity.generate() for _ in range(3))
 REQUEST = m.Relay(TARGET.id, INSTANCE)
 
 
-async def ringing(world, target, identity=CALLER):
+async def requested(world, target, identity=CALLER):
     caller = await world.dial(identity)
     caller.send([REQUEST])
     incoming = await target.receive()
@@ -26,7 +26,7 @@ async def ringing(world, target, identity=CALLER):
 
 async def spliced(world, **limits):
     await world.start(**limits)
-    caller, ticket = await ringing(world, await world.published(TARGET))
+    caller, ticket = await requested(world, await world.published(TARGET))
     answerer = await world.dial(TARGET)
     assert await ask(answerer, m.Accept(ticket)) == await caller.receive() == m.Spliced()
     return caller, answerer
@@ -69,7 +69,7 @@ async def test_a_dead_pair_is_dropped_and_frees_its_place(world):
     start = now()
     assert await read_to_the_end(caller) == await read_to_the_end(answerer) == b""
     assert now() - start == pytest.approx(60, abs=0.1)
-    await ringing(world, await world.published(TARGET, serial=2))
+    await requested(world, await world.published(TARGET, serial=2))
 
 
 async def test_a_control_frame_ends_a_splice(world):
@@ -88,14 +88,14 @@ async def test_removing_either_id_cuts_a_splice(world, removed):
 
 async def test_an_unanswered_ticket_runs_out(world):
     await world.start(answer_timeout=3)
-    caller, ticket = await ringing(world, await world.published(TARGET))
+    caller, ticket = await requested(world, await world.published(TARGET))
     assert await asyncio.wait_for(caller.receive(), 3.1) == m.Denied("the peer did not answer")
     assert "ticket" in (await ask(await world.dial(TARGET), m.Accept(ticket))).detail
 
 
 async def test_a_ticket_works_once_and_only_for_its_target(world):
     await world.start()
-    _, ticket = await ringing(world, await world.published(TARGET))
+    _, ticket = await requested(world, await world.published(TARGET))
     (await world.published(THIRD)).send([m.Decline(ticket)])
     answers = [
         await ask(await world.dial(who), m.Accept(ticket)) for who in (THIRD, TARGET, TARGET)
@@ -112,9 +112,9 @@ async def test_a_detached_peer_cannot_be_relayed_to(world):
 async def test_relays_are_limited_for_each_caller_and_in_all(world):
     await world.start(relays=1, total_relays=2)
     target = await world.published(TARGET)
-    first, _ = await ringing(world, target)
+    first, _ = await requested(world, target)
     assert (await ask(await world.dial(CALLER), REQUEST)).detail.endswith("--max-relays-per-id")
-    await ringing(world, target, THIRD)
+    await requested(world, target, THIRD)
     assert (await ask(await world.dial(), REQUEST)).detail.endswith("--max-relays")
     first.drop()
-    await ringing(world, target)
+    await requested(world, target)

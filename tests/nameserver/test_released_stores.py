@@ -10,8 +10,8 @@ import pytest
 
 from mobistream.discovery.messages import Record
 from mobistream.protocol.addresses import Address
-from nameserver.replicas.exchange import Timing
 from nameserver.sqlite import SqliteStore
+from nameserver.stores.redis.replication import Timing
 from tests.nameserver.redis_servers import Server, replica
 from tests.nameserver.support import instance
 from tests.nameserver.test_stores import ID, detached, opened, record

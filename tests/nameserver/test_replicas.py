@@ -16,8 +16,8 @@ from mobistream.links.tls import TlsContext
 from mobistream.testing import Network
 from nameserver.daemon import Nameserver
 from nameserver.limits import Limits
-from nameserver.replicas.store import RedisStore
-from nameserver.trunk import WITH_TRUNKS, RelayFor
+from nameserver.replicas import CODEC, RelayFor
+from nameserver.stores.redis.store import RedisStore
 from tests.nameserver.redis_servers import QUICK, Server, until
 from tests.nameserver.support import INSTANCE, ask, dial, echoes, publish, serve_echo
 from tests.nameserver.test_command import COMMAND
@@ -93,7 +93,7 @@ async def site():
         yield site
 
 
-async def ringing(site, daemon, target, identity=CALLER):
+async def requested(site, daemon, target, identity=CALLER):
     caller = await site.dial(daemon, identity)
     caller.send([REQUEST])
     incoming = await target.receive()
@@ -102,7 +102,7 @@ async def ringing(site, daemon, target, identity=CALLER):
 
 
 async def spliced(site, calls_at, attached_to, accepts_at):
-    caller, ticket = await ringing(site, calls_at, await site.published(attached_to))
+    caller, ticket = await requested(site, calls_at, await site.published(attached_to))
     answerer = await site.dial(accepts_at, TARGET)
     assert await ask(answerer, m.Accept(ticket)) == await caller.receive() == m.Spliced()
     return caller, answerer
@@ -145,7 +145,7 @@ async def test_a_relay_crosses_replicas_wherever_the_accept_lands(site, accepts_
 async def test_a_link_that_the_target_left_behind_does_not_hide_its_new_one(site):
     one, other = await site.replica(), await site.replica()
     await site.published(one)
-    caller, ticket = await ringing(site, one, await site.published(other, serial=2))
+    caller, ticket = await requested(site, one, await site.published(other, serial=2))
     answerer = await site.dial(other, TARGET)
     assert await ask(answerer, m.Accept(ticket)) == await caller.receive() == m.Spliced()
 
@@ -153,7 +153,7 @@ async def test_a_link_that_the_target_left_behind_does_not_hide_its_new_one(site
 async def test_consent_is_the_targets_alone_across_replicas(site):
     one, other = await site.replica(), await site.replica()
     target = await site.published(other)
-    caller, ticket = await ringing(site, one, target)
+    caller, ticket = await requested(site, one, target)
     assert "ticket" in (await ask(await site.dial(one, THIRD), m.Accept(ticket))).detail
     target.send([m.Decline(ticket)])
     assert await caller.receive() == m.Denied("the peer declined")
@@ -188,9 +188,9 @@ async def test_a_removed_ids_record_does_not_outlive_a_replica_that_never_heard_
 async def test_the_targets_replica_keeps_its_limits_and_charges_the_caller(site):
     one, other = await site.replica(), await site.replica(relays=1, total_relays=2)
     target = await site.published(other)
-    await ringing(site, one, target)
+    await requested(site, one, target)
     assert (await ask(await site.dial(one, CALLER), REQUEST)).detail.endswith("-relays-per-id")
-    await ringing(site, one, target, THIRD)
+    await requested(site, one, target, THIRD)
     assert (await ask(await site.dial(one), REQUEST)).detail.endswith("--max-relays")
 
 
@@ -219,7 +219,7 @@ async def test_a_replica_is_dialled_where_it_advertises(site, caplog):
 async def test_only_a_replica_may_speak_for_another_id(site):
     one, _ = await site.replica(), await site.replica()
     await site.published(one)
-    link = Link(TlsContext(THIRD), WITH_TRUNKS, expect=one.id)
+    link = Link(TlsContext(THIRD), CODEC, expect=one.id)
     await site.network.machine().connect(Contact.parse(one.contact).address, link)
     await link.secured()
     site.callback(link.drop)

@@ -1,4 +1,4 @@
-"""A nameserver restarts under far more endpoints than its gate lets in at once."""
+"""A nameserver restarts under far more endpoints than can be in their handshake at once."""
 
 import asyncio
 
@@ -47,14 +47,14 @@ async def test_a_thousand_behind_one_nat_return_and_a_live_stream_does_not_notic
 
 
 @pytest.fixture
-def small_gate(monkeypatch):
+def few_handshakes(monkeypatch):
     """With it, 32 endpoints press as hard as a thousand."""
     monkeypatch.setattr("mobistream.links.acceptor.MAX_WAITING", 8)
 
 
 @pytest.mark.parametrize("one_address", [False, True])
 @pytest.mark.parametrize("down_for", [0, 30])
-async def test_those_turned_away_spread_out(world, small_gate, one_address, down_for):
+async def test_those_turned_away_spread_out(world, few_handshakes, one_address, down_for):
     await gather_fleet(world, 32, one_address=one_address)
     world.network.round_trip = SATELLITE
     await world.stop_nameserver()
@@ -64,7 +64,7 @@ async def test_those_turned_away_spread_out(world, small_gate, one_address, down
     assert world.nameserver.totals.accepts < 5 * 32
 
 
-async def test_relayed_streams_return_without_shutting_everyone_out(world, small_gate):
+async def test_relayed_streams_return_without_shutting_everyone_out(world, few_handshakes):
     await world.start()
     streams = [await stream(world, nat=True) for _ in range(16)]
     world.network.round_trip = SATELLITE

@@ -13,7 +13,8 @@ from mobistream.discovery.messages import Record
 from mobistream.protocol.addresses import Address
 from nameserver.daemon import Nameserver
 from nameserver.sqlite import SqliteStore
-from nameserver.store import MemoryStore, StoreFull
+from nameserver.store import StoreFull
+from nameserver.stores.memory import MemoryStore
 from tests.nameserver.redis_servers import Server, replica
 from tests.nameserver.support import instance
 

@@ -1,16 +1,16 @@
 """What is kept in Redis, and under which keys.
 
 Each replica writes only its own hash, and announces each write on a channel. So writes never
-conflict, and Redis compares nothing: Lua's numbers could not hold a serial.
+conflict, and no script has to compare serials, which are too large for Lua's numbers.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from mobistream.discovery.messages import Record
 from mobistream.protocol.codec import Codec, Hello, Parser, ProtocolError
 from nameserver.store import Replica
+from nameserver.stores.memory import Changes, Key, Row
 
 FORMAT = 1
 PREFIX = f"mobistream:{FORMAT}:"
@@ -18,31 +18,23 @@ REPLICAS = f"{PREFIX}replicas"
 HEAD = b"head"
 
 Command = tuple[str | bytes | int, ...]
-Key = tuple[str, bytes]  # an id and an instance
 
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """Who wrote, and when."""
+    """The start of every write: which replica wrote, and when."""
 
     replica: Replica
     sequence: int  # rises by one with each write, so that a reader can tell what it has missed
-    clock: float  # the writer's own, in seconds, which means something only beside its rows'
+    clock: float  # the writer's own, in seconds, to compare only with its rows' `written`
     keep: float  # how long the hash outlives this write
     last: bool  # the replica has stopped
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
-    id: str
-    record: Record
-    lifetime: float  # the ttl, or if detached, what was left of it
-    written: float  # by the writer's clock
-    since: float  # Unix time
-
-
-@dataclass(frozen=True, slots=True)
 class Gone:
+    """A row was removed."""
+
     id: str
     instance: bytes
 
@@ -62,9 +54,7 @@ def encode_head(head: Head) -> bytes:
     return _CODEC.encode([_CODEC.hello, head])
 
 
-def writing(
-    head: Head, changes: Mapping[Key, Row | None], channel: str, whole: bool
-) -> list[Command]:
+def write_commands(head: Head, changes: Changes, channel: str, whole: bool) -> list[Command]:
     """One transaction, whose first answer is the head that was there before."""
     name, start = hash_of(head.replica.token), encode_head(head)
     kept = {_field(key): _CODEC.encode([row]) for key, row in changes.items() if row}
@@ -74,18 +64,18 @@ def writing(
         commands.append(("UNLINK", name))
     elif gone:
         commands.append(("HDEL", name, *map(_field, gone)))
-    news = [] if whole else [*kept.values(), _CODEC.encode(Gone(*key) for key in gone)]
+    update = [] if whole else [*kept.values(), _CODEC.encode(Gone(*key) for key in gone)]
     return [
         *commands,
         ("HSET", name, HEAD, start, *(part for pair in kept.items() for part in pair)),
         ("PEXPIRE", name, int(head.keep * 1000)),
         ("SADD", REPLICAS, head.replica.token),
-        ("PUBLISH", channel, b"".join([start, *news])),
+        ("PUBLISH", channel, b"".join([start, *update])),
     ]
 
 
-def split_news(news: bytes) -> tuple[Head, list[Row | Gone]]:
-    match Parser(_CODEC).feed(news):
+def decode_update(message: bytes) -> tuple[Head, list[Row | Gone]]:
+    match Parser(_CODEC).feed(message):
         case [Head() as head, *changes]:
             return head, _checked(changes)
     raise ProtocolError("news without a head")

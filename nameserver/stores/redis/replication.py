@@ -1,7 +1,9 @@
-"""Staying in touch with Redis: writing our own holdings, and reading the other replicas'."""
+"""Replication through Redis: writing our own records, and following the other replicas'."""
 
 import asyncio
 import contextlib
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from redis.asyncio import Connection
@@ -10,22 +12,20 @@ from mobistream import log
 from mobistream.links.tasks import Tasks
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
-from nameserver.replicas import layout
-from nameserver.replicas.connection import FAILURES, Connector, ask, transact
-from nameserver.replicas.holdings import Own
-from nameserver.replicas.mirrors import Mirrors
-from nameserver.replicas.url import Location
-from nameserver.store import Replica
+from nameserver.store import TOKEN_SIZE, Replica
+from nameserver.stores.redis import layout
+from nameserver.stores.redis.connection import FAILURES, Connector, Location, ask, transact
+from nameserver.stores.redis.tables import LocalTable, Mirrors
 
 ROWS_A_SECOND = 10_000  # the slowest write that is not a failure
 READ_TIMEOUT = 30.0  # long enough for a large hash; writes notice an outage sooner
-FAREWELL_TIMEOUT = 1.0
+CLOSE_GRACE = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
     beat: float = 1.0
-    """How often a replica writes when it has nothing to say, and retries in an outage."""
+    """How often a replica writes when nothing has changed, and retries in an outage."""
 
     lease: float = 5.0
     """How long a replica may be silent before its records are detached."""
@@ -34,46 +34,52 @@ class Timing:
     """How long Redis has to answer."""
 
 
-class Exchange:
+class Replicator:
     def __init__(
-        self, location: Location, timing: Timing, replica: Replica, own: Own, mirrors: Mirrors
+        self, location: Location, timing: Timing, local: LocalTable, mirrors: Mirrors
     ) -> None:
-        self.replica = replica
         self.problem: str | None = "Redis has not been reached yet"
         self._loop = asyncio.get_running_loop()
+        self._token = os.urandom(TOKEN_SIZE)
+        self._replica = Replica(self._token, "", ())
         self._location = location
         self._timing = timing
-        self._own, self._mirrors = own, mirrors
+        self._local, self._mirrors = local, mirrors
         self._connector = Connector(location, timing.timeout)
         self._channel = layout.channel_of(location.database)
         self._sequence = 0
         self._closing = False
-        self._tried, self._said_farewell = asyncio.Event(), asyncio.Event()
+        self._tried, self._wrote_last = asyncio.Event(), asyncio.Event()
         self._log_limiter = log.LogLimiter(self._loop.time)
         self._tasks = Tasks()
-        self._tasks.start(self._keep_in_touch())
+        self._tasks.start(self._keep_connected())
 
-    async def first_try(self) -> None:
+    def introduce(self, id: str, addresses: Sequence[Address]) -> bytes:
+        self._replica = Replica(self._token, id, tuple(addresses))
+        self._local.request_write()
+        return self._token
+
+    async def wait_for_first_try(self) -> None:
         await self._tried.wait()
 
     async def aclose(self) -> None:
         self._closing = True
-        self._own.due.set()
+        self._local.request_write()
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0 if self.problem else FAREWELL_TIMEOUT):
-                    await self._said_farewell.wait()
+                async with asyncio.timeout(0 if self.problem else CLOSE_GRACE):
+                    await self._wrote_last.wait()
         finally:
             await self._tasks.aclose()
 
-    async def _keep_in_touch(self) -> None:
+    async def _keep_connected(self) -> None:
         # Not `while True`: a task group that is failing can swallow a cancellation.
         while not self._closing:
             try:
-                await self._exchange(await self._connector.find_master())
+                await self._replicate(await self._connector.find_master())
             except* FAILURES as errors:
                 self._report(self._location.explain(errors.exceptions[0]))
-            self._own.forget_changes()
+            self._local.forget_changes()
             await asyncio.sleep(0 if self._closing else self._timing.beat)
 
     def _report(self, cause: str | None) -> None:
@@ -84,57 +90,57 @@ class Exchange:
         self.problem = cause and f"Redis is unusable: {cause}"
         self._tried.set()
 
-    async def _exchange(self, master: Address) -> None:
+    async def _replicate(self, master: Address) -> None:
         connect = self._connector.connect
-        async with connect(master) as news, connect(master) as writer:
+        async with connect(master) as subscriber, connect(master) as writer:
             async with asyncio.timeout(self._timing.timeout):
-                await ask(news, ("SUBSCRIBE", self._channel))
+                await ask(subscriber, ("SUBSCRIBE", self._channel))
                 tokens = await ask(writer, ("SMEMBERS", layout.REPLICAS))
-            # Those that we know will show by their next write whether we have missed any.
-            known = {self.replica.token, *self._mirrors.by_token}
-            await self._load(master, [token for token in tokens if token not in known])
-            self._mirrors.give_time()
+            # A replica that we know will show by its next write whether we have missed any.
+            unknown = [each for each in tokens if each != self._token and each not in self._mirrors]
+            await self._load(master, unknown)
+            self._mirrors.renew_leases()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._keep_writing(writer))
-                tasks.create_task(self._keep_reading(master, news))
+                tasks.create_task(self._keep_reading(master, subscriber))
                 tasks.create_task(self._follow_failovers(master))
 
     async def _keep_writing(self, connection: Connection) -> None:
         """Start with the whole hash, and write it again if Redis turns out to have lost a write."""
         written: bytes | None = None
-        while not self._said_farewell.is_set():
+        while not self._wrote_last.is_set():
             whole = written is None
             self._sequence += 2 if whole else 1  # a gap makes the others read the hash
-            keep = self._timing.lease + self._own.longest_lifetime
-            head = layout.Head(self.replica, self._sequence, self._loop.time(), keep, self._closing)
-            changes = self._own.take_changes(whole=whole)
-            commands = layout.writing(head, changes, self._channel, whole)
+            keep = self._timing.lease + self._local.longest_lifetime
+            head = layout.Head(
+                self._replica, self._sequence, self._loop.time(), keep, self._closing
+            )
+            changes = self._local.take_changes(whole=whole)
+            commands = layout.write_commands(head, changes, self._channel, whole)
             async with asyncio.timeout(self._timing.timeout + len(changes) / ROWS_A_SECOND):
                 found, *_ = await transact(connection, commands)
             written = layout.encode_head(head) if whole or found == written else None
             if written and head.last:
-                self._said_farewell.set()
+                self._wrote_last.set()
             elif written:
-                beat = self._loop.call_later(self._timing.beat, self._own.due.set)
-                await self._own.due.wait()
-                beat.cancel()
+                await self._local.wait_until_due(self._timing.beat)
 
     async def _keep_reading(self, master: Address, connection: Connection) -> None:
         aged_at = self._loop.time()
         while True:
             async with asyncio.timeout(READ_TIMEOUT):
-                *_, news = await connection.read_response()
+                *_, message = await connection.read_response()
             try:
-                head, changes = layout.split_news(news)
+                head, changes = layout.decode_update(message)
             except ProtocolError as error:
                 self._ignore(error)
                 continue
-            if head.replica.token != self.replica.token:
-                if not self._mirrors.hear(head, changes):
+            if head.replica.token != self._token:
+                if not self._mirrors.apply(head, changes):
                     await self._load(master, [head.replica.token])
                 continue
-            # Our own write has come back, so we have heard all that was said before it. Silence
-            # is counted only now, a beat at a time, so that others are not blamed for our stalls.
+            # Our own write has come back, so we have every write before it. We count silence only
+            # now, and by at most one beat, so that our own stalls don't count against the others.
             self._report(None)
             passed, aged_at = self._loop.time() - aged_at, self._loop.time()
             await self._mirrors.age(min(passed, self._timing.beat))
@@ -157,7 +163,7 @@ class Exchange:
                     self._ignore(error)
 
     async def _follow_failovers(self, master: Address) -> None:
-        """A deposed master that Sentinel can't reach would go on taking our writes."""
+        """Keep asking Sentinel: an old master that it can't reach would still take our writes."""
         named = master
         while named == master:
             await asyncio.sleep(self._timing.lease / 2)

@@ -1,4 +1,4 @@
-"""Links between replicas, over which one passes on a client's `Relay` or `Accept`."""
+"""Links between replicas, over which one forwards an endpoint's `Relay` or `Accept` to another."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
-from mobistream.ids import parse_id
 from mobistream.links.host import Host
 from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, ProtocolError, printable
-from nameserver.accounts import Refusal
+from nameserver.server import Refusal
 from nameserver.store import TOKEN_SIZE, Replica, Store
 
 DIAL_TIMEOUT = 3.0
@@ -25,7 +24,8 @@ class RelayFor(m.Relay):
     silence_ms: int  # how long the sender's streams may be silent
 
     def __post_init__(self) -> None:
-        _check_ids(self.id, self.sender)
+        m.check_id(self.id)
+        m.check_id(self.sender)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class AcceptFor(m.Accept):
     sender: str
 
     def __post_init__(self) -> None:
-        _check_ids(self.sender)
+        m.check_id(self.sender)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +44,13 @@ class Joined:
     silence_ms: int
 
 
-WITH_TRUNKS = Codec(
+# The endpoints' messages, and these three.
+CODEC = Codec(
     m.AS_NAMESERVER.hello, {**m.AS_NAMESERVER.messages, 64: RelayFor, 65: AcceptFor, 66: Joined}
 )
 
 
-class Trunks:
+class ReplicaLinks:
     def __init__(self, store: Store, host: Host, tls_context: TlsContext) -> None:
         self._store = store
         self._host = host
@@ -64,22 +65,22 @@ class Trunks:
         self._token = self._store.introduce(id, addresses)
 
     def new_ticket(self) -> bytes:
-        """It names this replica, as a load balancer may give the `Accept` to another."""
+        """A ticket starts with our token, as a load balancer may send its `Accept` elsewhere."""
         return self._token + self._host.token()[len(self._token) :]
 
     def issuer(self, ticket: bytes) -> Replica | None:
         return self._store.replicas().get(ticket[:TOKEN_SIZE])
 
-    def sender(self, link: Link, greeting: object) -> str:
-        """On whose behalf a link speaks. Only a replica may speak for another."""
-        if not isinstance(greeting, RelayFor | AcceptFor):
+    def sender(self, link: Link, first_frame: object) -> str:
+        """The id that a link acts for. Only a replica may act for another id."""
+        if not isinstance(first_frame, RelayFor | AcceptFor):
             return link.peer_id
         if all(replica.id != link.peer_id for replica in self._store.replicas().values()):
             raise Refusal("this id is not that of a replica")
-        return greeting.sender
+        return first_frame.sender
 
-    async def splice(self, replica: Replica, request: RelayFor | AcceptFor) -> tuple[Link, Joined]:
-        """Give a link that carries the other end's data, or raise `Refusal`."""
+    async def forward(self, replica: Replica, request: RelayFor | AcceptFor) -> tuple[Link, Joined]:
+        """Return a link that carries the other end's data, or raise `Refusal`."""
         try:
             link = await self._dial(replica)
             with link.dropped_on_error():
@@ -98,7 +99,7 @@ class Trunks:
         addresses = [each for each in replica.addresses if each not in self._own_addresses]
         cause = "it has no address of its own: give each replica an --advertise"
         for address in sorted(addresses, key=lambda each: self._failed_at.get(each, 0.0)):
-            link = Link(self._tls_context, WITH_TRUNKS, expect=replica.id)
+            link = Link(self._tls_context, CODEC, expect=replica.id)
             try:
                 with link.dropped_on_error():
                     async with asyncio.timeout(DIAL_TIMEOUT):
@@ -116,8 +117,3 @@ class Trunks:
         current = {each for other in self._store.replicas().values() for each in other.addresses}
         self._failed_at = {each: at for each, at in self._failed_at.items() if each in current}
         self._failed_at[address] = asyncio.get_running_loop().time()
-
-
-def _check_ids(*ids: str) -> None:
-    if any(parse_id(id) != id for id in ids):
-        raise ValueError("an id that is not in its plain form")

@@ -1,1 +1,0 @@
-"""Several daemons over one Redis or Valkey. See docs/replicas.md."""

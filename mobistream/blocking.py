@@ -35,7 +35,7 @@ class Endpoint:
 
     def __init__(self, identity: Identity | None = None, **options: Any) -> None:
         self._endpoint = AsyncEndpoint(identity, **options)
-        self._backlogs: weakref.WeakSet[_Backlog] = weakref.WeakSet()
+        self._listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self._thread = _LoopThread()
         try:
             self._thread.call(self._endpoint.__aenter__)
@@ -59,9 +59,9 @@ class Endpoint:
         """`allow`, if it is a function, is called on the endpoint's thread."""
 
         async def start() -> Listener:
-            self._backlogs.add(backlog := _Backlog())
-            await backlog.serve(self._endpoint, service, allow)
-            return Listener(self._thread, backlog)
+            self._listeners.add(listener := Listener(self._thread))
+            await listener._start(self._endpoint, service, allow)
+            return listener
 
         return self._thread.call(start)
 
@@ -94,8 +94,8 @@ class Endpoint:
         traceback: TracebackType | None,
     ) -> None:
         async def leave() -> None:
-            for backlog in self._backlogs:
-                await backlog.aclose()
+            for listener in self._listeners:
+                await listener._stop()
             await self._endpoint.__aexit__(kind, error, traceback)
 
         atexit.unregister(self._close_at_exit)
@@ -111,16 +111,22 @@ class Endpoint:
 class Listener:
     """Like a listening socket, it has `accept`, `settimeout` and `close`, and `select` takes it."""
 
-    def __init__(self, thread: "_LoopThread", backlog: "_Backlog") -> None:
+    def __init__(self, thread: "_LoopThread") -> None:
         self._thread = thread
-        self._backlog = backlog
-        self._ready = backlog.ready
+        self._server: Server | None = None
+        self._backlog: deque[tuple[socket.socket, str]] = deque()
+        # `_ready` holds a byte for each connection in the backlog, so that threads can wait on it.
+        self._ready, self._notifier = socket.socketpair()
+        self._notifier.setblocking(False)
 
     def accept(self) -> tuple[socket.socket, str]:
         """The next connection, and its peer's id."""
         if not self._thread.is_running:
             raise _Closed
-        return self._backlog.take()
+        with contextlib.suppress(IndexError):
+            if self._ready.recv(1):
+                return self._backlog.popleft()
+        raise OSError(errno.EBADF, "this listener is closed")
 
     def settimeout(self, seconds: float | None) -> None:
         self._ready.settimeout(seconds)
@@ -131,7 +137,7 @@ class Listener:
     def close(self) -> None:
         """Stop serving, and reset the connections that nobody has accepted."""
         with contextlib.suppress(_Closed):
-            self._thread.call(self._backlog.aclose)
+            self._thread.call(self._stop)
 
     def __enter__(self) -> Self:
         return self
@@ -139,45 +145,30 @@ class Listener:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    # These run on the endpoint's thread.
 
-class _Backlog:
-    """The connections that nobody has accepted yet. Other threads may only call `take`."""
-
-    def __init__(self) -> None:
-        self._server: Server | None = None
-        self._waiting: deque[tuple[socket.socket, str]] = deque()
-        # `ready` holds one byte for each waiting connection, so threads can block or select on it.
-        self.ready, self._notifier = socket.socketpair()
-        self._notifier.setblocking(False)
-
-    def take(self) -> tuple[socket.socket, str]:
-        with contextlib.suppress(IndexError):
-            if self.ready.recv(1):
-                return self._waiting.popleft()
-        raise OSError(errno.EBADF, "this listener is closed")
-
-    async def serve(self, endpoint: AsyncEndpoint, service: str, allow: Allow) -> None:
+    async def _start(self, endpoint: AsyncEndpoint, service: str, allow: Allow) -> None:
         try:
             self._server = await endpoint.start_socket_server(self._enqueue, service, allow=allow)
         except BaseException:
-            await self.aclose()
+            await self._stop()
             raise
 
-    async def aclose(self) -> None:
+    async def _stop(self) -> None:
         if self._server:
             self._server.close()
-        self._notifier.close()  # which wakes every thread that is in `take`
-        self.ready.close()
+        self._notifier.close()  # which wakes every thread that is in `accept`
+        self._ready.close()
         with contextlib.suppress(IndexError):
             while True:
-                local.reset(self._waiting.pop()[0])
+                local.reset(self._backlog.pop()[0])
 
     def _enqueue(self, sock: socket.socket, peer_id: str) -> None:
-        self._waiting.append((sock, peer_id))
+        self._backlog.append((sock, peer_id))
         try:
             self._notifier.send(b"!")
         except OSError:  # closed, or hundreds are waiting already
-            local.reset(self._waiting.pop()[0])
+            local.reset(self._backlog.pop()[0])
 
 
 class _Closed(RuntimeError):

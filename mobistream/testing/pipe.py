@@ -1,7 +1,6 @@
 """A TCP connection in memory, with delay, a rate, retransmission and resets."""
 
 import asyncio
-import enum
 import errno
 import os
 from collections import deque
@@ -17,10 +16,7 @@ SOCKET_BUFFER = 1 << 15
 FASTEST = 1 << 20  # bytes under wire when no rate is set
 FIRST_RETRANSMISSION, LONGEST_RETRANSMISSION = 0.2, 120.0
 GIVE_UP_AFTER = 900.0
-
-
-class _Signal(enum.Enum):
-    FIN = enum.auto()
+FIN = b""  # the segment that ends the data
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +49,7 @@ class PipeEnd(asyncio.Transport):
         self._loop = asyncio.get_running_loop()
         self._link, self._wire, self._on_close = link, wire, on_close
         self._capacity = SOCKET_BUFFER + wire.rate * 2 * wire.delay if wire.rate else FASTEST
-        self._queue: deque[tuple[float, bytes | _Signal]] = deque()
+        self._queue: deque[tuple[float, bytes]] = deque()
         self._queued = 0
         self._wire_free_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -75,7 +71,7 @@ class PipeEnd(asyncio.Transport):
 
     def write_eof(self) -> None:
         self._finished = True
-        self._enqueue(_Signal.FIN)
+        self._enqueue(FIN)
 
     def abort(self) -> None:
         self.fail(None)
@@ -107,9 +103,9 @@ class PipeEnd(asyncio.Transport):
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
         """Only the socket's own buffer is simulated."""
 
-    def _enqueue(self, segment: bytes | _Signal) -> None:
+    def _enqueue(self, segment: bytes) -> None:
         now, rate = self._loop.time(), self._wire.rate
-        duration = len(segment) / rate if rate and isinstance(segment, bytes) else 0
+        duration = len(segment) / rate if rate else 0
         self._wire_free_at = max(now, self._wire_free_at) + duration
         self._queue.append((self._wire_free_at + self._wire.delay, segment))
         self._arm(self._queue[0][0] - now)
@@ -134,15 +130,15 @@ class PipeEnd(asyncio.Transport):
 
     def _deliver(self) -> None:
         other, now = self.other, self._loop.time() + 1e-6
-        arrived: list[bytes | _Signal] = []
+        arrived: list[bytes] = []
         while other._reading and self._queue and self._queue[0][0] <= now:
             arrived.append(self._queue.popleft()[1])
         if self._queue and other._reading:
             self._arm(self._queue[0][0] - self._loop.time())
-        if data := b"".join(segment for segment in arrived if isinstance(segment, bytes)):
+        if data := b"".join(arrived):
             self._queued -= len(data)
             other._link.data_received(data)
-        if _Signal.FIN in arrived and not other._closed:
+        if FIN in arrived and not other._closed:
             other._link.eof_received()
         if self._paused and self._queued <= self._capacity and not self._closed:
             self._paused = False

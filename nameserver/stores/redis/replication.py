@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from redis.asyncio import Connection
@@ -13,9 +13,10 @@ from mobistream.links.tasks import Tasks
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
 from nameserver.store import TOKEN_SIZE, Replica
+from nameserver.stores.memory import Changes, Key, Row
 from nameserver.stores.redis import layout
 from nameserver.stores.redis.connection import FAILURES, Connector, Location, ask, transact
-from nameserver.stores.redis.tables import LocalTable, Mirrors
+from nameserver.stores.redis.mirrors import Mirrors
 
 ROWS_A_SECOND = 10_000  # the slowest write that is not a failure
 READ_TIMEOUT = 30.0  # long enough for a large hash; writes notice an outage sooner
@@ -35,8 +36,14 @@ class Timing:
 
 
 class Replicator:
+    """`rows()` gives all of our own rows, and `note_change` tells it of each change to them."""
+
     def __init__(
-        self, location: Location, timing: Timing, local: LocalTable, mirrors: Mirrors
+        self,
+        location: Location,
+        timing: Timing,
+        rows: Callable[[], Iterable[Row]],
+        mirrors: Mirrors,
     ) -> None:
         self.problem: str | None = "Redis has not been reached yet"
         self._loop = asyncio.get_running_loop()
@@ -44,10 +51,13 @@ class Replicator:
         self._replica = Replica(self._token, "", ())
         self._location = location
         self._timing = timing
-        self._local, self._mirrors = local, mirrors
+        self._rows, self._mirrors = rows, mirrors
         self._connector = Connector(location, timing.timeout)
         self._channel = layout.channel_of(location.database)
         self._sequence = 0
+        self._longest_lifetime = 0.0
+        self._unsent: dict[Key, Row | None] | None = None  # None while there is no connection
+        self._write_due = asyncio.Event()
         self._closing = False
         self._tried, self._wrote_last = asyncio.Event(), asyncio.Event()
         self._log_limiter = log.LogLimiter(self._loop.time)
@@ -56,15 +66,22 @@ class Replicator:
 
     def introduce(self, id: str, addresses: Sequence[Address]) -> bytes:
         self._replica = Replica(self._token, id, tuple(addresses))
-        self._local.request_write()
+        self._write_due.set()
         return self._token
+
+    def note_change(self, key: Key, row: Row | None) -> None:
+        if row:
+            self._longest_lifetime = max(self._longest_lifetime, row.lifetime)
+        if self._unsent is not None:
+            self._unsent[key] = row
+            self._write_due.set()
 
     async def wait_for_first_try(self) -> None:
         await self._tried.wait()
 
     async def aclose(self) -> None:
         self._closing = True
-        self._local.request_write()
+        self._write_due.set()
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(0 if self.problem else CLOSE_GRACE):
@@ -79,7 +96,7 @@ class Replicator:
                 await self._replicate(await self._connector.find_master())
             except* FAILURES as errors:
                 self._report(self._location.explain(errors.exceptions[0]))
-            self._local.forget_changes()
+            self._unsent = None  # the next connection starts by writing every row
             await asyncio.sleep(0 if self._closing else self._timing.beat)
 
     def _report(self, cause: str | None) -> None:
@@ -111,11 +128,11 @@ class Replicator:
         while not self._wrote_last.is_set():
             whole = written is None
             self._sequence += 2 if whole else 1  # a gap makes the others read the hash
-            keep = self._timing.lease + self._local.longest_lifetime
+            keep = self._timing.lease + self._longest_lifetime
             head = layout.Head(
                 self._replica, self._sequence, self._loop.time(), keep, self._closing
             )
-            changes = self._local.take_changes(whole=whole)
+            changes = self._take_changes(whole)
             commands = layout.write_commands(head, changes, self._channel, whole)
             async with asyncio.timeout(self._timing.timeout + len(changes) / ROWS_A_SECOND):
                 found, *_ = await transact(connection, commands)
@@ -123,7 +140,14 @@ class Replicator:
             if written and head.last:
                 self._wrote_last.set()
             elif written:
-                await self._local.wait_until_due(self._timing.beat)
+                beat = self._loop.call_later(self._timing.beat, self._write_due.set)
+                await self._write_due.wait()
+                beat.cancel()
+
+    def _take_changes(self, whole: bool) -> Changes:
+        changes, self._unsent = self._unsent or {}, {}
+        self._write_due.clear()
+        return {row.key: row for row in self._rows()} if whole else changes
 
     async def _keep_reading(self, master: Address, connection: Connection) -> None:
         aged_at = self._loop.time()

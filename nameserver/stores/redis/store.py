@@ -1,34 +1,38 @@
 """The store that replicas share. Each replica answers from its copy of all the records."""
 
+import asyncio
 import dataclasses
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mobistream.discovery.messages import Record
 from mobistream.protocol.addresses import Address
-from nameserver.store import Replica, Store
-from nameserver.stores.memory import MemoryStore
+from nameserver.store import Replica
+from nameserver.stores.memory import Key, MemoryStore, Row
 from nameserver.stores.redis.connection import Location
+from nameserver.stores.redis.mirrors import Mirrors
 from nameserver.stores.redis.replication import Replicator, Timing
-from nameserver.stores.redis.tables import LocalTable, Mirrors
 
 
-class RedisStore(Store):
-    """No call waits for Redis, apart from one try on opening and one on closing.
+class RedisStore(MemoryStore):
+    """Its own rows are those of this replica's links. Answers merge them with the mirrors' rows.
 
-    An instance may be attached to several replicas at once, so each keeps a row of its own.
-    Its record is the row with the highest serial, and is attached if any row is.
+    An instance may be attached to several replicas at once, so each may have a row for it. Its
+    record is the row with the highest serial, and is attached if any row is.
+
+    No call waits for Redis, apart from one try on opening and one on closing.
     """
 
     def __init__(self, url: str, timing: Timing | None = None) -> None:
+        super().__init__(self._merge)
         self._location = Location.parse(url)
         self._timing = timing or Timing()
         self._merged: dict[str, tuple[Record, ...]] = {}
 
     async def open(self, on_change: Callable[[str], None]) -> None:
-        self._on_change = on_change
-        self._local = LocalTable(self._merge, self._since)
+        self._on_merged_change = on_change
         self._mirrors = Mirrors(self._merge, self._timing.lease)
-        self._replicator = Replicator(self._location, self._timing, self._local, self._mirrors)
+        self._replicator = Replicator(self._location, self._timing, self.rows, self._mirrors)
         try:
             await self._replicator.wait_for_first_try()
         except BaseException:
@@ -37,7 +41,7 @@ class RedisStore(Store):
 
     async def aclose(self) -> None:
         await self._replicator.aclose()
-        await self._local.aclose()
+        await super().aclose()
         await self._mirrors.aclose()
         self._merged.clear()
 
@@ -53,20 +57,14 @@ class RedisStore(Store):
 
     async def listing(self) -> list[tuple[str, Record, float]]:
         return [
-            (id, record, self._since(id, record.instance) or 0.0)
+            (id, record, self._since(id, record.instance))
             for id, records in self._merged.items()
             for record in records
         ]
 
-    async def hold(self, id: str, record: Record, ttl: float, limit: int) -> bool:
-        return await self._local.hold(id, record, ttl, limit)
-
-    async def release(self, id: str, record: Record, lifetime: float) -> None:
-        await self._local.release(id, record, lifetime)
-
     async def forget(self, id: str) -> None:
         """A running replica removes its own rows, so we remove only ours and dead replicas'."""
-        await self._local.forget(id)
+        await super().forget(id)
         for mirror in self._mirrors:
             if not mirror.alive:
                 await mirror.forget(id)
@@ -89,27 +87,32 @@ class RedisStore(Store):
         rows = (row for mirror in self._mirrors for row in mirror.rows_of(id))
         return [row.lifetime for row in rows if row.record.attached]
 
-    def _tables(self) -> list[MemoryStore]:
-        return [self._local, *self._mirrors]
+    def _now(self) -> float:
+        return asyncio.get_running_loop().time()
 
-    def _since(self, id: str, instance: bytes) -> float | None:
-        rows = (table.row(id, instance) for table in self._tables())
-        return min((row.since for row in rows if row), default=None)
+    def _since(self, id: str, instance: bytes) -> float:
+        rows = (store.row(id, instance) for store in (self, *self._mirrors))
+        return min((row.since for row in rows if row), default=time.time())
+
+    def _changed(self, key: Key, row: Row | None) -> None:
+        self._replicator.note_change(key, row)
+        super()._changed(key, row)
 
     def _merge(self, id: str) -> None:
-        found = [(table, row.record) for table in self._tables() for row in table.rows_of(id)]
+        stores = self, *self._mirrors
+        found = [(store, row.record) for store in stores for row in store.rows_of(id)]
         merged: dict[bytes, Record] = {}
-        for table, record in sorted(found, key=lambda pair: -pair[1].serial):
+        for store, record in sorted(found, key=lambda pair: -pair[1].serial):
             newest = merged.setdefault(record.instance, record)
             if record.attached and not newest.attached:
                 merged[record.instance] = dataclasses.replace(newest, attached=True)
             elif not record.attached and record.serial < newest.serial:
                 # If it stayed, it would come back when the newer one is withdrawn.
-                table.remove(id, record.instance)  # this calls `_merge` again
+                store.remove(id, record.instance)  # this calls `_merge` again
                 return
         records = tuple(merged[instance] for instance in sorted(merged))
         if records != self._merged.get(id, ()):
             self._merged[id] = records
             if not records:
                 del self._merged[id]
-            self._on_change(id)
+            self._on_merged_change(id)

@@ -1,58 +1,13 @@
-"""Each replica's records in memory: our own, and a mirror of each other replica's."""
+"""Our copies of the other replicas' records, and deciding when a replica counts as dead."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable, Iterator
 
-from nameserver.stores.memory import Changes, Key, MemoryStore, Row
+from nameserver.stores.memory import MemoryStore, Row
 from nameserver.stores.redis import layout
 from nameserver.stores.redis.layout import Gone, Head
 
 ROWS_A_TURN = 256  # how many rows to load before the event loop gets a turn
-
-
-class LocalTable(MemoryStore):
-    """The records of this replica's own links. Redis has only a copy of them."""
-
-    def __init__(
-        self, on_change: Callable[[str], None], known_since: Callable[[str, bytes], float | None]
-    ) -> None:
-        super().__init__(on_change)
-        self.longest_lifetime = 0.0
-        self._known_since = known_since
-        self._unsent: dict[Key, Row | None] | None = None  # None until Redis has a copy to update
-        self._write_due = asyncio.Event()
-
-    def request_write(self) -> None:
-        self._write_due.set()
-
-    async def wait_until_due(self, timeout: float) -> None:
-        timer = asyncio.get_running_loop().call_later(timeout, self.request_write)
-        await self._write_due.wait()
-        timer.cancel()
-
-    def take_changes(self, *, whole: bool) -> Changes:
-        changes, self._unsent = self._unsent, {}
-        self._write_due.clear()
-        return {row.key: row for row in self.rows()} if whole or changes is None else changes
-
-    def forget_changes(self) -> None:
-        """Collect no changes until the next `take_changes`, so that an outage piles none up."""
-        self._unsent = None
-
-    def _now(self) -> float:
-        return asyncio.get_running_loop().time()
-
-    def _since(self, id: str, instance: bytes) -> float:
-        return self._known_since(id, instance) or time.time()
-
-    def _changed(self, key: Key, row: Row | None) -> None:
-        if row:
-            self.longest_lifetime = max(self.longest_lifetime, row.lifetime)
-        if self._unsent is not None:
-            self._unsent[key] = row
-            self.request_write()
-        super()._changed(key, row)
 
 
 class Mirror(MemoryStore):

@@ -69,7 +69,7 @@ def check_frames(codec, data):
         return
     assert parse(codec, [codec.encode([codec.hello, *frames])]) == frames
     for frame in frames:
-        if isinstance(where := getattr(frame, "whereabouts", frame), AddressUpdate):
+        if isinstance(where := getattr(frame, "address_update", frame), AddressUpdate):
             taken = where.seen_from(SOURCE)
             assert len(taken) <= MAX_CANDIDATES
             assert all(address.ip and not address.is_loopback for address in taken)

@@ -68,12 +68,12 @@ class Banks:
 
     def play(self, steps):
         for _ in range(steps):
-            dice, (one, other) = self.random.random(), self.random.choices(self.ids, k=2)
-            if dice < 0.2:
+            roll, (one, other) = self.random.random(), self.random.choices(self.ids, k=2)
+            if roll < 0.2:
                 self.pay(one, other)
-            elif dice < 0.23 and not self.members[one].fault:
+            elif roll < 0.23 and not self.members[one].fault:
                 self.start(one)
-            elif dice < 0.24 and self.running:
+            elif roll < 0.24 and self.running:
                 self.cancel(*self.random.choice(self.running))
             else:
                 self.step(one, other)

@@ -16,10 +16,10 @@ def nested(depth):
 
 
 async def test_moves_and_outages_only_delay_snapshots(world):
-    dice, shots = random.Random(1), []
-    async with entered(*await banks_in(world, 4)) as banks, trading(banks, dice, pause=0.2):
+    rng, shots = random.Random(1), []
+    async with entered(*await banks_in(world, 4)) as banks, trading(banks, rng, pause=0.2):
         for _ in range(4):
-            away, *movers = (world.machine_of(bank.endpoint) for bank in dice.sample(banks, 3))
+            away, *movers = (world.machine_of(bank.endpoint) for bank in rng.sample(banks, 3))
             with away.outage():
                 taking = asyncio.gather(*(bank.group.snapshot() for bank in banks))
                 for machine in movers:

@@ -151,7 +151,7 @@ class Fleet:
         links = LinkManager(ThinHost(), identity)
         self._buffer = self._buffer or links.tls_context.receive_buffer
         links.tls_context.receive_buffer = self._buffer
-        links.tls_context.pace.rate = 1e9  # or our own pace, for answers, would be measured
+        links.tls_context.rate_limiter.rate = 1e9  # or our own pace, for answers, would be measured
         return identity.id, links
 
 

@@ -41,9 +41,9 @@ class Rig(contextlib.ExitStack):
         self.callback(process.kill)
         return process
 
-    def worker(self, contender, host=None):
+    def worker(self, contender, host=None, address=None):
         """A function that calls a method of a new `benchmarks.worker.Worker`."""
-        address = host.addresses[0] if host else LOOPBACK
+        address = address or (host.addresses[0] if host else LOOPBACK)
         command = sys.executable, "-m", "benchmarks.worker", contender, address
         process = self.start(*command, host=host, **PIPES)
 

@@ -81,7 +81,7 @@ class Weather:
         time.sleep(self._dice.expovariate(1 / 2))
 
 
-class Estimator:
+class Gauge:
     """Samples one process."""
 
     def __init__(self, name, pid):
@@ -142,7 +142,7 @@ def rest(lab, pair, gauges):
     lab.move(*(end.host for end in pair.ends))
     pair.exchange()
     with contextlib.suppress(TimeoutError):  # the report says who still holds some
-        wait_for(lambda: all(map(Estimator.descriptors_are_back, gauges)), "", timeout=LONGEST_REST)
+        wait_for(lambda: all(map(Gauge.descriptors_are_back, gauges)), "", timeout=LONGEST_REST)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -159,8 +159,8 @@ def main(minutes, seed, verbose):
         pair.exchange()
         pair.wait_for(path="direct")
         pair.flow(RATE)
-        gauges = [Estimator(end.host.label, end.process.pid) for end in pair.ends]
-        gauges.append(Estimator("nameserver", pair.fleet.nameserver.pid))
+        gauges = [Gauge(end.host.label, end.process.pid) for end in pair.ends]
+        gauges.append(Gauge("nameserver", pair.fleet.nameserver.pid))
         weather = Weather(lab, pair, dice)
         recoveries = endure(pair, weather, gauges, dice, 60 * minutes, verbose)
         rest(lab, pair, gauges)

@@ -9,6 +9,7 @@ import contextlib
 import gc
 import json
 import os
+import random
 import resource
 import statistics
 import sys
@@ -19,7 +20,8 @@ import uvloop
 
 from benchmarks.contenders import CONTENDERS, READER_LIMIT
 
-SINK, ECHO = b"s", b"e"
+SINK, ECHO, SOURCE, ASSETS = b"s", b"e", b"d", b"a"
+ASSET_SIZE, BROWSER_CONNECTIONS = 20_000, 6
 END = b"\xff"  # which no payload holds, as TLS has no half-close
 OPENING_AT_ONCE = 32
 
@@ -27,10 +29,15 @@ OPENING_AT_ONCE = 32
 async def handle(reader, writer):
     with contextlib.suppress(ConnectionError):
         mode, count = await reader.read(1), 0
+        while mode == SOURCE:
+            writer.write(os.urandom(1 << 14))
+            await writer.drain()
         while data := await reader.read(READER_LIMIT):
             count += len(data)
             if mode == ECHO:
                 writer.write(data)
+            elif mode == ASSETS:
+                writer.write(os.urandom(ASSET_SIZE))
             elif data.endswith(END):
                 writer.write(b"%d\n" % (count - 1))
                 count = 0
@@ -109,14 +116,66 @@ class Worker:
             count += 1
         return count / (time.perf_counter() - started)
 
-    async def hold(self, address, count):
+    async def first_echo(self, address):
+        """The seconds from opening one more stream to its first echo."""
+        started = time.perf_counter()
+        reader, writer = await self._contender.connect(address)
+        writer.write(ECHO + b"!")
+        await reader.readexactly(1)
+        writer.close()
+        return time.perf_counter() - started
+
+    async def page(self, address, assets, keep_alive):
+        """The seconds that a browser would take."""
+
+        async def lane():
+            ends = None
+            for _ in wanted:
+                mode, ends = b"" if ends else ASSETS, ends or await self._contender.connect(address)
+                ends[1].write(mode + b"?")
+                await ends[0].readexactly(ASSET_SIZE)
+                if not keep_alive:
+                    ends = ends[1].close()
+
+        wanted, started = iter(range(assets)), time.perf_counter()
+        await asyncio.gather(*(lane() for _ in range(BROWSER_CONNECTIONS)))
+        return time.perf_counter() - started
+
+    async def download(self, address, seconds, streams=1, stalled=0, typing=False):
+        """Bytes a second in all or, if `typing`, the 90th percentile of a keystroke's echo."""
+
+        async def read(reader):
+            nonlocal received
+            while data := await reader.read(READER_LIMIT):
+                received += len(data)
+
+        received, times, clock = 0, [], time.perf_counter
+        ends = [await self._open(address, SOURCE) for _ in range(streams + stalled)]
+        keys = await self._open(address, ECHO)
+        readers = [asyncio.create_task(read(reader)) for reader, _ in ends[:streams]]
+        await asyncio.sleep(3 if typing else 0)
+        begin, received = clock(), 0
+        while (started := clock()) < begin + seconds:
+            if typing:
+                keys[1].write(b"k")
+                await keys[0].readexactly(1)
+                times.append(clock() - started)
+            await asyncio.sleep(random.uniform(0, 0.1))
+        rate = received / (clock() - begin)
+        for task in readers:
+            task.cancel()
+        for _, writer in [*ends, keys]:
+            writer.transport.abort()
+        return statistics.quantiles(times, n=10)[-1] if typing else rate
+
+    async def hold(self, address, count, at_once=OPENING_AT_ONCE):
         """Open streams and keep them. Give the seconds that it took."""
 
         async def open_one(_):
             self._held.append(ends := await self._open(address, SINK))
             await confirm(*ends, 0)
 
-        return await _for_each(range(count), open_one)
+        return await _for_each(range(count), open_one, at_once)
 
     async def burst(self, size):
         async def send(ends):
@@ -126,11 +185,11 @@ class Worker:
         source = template(size)
         return await _for_each(self._held, send)
 
-    async def move(self):
-        """The seconds until every held stream has carried a message again."""
+    async def move(self, busy=None):
+        """The seconds until every held stream, or the first `busy`, has carried a message again."""
         started = time.perf_counter()
         await self._contender.endpoint.migrate()
-        await asyncio.gather(*(confirm(*ends, 0) for ends in self._held))
+        await asyncio.gather(*(confirm(*ends, 0) for ends in self._held[:busy]))
         return time.perf_counter() - started
 
     async def memory(self):
@@ -146,13 +205,13 @@ class Worker:
         return reader, writer
 
 
-async def _for_each(items, work):
+async def _for_each(items, work, at_once=OPENING_AT_ONCE):
     async def lane():
         for item in items:
             await work(item)
 
     items, started = iter(items), time.perf_counter()
-    await asyncio.gather(*(lane() for _ in range(OPENING_AT_ONCE)))
+    await asyncio.gather(*(lane() for _ in range(at_once)))
     return time.perf_counter() - started
 
 

@@ -16,7 +16,7 @@ from mobistream.ids import Contact
 from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
 from mobistream.protocol.addresses import Address, LineAddress, names_line
-from mobistream.protocol.frames import check_service
+from mobistream.protocol.mux_frames import check_service
 from mobistream.runtime import Runtime
 from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
@@ -32,7 +32,7 @@ from mobistream.streams.protocols import (
     Writer,
 )
 from mobistream.streams.server import Server
-from mobistream.streams.stream import Stream
+from mobistream.streams.stream import State, Stream
 
 P = TypeVar("P", bound=asyncio.BaseProtocol)
 
@@ -105,13 +105,18 @@ class Endpoint:
 
     @property
     def streams(self) -> list[Stream]:
-        return list(self._runtime.table.streams.values()) if self._runtime else []
+        streams = self._runtime.streams.values() if self._runtime else ()
+        return [stream for stream in streams if stream.state is not State.OPENING]
 
     async def open_connection(
-        self, peer: str, service: str, *, limit: int = DEFAULT_LIMIT
+        self, peer: str, service: str, *, limit: int = DEFAULT_LIMIT, wait: bool = True
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """Open a stream to `peer`: a nickname, an id, or `ID@host[:port]`."""
-        _, protocol = await self.create_connection(lambda: ReaderProtocol(limit), peer, service)
+        """Open a stream to `peer`: a nickname, an id, or `ID@host[:port]`.
+
+        Without `wait` it returns at once, and the first bytes go right behind the request, which
+        saves a round trip. If the stream can't be opened, reads and writes raise the error.
+        """
+        await self._opener(peer, service)(protocol := ReaderProtocol(limit), wait=wait)
         return protocol.reader, Writer(protocol.transport, protocol)
 
     async def create_connection(
@@ -211,7 +216,7 @@ class Endpoint:
 
     def _opener(self, peer: str, service: str) -> Opener:
         opening, contact = self._running().opening, self.config.contact(peer)
-        opening.check_findable(contact)
+        opening.check_findable(contact, self.config.name_of(contact.id))
         return functools.partial(opening.open, contact, check_service(service))
 
     def _running(self) -> Runtime:

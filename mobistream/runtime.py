@@ -4,35 +4,39 @@ from mobistream.config import Config
 from mobistream.discovery.directory import Directory
 from mobistream.links.manager import LinkManager
 from mobistream.links.tasks import Tasks
+from mobistream.peers.finder import Network
+from mobistream.peers.table import Table
 from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
 from mobistream.streams.admission import Admission
 from mobistream.streams.bridges import Bridges
 from mobistream.streams.opening import Opening
-from mobistream.streams.services import Services
-from mobistream.streams.shutdown import Shutdown
+from mobistream.streams.server import Services
+from mobistream.streams.shutdown import SHUTDOWN, Shutdown
 from mobistream.streams.status import Status
-from mobistream.streams.table import Table
-from mobistream.streams.unseen import UnseenLosses
+from mobistream.streams.stream import Streams
 
 
 class Runtime:
-    """Built on a presence that has started. To stop it, `leave` and then `aclose`."""
+    """Built on links that have started. To stop it, `leave` and then `aclose`."""
 
     def __init__(
         self, own_id: str, links: LinkManager, lines: Lines, config: Config, settings: Settings
     ) -> None:
         self.links, self.lines = links, lines
+        self.streams: Streams = {}
         self.handlers = Tasks()
-        self.bridges = Bridges(settings.linger)
+        self.bridges = Bridges()
         self._directory = directory = Directory(links, config.nameservers, settings.heartbeat)
-        self.services = services = Services(own_id, links, directory)
-        self.table = table = Table(links, lines, directory, settings, config.name_of)
-        unseen = UnseenLosses()
-        self.opening = Opening(own_id, links, directory, table, unseen, settings)
-        self._departure = Shutdown(table, unseen, settings.linger)
-        Admission(links, directory, services, table, settings).start()
-        status = Status(links, directory, services, table)
+        network = Network(links, lines, directory)
+        self.services = Services(own_id, links, directory)
+        admission = Admission(links, self.services, self.streams, settings)
+        directory.consents = lambda id: id in directory.watched or admission.serves_any_to(id)
+        self._table = Table(network, settings, config.name_of, admission.on_open)
+        self.opening = Opening(own_id, network, self._table, self.streams, settings)
+        self._shutdown = Shutdown(self._table, self.streams, settings.linger)
+        self.opening.on_loss = self._shutdown.note_loss
+        status = Status(links, directory, self.services, self.streams, self.opening)
         links.tasks.start(links.host.serve_status(status.answer))
 
     async def leave(self, *, in_good_order: bool) -> None:
@@ -40,18 +44,15 @@ class Runtime:
         try:
             self.services.stop_serving()
             if in_good_order:
-                stranded = await self.bridges.wind_down()  # first, as it writes to the streams
-                await self._departure.deliver()
-                if stranded:
-                    raise stranded
+                await self.bridges.wind_down()  # first, as it writes to the streams
+                await self._shutdown.deliver()
         finally:
-            await self._departure.say_farewell()
+            await self._shutdown.close_sessions()
 
     async def aclose(self) -> None:
         """The network goes first, so that nothing new reaches the application's tasks."""
-        self.table.shut()
+        self._table.give_up(SHUTDOWN)
         self._directory.close()
-        self.services.stop_serving()
         await self.links.aclose()
         await self.lines.aclose()
         await self.bridges.aclose()

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from mobistream.protocol.counters import MAX_WRAP, MIN_WRAP
+from mobistream.protocol.frames import MAX_WRAP, MIN_WRAP
 
 KIB, MIB, DAY = 1 << 10, 1 << 20, 86400.0
 
@@ -38,7 +38,7 @@ class Settings:
     """How many of those one identity may hold."""
 
     wrap: int = MAX_WRAP
-    """The modulus of positions in streams that we open. Only tests have a use for a smaller one."""
+    """The modulus of positions in sessions that we start. Only tests need a smaller one."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -67,7 +67,7 @@ class Nameserver:
         self._host = host or Host()
         self._limits = limits or Limits()
         self._tls_context = TlsContext(identity)
-        read_limiter = self._tls_context.pace
+        read_limiter = self._tls_context.rate_limiter
         read_limiter.rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
         self._accounts = Accounts(self._limits)
         self._tasks = Tasks()
@@ -199,6 +199,8 @@ class Nameserver:
                     self._tasks.start(handler.run(first_frame))
         except Refusal as refusal:
             self._refuse(link, str(refusal))
+        else:
+            self._acceptor.release(link)
 
     def _refuse(self, link: Link, detail: str) -> None:
         self.totals.denials += 1

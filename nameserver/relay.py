@@ -39,7 +39,6 @@ class End:
         self._bucket = account.relayed_bytes
         self._on_event = on_event
         self._buffer = bytearray()
-        link.widen(STEP)
         link.attach(self)
 
     @property

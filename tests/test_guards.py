@@ -12,11 +12,21 @@ from mobistream.links import tls
 from mobistream.links.link import Link
 from mobistream.links.tunnel import Tunnel
 from mobistream.protocol import frames as f
+from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import Address
 from mobistream.testing import World
 from mobistream.testing.pipe import PipeEnd
 from nameserver.relay import End
-from tests.limits.rogue import Liar, Rogue, Tap, expect, serve, standing
+from tests.limits.rogue import (
+    Liar,
+    RawSession,
+    Rogue,
+    Tap,
+    expect,
+    fresh_state,
+    serve,
+    stream_bytes,
+)
 
 pytestmark = pytest.mark.virtual
 
@@ -34,6 +44,12 @@ def overhear(monkeypatch, kind, method):
     calls, original = [], getattr(kind, method)
     monkeypatch.setattr(kind, method, lambda *given: calls.append(given) or original(*given))
     return calls
+
+
+def start_and_instances(sends):
+    """From overheard calls of `Link.send`: the one session's start, and each id's instance."""
+    (start,) = (frame for _, frames in sends for frame in frames if type(frame) is f.Start)
+    return start, {link.peer_id: link.peer_instance for link, _ in sends}
 
 
 async def carries(pair):
@@ -56,34 +72,63 @@ async def test_another_allowed_identity_can_neither_resume_nor_abort_a_stream(
     await server.start_server(lambda *end: accepted.append(end), "ssh", allow=[client.id, mine.id])
     reader, writer = await client.open_connection(server.id, "ssh")
     # It is given every token that the two ends exchanged.
-    said = {type(frame): frame for _, frames in sends for frame in frames}
-    opening, answer = said[f.Open], said[f.ResumeOk]
-    victim, theirs, posed = (
-        (server, answer, opening) if role == "server" else (client, opening, answer)
-    )
-    rogue, pose = Rogue(world.network.machine(), victim, mine), standing(9, posed.standing.instance)
-    abort = f.Abort(Reason.ABORTED, "", 0)
-    resume = f.Resume(opening.stream, "ssh", role == "server", theirs.standing.instance, pose)
-    assert (await rogue.ask(resume, b"forged", abort))[1] == f.Refuse(Reason.UNKNOWN_STREAM)
-    await rogue.ask(f.Open(opening.stream, "ssh", opening.wrap, pose), b"forged", abort)
+    start, instances = start_and_instances(sends)
+    victim, posed = (server, client) if role == "server" else (client, server)
+    rogue = Rogue(world.network.machine(), victim, mine, instances[posed.id])
+    forged = f.Seek(0), stream_bytes(1, b"forged"), f.Close(Reason.ABORTED)
+    resume = f.Resume(start.session, role == "server", fresh_state(9))
+    assert (await rogue.ask(resume, *forged))[1] == f.Close(Reason.UNKNOWN_STREAM)
+    await rogue.ask(f.Start(start.session, start.wrap, fresh_state(9)), *forged)
+    await rogue.ask(f.Start(bytes(16), start.wrap, fresh_state()), f.Dead((instances[posed.id],)))
     writer.write(SECRET)
     accepted[0][1].write(SECRET)
     assert await accepted[0][0].read(100) == await reader.read(100) == SECRET
     assert writer.get_extra_info("stream").stats.resumes == 0
 
 
-async def test_a_peer_that_repeats_its_own_opening_gets_no_second_stream(world):
+async def test_another_process_of_the_same_identity_cannot_resume_a_session(world):
     server = await serve(await world.endpoint())
-    rogue, opening = (
-        Rogue(world.network.machine(), server),
-        f.Open(bytes(16), "echo", 99, standing()),
+    first = Rogue(world.network.machine(), server)
+    session, sibling = await first.open("echo"), Rogue(first.host, server, first.identity)
+    _, answer = await sibling.ask(f.Resume(session.id, True, fresh_state(2)))
+    assert answer == f.Close(Reason.UNKNOWN_STREAM)
+    assert server.streams[0].stats.resumes == 0
+
+
+@pytest.mark.parametrize("liar", ["another identity", "another machine"])
+async def test_only_its_own_machine_and_identity_can_call_an_instance_dead(
+    world, monkeypatch, liar
+):
+    sends = overhear(monkeypatch, Link, "send")
+    server = await serve(await world.endpoint())
+    pair = await world.connect(client := await world.endpoint(), server)
+    instance = start_and_instances(sends)[1][client.id]
+    same_machine = instance[:-1] + bytes([instance[-1] ^ 1])
+    pose = (None, same_machine) if liar == "another identity" else (client.identity, None)
+    with pair.outage():
+        pair.server.machine.cut()
+        session = await Rogue(world.network.machine(), server, *pose).open("echo")
+        session.link.send([f.Dead((instance,))])
+        await session.sync()
+    assert await carries(pair)
+
+
+async def test_a_peer_that_repeats_its_own_start_gets_no_second_stream(world):
+    server = await serve(await world.endpoint())
+    rogue = Rogue(world.network.machine(), server)
+    opening = stream_bytes(1, mux.Open("echo", 0, bytes(16)))
+    first, again = (
+        (f.Start(bytes(16), 99, fresh_state(number)), f.Seek(0), opening) for number in (1, 2)
     )
-    link, _ = await rogue.ask(opening)
+    await rogue.ask(*first)
     with pytest.raises(ConnectionResetError):
-        await rogue.ask(opening)
+        await rogue.ask(*first)
+    link, answer = await rogue.ask(*again)  # as after a lost answer
+    assert isinstance(answer, f.ResumeOk)
     assert len(server.streams) == 1
-    link.send([f.Abort(Reason.ABORTED, "", 0)])
-    assert (await rogue.ask(opening))[1] == f.Refuse(Reason.UNKNOWN_STREAM)
+    link.send([f.Close(Reason.ABORTED)])
+    assert (await rogue.ask(*again))[1] == f.Close(Reason.UNKNOWN_STREAM)
+    assert not server.streams
 
 
 # The network
@@ -149,7 +194,7 @@ async def test_a_lying_nameserver_cannot_pass_another_off_as_the_peer(world, lia
     outer = await liar.links.get()  # it also answers the relayed connection itself
     await expect(outer, m.Relay)
     outer.send([m.Spliced()])
-    Tunnel(outer, inner := Link(tls.TlsContext(liar.identity), f.STREAM)).open()
+    Tunnel(outer, inner := Link(tls.TlsContext(liar.identity), f.SESSION)).open()
     with pytest.raises(ConnectionError):
         await inner.receive()
     assert not inner.peer_id  # the client did not even show its key
@@ -165,10 +210,9 @@ async def test_a_lying_nameserver_cannot_pass_itself_off_as_an_allowed_caller(wo
     outer = await liar.links.get()
     await expect(outer, m.Accept)
     outer.send([m.Spliced()])
-    Tunnel(outer, inner := Link(tls.TlsContext(liar.identity), f.STREAM, expect=server.id)).open()
+    Tunnel(outer, inner := Link(tls.TlsContext(liar.identity), f.SESSION, expect=server.id)).open()
     await inner.secured()
-    inner.send([f.Open(bytes(16), "ssh", 99, standing())])
-    assert await inner.receive() == f.Refuse(Reason.NOT_ALLOWED)
+    assert await RawSession(inner, fresh_state()).try_open("ssh") == mux.Refuse(Reason.NOT_ALLOWED)
 
 
 async def test_a_lying_nameserver_cannot_end_a_stream(world, liar, monkeypatch):
@@ -176,11 +220,11 @@ async def test_a_lying_nameserver_cannot_end_a_stream(world, liar, monkeypatch):
     client, server = await world.endpoint(nameserver=liar.contact), await world.endpoint()
     link = await liar.attach()
     pair = await world.connect(client, server, f"{server.id}@{server.addresses[0]}")
-    (answer,) = (frame for _, frames in sends for frame in frames if type(frame) is f.ResumeOk)
+    instance = start_and_instances(sends)[1][server.id]
     impostor = await serve(await world.endpoint())
     with pair.server.machine.outage():
         for lie in (
-            record(server.id, *impostor.addresses, instance=answer.standing.instance, moves=9),
+            record(server.id, *impostor.addresses, instance=instance, moves=9),
             record(server.id, *impostor.addresses),
             m.Records(server.id, ()),
             m.Denied("go away"),
@@ -224,16 +268,16 @@ def certificate_of(identity):
 def shake_hands(tls_context, connection, *, dialling):
     """Give the id that our end believes in, after a handshake with a bare OpenSSL connection."""
     (connection.set_accept_state if dialling else connection.set_connect_state)()
-    ours, id = tls_context.start(dialling=dialling), None
+    ours, peer = tls_context.start(dialling=dialling), None
     for _ in range(4):
         with contextlib.suppress(SSL.Error):
             connection.recv(1)
         with contextlib.suppress(SSL.WantReadError):
             ours.feed(connection.bio_read(1 << 16))
-        id = id or ours.shake_hands()
+        peer = peer or ours.shake_hands()
         if output := ours.output():
             connection.bio_write(output)
-    return id
+    return peer and peer[0]
 
 
 def context_without_the_key(identity):

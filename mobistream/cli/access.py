@@ -12,7 +12,7 @@ from mobistream.allowfile import AllowList, allow_file
 from mobistream.config import Config, Home, is_nickname
 from mobistream.files import Fault
 from mobistream.ids import ID_LENGTH, Contact
-from mobistream.protocol.frames import check_service
+from mobistream.protocol.mux_frames import check_service
 
 # Anyone can make new ids, so without these limits they could fill the log and our memory.
 REFUSALS_A_MINUTE = 20

@@ -10,7 +10,7 @@ import click
 from mobistream import log
 from mobistream.cli.options import Options, with_options
 from mobistream.cli.stdio import Stdin, Stdout
-from mobistream.errors import StreamLost
+from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost
 from mobistream.process import run
 from mobistream.streams.stream import State, Stream
 
@@ -51,7 +51,7 @@ async def _connect(options: Options, peer: str, service: str) -> None:
         if not (options.verbose or options.json_logs):  # or they are in the log
             for fault in endpoint.config.faults:
                 _say(f"mobistream: ignored {fault}")
-        reader, writer = await endpoint.open_connection(peer, service)
+        reader, writer = await endpoint.open_connection(peer, service, wait=False)
         stream: Stream = writer.get_extra_info("stream")
         name = None if options.json_logs else endpoint.config.name_of(stream.peer_id)
         stdin = Stdin()
@@ -70,7 +70,7 @@ async def _connect(options: Options, peer: str, service: str) -> None:
 
 async def _send(stdin: Stdin, writer: asyncio.StreamWriter) -> None:
     # A reply may still be on its way to stdout, so `wait_closed` reports this loss afterwards.
-    with contextlib.suppress(StreamLost):
+    with contextlib.suppress(StreamLost, PeerRefused, PeerUnreachable):
         while data := await stdin.read():
             writer.write(data)
             await writer.drain()

@@ -19,7 +19,7 @@ from mobistream.endpoint import Endpoint
 from mobistream.ids import PEER_PORT, Contact
 from mobistream.process import run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
-from mobistream.protocol.frames import check_service
+from mobistream.protocol.mux_frames import check_service
 from mobistream.streams.local import parse_place
 
 EXAMPLES = """\b

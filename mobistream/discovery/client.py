@@ -113,11 +113,16 @@ class Client:
     # The dialler's goal
 
     def routes(self) -> Mapping[Route, float] | None:
-        return self._routes if self.demand() else None
+        """A link counts only once it is answered, or each refusal would start a new round."""
+        return self._routes if self._wants_link or (self._link and not self.attached) else None
 
-    def demand(self, route: Route | None = None) -> int:
+    def wants(self, route: Route) -> bool:
+        return self._wants_link
+
+    @property
+    def _wants_link(self) -> bool:
         if self._closed or self._backoff.active:
-            return 0
+            return False
         return self._link is None or self._liveness.probing
 
     def is_urgent(self) -> bool:

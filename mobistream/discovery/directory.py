@@ -1,7 +1,7 @@
 """All of an endpoint's nameservers as one. It is attached to each, so none is waited for."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mobistream import log
 from mobistream.discovery import messages as m
@@ -9,7 +9,7 @@ from mobistream.discovery.client import Client
 from mobistream.discovery.relay import splice
 from mobistream.errors import describe
 from mobistream.ids import Contact
-from mobistream.links.acceptor import HANDSHAKE_TIMEOUT
+from mobistream.links.link import HANDSHAKE_TIMEOUT
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import Address
@@ -32,7 +32,8 @@ class Directory:
         self._services: tuple[str, ...] = ()
         self._serial = 0
         self._accepting = 0
-        self._watchers: dict[str, list[Callable[[], None]]] = {}
+        self._watchers: dict[str, dict[Callable[[], None], None]] = {}
+        self._records: dict[str, dict[bytes, m.Record]] = {}
         self._served_twice: dict[str, set[str]] = {}
         self.clients = [
             Client(links, id, addresses, self._heartbeat, self)
@@ -50,22 +51,21 @@ class Directory:
         if id not in self._watchers:
             for client in self.clients:
                 client.ask(m.Watch(id))
-        self._watchers.setdefault(id, []).append(on_change)
+        self._watchers.setdefault(id, {})[on_change] = None
 
     def unwatch(self, id: str, on_change: Callable[[], None]) -> None:
-        self._watchers[id].remove(on_change)
+        del self._watchers[id][on_change]
         if not self._watchers[id]:
             del self._watchers[id]
             self._served_twice.pop(id, None)
+            self._records.pop(id, None)
             for client in self.clients:
                 client.records.pop(id, None)
                 client.send(m.Unwatch(id))
 
-    def records(self, id: str) -> list[m.Record]:
+    def records(self, id: str) -> Mapping[bytes, m.Record]:
         """The newest record of each instance of a watched id."""
-        known = [record for client in self.clients for record in client.records.get(id, ())]
-        known.sort(key=lambda record: record.serial)
-        return list({record.instance: record for record in known}.values())
+        return self._records.get(id, {})
 
     def relays(self, id: str, instance: bytes) -> list[Route]:
         return [
@@ -95,7 +95,7 @@ class Directory:
 
     def note_clones(self, id: str, name: str) -> None:
         """Warn, once for as long as `id` is watched, of each name that two machines serve."""
-        twice = m.names_served_twice(self.records(id))
+        twice = m.names_served_twice(self.records(id).values())
         for service in sorted(twice - self._served_twice.get(id, set())):
             log.warning("two machines hold one id", peer=name, service=service, cure=m.CLONE_CURE)
             self._served_twice.setdefault(id, set()).add(service)
@@ -127,7 +127,10 @@ class Directory:
         )
 
     def on_records(self, id: str) -> None:
-        for on_change in list(self._watchers[id]):
+        known = [record for client in self.clients for record in client.records.get(id, ())]
+        known.sort(key=lambda record: record.serial)
+        self._records[id] = {record.instance: record for record in known}
+        for on_change in list(self._watchers.get(id, ())):
             on_change()
 
     def on_incoming(self, client: Client, incoming: m.Incoming) -> None:

@@ -8,7 +8,8 @@ from mobistream.ids import parse_id
 from mobistream.links.instances import Origin
 from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.codec import Codec, Hello
-from mobistream.protocol.frames import Ping, Pong, check_service, check_token
+from mobistream.protocol.frames import Ping, Pong, check_token
+from mobistream.protocol.mux_frames import check_service
 
 VERSION = 1
 MAX_SERVICES = 32

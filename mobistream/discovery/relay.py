@@ -6,7 +6,7 @@ from mobistream.links.manager import LinkManager
 from mobistream.links.tunnel import Tunnel
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError, printable
-from mobistream.protocol.frames import STREAM
+from mobistream.protocol.frames import SESSION
 
 
 async def splice(
@@ -24,7 +24,7 @@ async def splice(
             case other:
                 raise ProtocolError(f"{type(other).__name__} instead of a splice")
         expect = request.id if isinstance(request, m.Relay) else None
-        inner = Link(links.tls_context, STREAM, expect=expect)
+        inner = Link(links.tls_context, SESSION, expect=expect)
         Tunnel(outer, inner).open()
         if expect:
             await inner.secured()

@@ -1,4 +1,4 @@
-"""Where strangers wait until they have shown a key and said what they want."""
+"""Where strangers wait until they have shown a key, and been let in."""
 
 import asyncio
 import ipaddress
@@ -7,72 +7,118 @@ from typing import Any
 
 from mobistream import log
 from mobistream.errors import describe
-from mobistream.links.link import Link
-from mobistream.links.tasks import Tasks
+from mobistream.links.limits import max_strangers
+from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
+from mobistream.links.tasks import Tasks, Timer
 from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.rates import TokenBucket
 
-HANDSHAKE_TIMEOUT = 20.0
-MAX_WAITING = 256
+FAILURE_RATE = 100  # handshakes a second that lead to nothing. Each takes about a millisecond
+
+BySource = dict[object, dict[Link, None]]
 
 
 class Acceptor:
-    """Calls `on_greeting(link, first_frame)`, which takes the link over or finishes it.
+    """Calls `on_greeting(link, first_frame)`. The link is a stranger's until it is `release`d.
 
-    A link counts against `MAX_WAITING` until it is taken over or closed. Past that, the source
-    with the most waiting loses its oldest, so a flood or a slow drip only crowds out itself.
-    Half of the places are sheltered from that, or in an honest rush no handshake would last.
+    Past `max_strangers()`, the source with the most loses its oldest, so a flood or a slow drip
+    only crowds out itself. The first half are never dropped, or no honest rush would get in.
+    Past `FAILURE_RATE`, handshakes wait, and their sources take turns.
     """
 
     def __init__(self, tasks: Tasks, on_greeting: Callable[[Link, Any], None]) -> None:
+        self._loop = asyncio.get_running_loop()
         self._tasks = tasks
         self._on_greeting = on_greeting
-        self._waiting: dict[object, dict[Link, None]] = {}
-        self._count = 0  # of `_waiting`
-        self._sheltered: set[Link] = set()
-        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
+        self._most = max_strangers()
+        self._time_limits: dict[Link, asyncio.TimerHandle] = {}  # of all strangers' links
+        self._protected: set[Link] = set()
+        self._unprotected: BySource = {}
+        self._unstarted: BySource = {}
+        self._heard: set[Link] = set()
+        self._failures = TokenBucket(FAILURE_RATE, self._most)
+        self._next_start = Timer(self._start_some)
+        self._log_limiter = log.LogLimiter(self._loop.time)
 
     def admit(self, link: Link) -> None:
-        if len(self._sheltered) < MAX_WAITING // 2:
-            self._sheltered.add(link)
+        limit = HANDSHAKE_TIMEOUT + link.slowness
+        self._time_limits[link] = self._loop.call_later(limit, link.fail, TimeoutError())
+        if len(self._protected) < self._most // 2:
+            self._protected.add(link)
         else:
-            self._waiting.setdefault(_source_of(link), {})[link] = None
-            self._count += 1
-        link.when_closed(self._release)
-        self._tasks.start(self._hear_out(link))
-        if self._count + len(self._sheltered) > MAX_WAITING:
-            crowd = max(self._waiting.values(), key=len)
-            oldest = next(iter(crowd))
-            self._release(oldest)
-            oldest.fail(ConnectionAbortedError("too many handshakes at once"))
+            _add(self._unprotected, link)
+        link.when_closed(self._forget)
+        _add(self._unstarted, link)
+        self._start_some()
+        if link in self._unstarted.get(_source_of(link), ()):
+            link.pause_reading()
+        if len(self._time_limits) > self._most:
+            self._drop_one()
 
-    async def _hear_out(self, link: Link) -> None:
+    def release(self, link: Link) -> None:
+        if link in self._time_limits:
+            self._forget(link)
+            self._failures.take(-1, self._loop.time())
+            self._start_some()
+
+    def _drop_one(self) -> None:
+        """To waste no work, an answered one goes first, and then one that has not started."""
+        crowds, unstarted = self._unprotected, self._unstarted
+        source = max(crowds, key=lambda source: (len(crowds[source]), source in unstarted))
+        waiting = unstarted.get(source, ())
+        link = max(crowds[source], key=lambda link: (link in self._heard, link in waiting))
+        self._forget(link)
+        link.fail(ConnectionAbortedError("too many handshakes at once"))
+
+    def _start_some(self) -> None:
+        now = self._loop.time()
+        while self._unstarted:
+            if wait := self._failures.take(0, now):
+                self._next_start.set(now + wait)
+                return
+            self._failures.take(1, now)
+            source = next(iter(self._unstarted))
+            self._unstarted[source] = links = self._unstarted.pop(source)
+            _remove(self._unstarted, link := next(iter(links)))
+            self._tasks.start(self._hear(link))
+        self._next_start.cancel()
+
+    async def _hear(self, link: Link) -> None:
         try:
-            async with asyncio.timeout(limit := HANDSHAKE_TIMEOUT + link.slowness):
+            with link.dropped_on_error(unless=ProtocolError):
                 greeting = await link.receive()
-            if link.round_trip > limit:  # we were frozen, and that would pass for the path's delay
-                raise TimeoutError
+                if link.round_trip > HANDSHAKE_TIMEOUT + link.slowness:
+                    raise TimeoutError  # we were frozen, and that would pass for the path's delay
         except ProtocolError as error:
             if self._log_limiter.allows(peer := link.peer_id):
                 log.info("link refused", peer=peer, source=str(link.remote), cause=str(error))
         except OSError as error:
             log.debug("handshake failed", source=str(link.remote), cause=describe(error))
-            link.drop()
-        except asyncio.CancelledError:
-            link.drop()
-            raise
         else:
+            if link in self._time_limits:
+                self._heard.add(link)
             self._on_greeting(link, greeting)
-            if not link.error:
-                self._release(link)
 
-    def _release(self, link: Link) -> None:
-        self._sheltered.discard(link)
-        source = _source_of(link)
-        if link in self._waiting.get(source, ()):
-            self._count -= 1
-            del self._waiting[source][link]
-            if not self._waiting[source]:
-                del self._waiting[source]
+    def _forget(self, link: Link) -> None:
+        if time_limit := self._time_limits.pop(link, None):
+            time_limit.cancel()
+            self._protected.discard(link)
+            self._heard.discard(link)
+            _remove(self._unprotected, link)
+            _remove(self._unstarted, link)
+            if not self._unstarted:
+                self._next_start.cancel()
+
+
+def _add(groups: BySource, link: Link) -> None:
+    groups.setdefault(_source_of(link), {})[link] = None
+
+
+def _remove(groups: BySource, link: Link) -> None:
+    if link in groups.get(source := _source_of(link), ()):
+        del groups[source][link]
+        if not groups[source]:
+            del groups[source]
 
 
 def _source_of(link: Link) -> object:

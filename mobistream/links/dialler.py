@@ -1,4 +1,4 @@
-"""Racing every route to one destination, round after round, for as long as links are wanted."""
+"""Racing every route to one destination, round after round, for as long as a link is wanted."""
 
 import asyncio
 from collections import Counter, deque
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mobistream.errors import describe
-from mobistream.links.acceptor import HANDSHAKE_TIMEOUT
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
@@ -16,19 +15,18 @@ from mobistream.protocol.addresses import MAX_CANDIDATES, Address
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.rates import Backoff
 
-MAX_HANDSHAKES = 32
 STALLED_AFTER = 0.5
 LONGEST_REST = 60.0  # between fruitless handshakes on a narrow path
 
 
 class Goal(Protocol):
-    """Whoever wants the links."""
+    """Whoever wants the link."""
 
     def routes(self) -> Mapping[Route, float] | None:
         """Each route to try, with how long the others get to go first. None if all is well."""
 
-    def demand(self, route: Route | None = None) -> int:
-        """How many links could be used right now."""
+    def wants(self, route: Route) -> bool:
+        """Could a link on this route be used right now?"""
 
     def is_urgent(self) -> bool: ...
 
@@ -51,12 +49,15 @@ class Dialler:
     ever longer between those that come to nothing.
     """
 
-    def __init__(self, links: LinkManager, goal: Goal) -> None:
+    def __init__(self, links: LinkManager, goal: Goal, *, background: bool = False) -> None:
+        """All `background` diallers share a rate of rounds, and can't hold up the others."""
         self.failures: dict[Route, str] = {}
         self._loop = asyncio.get_running_loop()
         self._links = links
+        self._limit = links.background_dials if background else links.dials
         self._goal = goal
         self._backoff = Backoff()
+        self._turn_at: float | None = 0.0  # for the next round, if the limit has given it one
         self._timer = Timer(self._step)
         self._attempts: dict[Route, list[_Attempt]] = {}  # oldest first
         self._resolved: dict[Route, list[str]] = {}
@@ -66,42 +67,35 @@ class Dialler:
         self._distrust_attempts = False
 
     def update(self) -> None:
-        """The goal's routes or demand may have changed."""
+        """The goal's routes or wants may have changed."""
         if not self._step_pending:
             self._step_pending = True
             self._loop.call_soon(self._step)
 
-    def restart(self, after: float = 0.0) -> None:
-        """There is a new need: start a round, and be quick again."""
-        self._backoff = Backoff(due=self._loop.time() + after)
+    def restart(self) -> None:
+        """There is a new need, or news of the destination: start a round, and be quick again."""
+        self._backoff, self._turn_at = Backoff(), 0.0
         self.update()
 
     def hurry(self) -> None:
         """The network has changed, so even an attempt that has only just begun may be stale."""
-        self._distrust_attempts = True
-        self.restart()
-
-    def hope(self) -> None:
-        self._backoff.hope(self._loop.time())
+        self._backoff, self._distrust_attempts = Backoff(), True
         self.update()
 
-    def succeeded(self, route: Route) -> None:
-        """The scout got through: send the others after it."""
+    def reset_backoff(self) -> None:
+        self._backoff.reset(self._loop.time())
+        self.update()
+
+    def succeeded(self) -> None:
         self.failures.clear()
         self._fruitless.clear()
         self._backoff.due = self._loop.time() + STALLED_AFTER
-        wanted = min(self._goal.demand(route), MAX_HANDSHAKES)
-        for _ in range(wanted - len(self._attempts.get(route, ()))):
-            self._start(route, delay=0)
 
     def report(self, obstacle: Callable[[Route], str] = lambda route: "") -> list[str]:
         """What happened on each route. The caller may know the `obstacle` on a silent one."""
-        waiting = {
-            route: obstacle(route) or "no answer"
-            for route in self._attempts
-            if self._attempts[route]
-        }
-        return [f"{route}: {outcome}" for route, outcome in (waiting | self.failures).items()]
+        silent = [route for route, attempts in self._attempts.items() if attempts]
+        outcomes = {route: obstacle(route) or "no answer" for route in silent} | self.failures
+        return [f"{route}: {outcome}" for route, outcome in outcomes.items()]
 
     def _step(self) -> None:
         self._step_pending = False
@@ -115,22 +109,28 @@ class Dialler:
             self._timer.cancel()
             while self._spare:
                 self._spare.pop()[0].drop()
-        elif self._goal.demand():
-            self._race(routes)
+        elif wanted := {route: delay for route, delay in routes.items() if self._goal.wants(route)}:
+            self._race(wanted)
 
     def _race(self, routes: Mapping[Route, float]) -> None:
         now = self._loop.time()
-        new_round = now >= self._backoff.due
+        if now >= self._backoff.due and self._turn_at is None:
+            self._turn_at = self._limit.next_round()
+        new_round = now >= self._round_at
         for route, delay in routes.items():
             if route not in self._attempts:
                 self._start(route, delay)
             elif new_round:
                 self._renew(route, delay, now)
         if new_round:
-            self._distrust_attempts = False
+            self._distrust_attempts, self._turn_at = False, None
             jitter = self._links.host.jitter()
             self._backoff.schedule(now, urgent=self._goal.is_urgent(), jitter=jitter)
-        self._timer.set(self._backoff.due)
+        self._timer.set(self._round_at)
+
+    @property
+    def _round_at(self) -> float:
+        return max(self._backoff.due, self._turn_at or 0.0)
 
     def _routes(self) -> dict[Route, float] | None:
         if (routes := self._goal.routes()) is None:
@@ -177,11 +177,14 @@ class Dialler:
             attempts[:] = [other for other in attempts if other.task is not asyncio.current_task()]
 
     async def _follow(self, route: Route) -> None:
-        # A narrow path keeps its own time, as an attempt has to queue for it.
-        async with asyncio.timeout(None if route.path.is_narrow else HANDSHAKE_TIMEOUT):
+        if route.path.is_narrow:  # it takes no descriptor, and keeps its own time
+            self._spare.append((await self._goal.connect(route), route))
+            return
+        async with self._limit.attempt():
             if route.name:
-                ips = await self._links.host.resolve(route.name)
-                self._resolved[route] = ips[:MAX_CANDIDATES]
+                self._resolved[route] = (await self._links.host.resolve(route.name))[
+                    :MAX_CANDIDATES
+                ]
             else:
                 self._spare.append((await self._goal.connect(route), route))
 
@@ -195,7 +198,7 @@ class Dialler:
             link, route = self._spare.popleft()
             if link.error:
                 continue
-            if self._goal.demand(route):
+            if self._goal.wants(route):
                 self._goal.use(link, route)
             elif route.path.is_narrow:
                 link.drop()  # an unfinished handshake would keep the other end from dialling

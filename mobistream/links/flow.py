@@ -1,35 +1,24 @@
-"""How fast a link moves bytes: the size of its chunks, and when it stops reading."""
+"""How fast a link moves bytes: how much it sends at once, and when it stops reading."""
 
 import asyncio
+import contextlib
+import fcntl
+import os
+import socket
+import sys
+import termios
 from collections.abc import Callable
-from typing import Any
+
+# Pythons built against old headers, such as conda-forge's, lack this in `socket`.
+TCP_NOTSENT_LOWAT = 25 if sys.platform == "linux" else 0x201
+_SIOCOUTQNSD = 0x894B  # from linux/sockios.h
 
 # Nothing of a TLS record can be read before all of it has come. Starting small lets a slow link
 # make progress even if it is short-lived.
-FIRST_STRIDE = 1 << 10
-USUAL_STRIDE = 1 << 14  # one full TLS record
-WIDEST_STRIDE = 1 << 17  # beyond this, the copies no longer fit a processor's cache
-FRAMING = 512  # room for the headers around a stride of data
-
-
-class ChunkSize:
-    """A read takes up to `width` bytes. A send takes up to `sending`, which grows to `width`."""
-
-    __slots__ = ("_widest", "sending", "width")
-
-    def __init__(self, widest: int) -> None:
-        self._widest = min(widest, WIDEST_STRIDE)
-        self.width = min(USUAL_STRIDE, widest)
-        self.sending = min(FIRST_STRIDE, widest)
-
-    def widen(self, width: int) -> None:
-        self.width = min(width, self._widest)
-
-    def ramp_up(self, sent: int) -> None:
-        self.sending += sent // 4
-        if self.sending > self.width:
-            self.sending = self.width
-
+SMALLEST_CHUNK = 1 << 11
+LARGEST_CHUNK = 1 << 17  # beyond this, the copies no longer fit a processor's cache
+CHUNK_TIME = 0.004  # a keystroke waits behind one or two chunks
+LARGE_BUFFER = 1 << 20
 
 FREE_OVERHEAD = 2048  # bytes other than data in one read, which is more than ordinary links bring
 OVERHEAD_RATE = 500_000  # in bytes a second, over all of a peer's links
@@ -37,8 +26,108 @@ OVERHEAD_RATE = 500_000  # in bytes a second, over all of a peer's links
 Wake = Callable[[], None]
 
 
+class ChunkSize:
+    """How much to send at once on a pipe that says by itself when it is full."""
+
+    def __init__(self, largest: int) -> None:
+        self.size = min(SMALLEST_CHUNK, largest)
+        self._largest = largest
+
+    def sent(self, count: int) -> bool:
+        """Is there room for more? If not, the link is woken when there is."""
+        if self.size < self._largest:
+            self.size = min(self.size + count // 4, self._largest)
+        return True
+
+    def close(self) -> None:
+        pass
+
+
+class InnerChunkSize(ChunkSize):
+    """Of a link inside another, which is the one that meets the network."""
+
+    def __init__(self, outer: ChunkSize) -> None:
+        super().__init__(LARGEST_CHUNK)
+        self._outer = outer
+
+    def sent(self, count: int) -> bool:
+        self.size = self._outer.size
+        return True
+
+
+class TcpChunkSize(ChunkSize):
+    """Keeps Linux's queue of unsent bytes short but never empty, as nothing overtakes them there.
+
+    TCP_NOTSENT_LOWAT alone won't do: Linux lets its last buffer grow to 64 KiB before it says no.
+    """
+
+    def __init__(self, sock: socket.socket, on_room: Wake) -> None:
+        super().__init__(LARGEST_CHUNK)
+        self._loop = asyncio.get_running_loop()
+        self._sock, self._descriptor, self._on_room = sock, sock.fileno(), on_room
+        self._unchecked = 0
+        self._watched: int | None = None
+        self._lifted = False
+        self._resize(1)
+
+    def sent(self, count: int) -> bool:
+        self._unchecked += count
+        if self._unchecked < self.size or self._watched is not None:
+            return True
+        self._unchecked = 0
+        with contextlib.suppress(OSError):  # out of descriptors, or the link is ending
+            if not (unsent := self._count(_SIOCOUTQNSD)) and self.size < LARGEST_CHUNK:
+                self._resize(1.25)
+            elif unsent >= self.size and not self._lift_limit(unsent):
+                self._watched = os.dup(self._descriptor)  # the loop won't watch a transport's own
+                self._loop.add_writer(self._watched, self._on_writable, self._loop.time())
+                return False
+        return True
+
+    def close(self) -> None:
+        if self._watched is not None:
+            self._loop.remove_writer(self._watched)
+            os.close(self._watched)
+            self._watched = None
+
+    def _on_writable(self, since: float) -> None:
+        self.close()
+        with contextlib.suppress(OSError):
+            if not self._count(_SIOCOUTQNSD):  # the path has had to wait for us
+                self._resize(1.5)
+            elif self._loop.time() - since > CHUNK_TIME:
+                self._resize(0.7)
+        self._on_room()
+
+    def _lift_limit(self, unsent: int) -> bool:
+        """Linux wakes nobody while its send buffer is two thirds full, as on a long, fast path.
+
+        The queue would run empty then, which keeps BBR in its start-up, and losing packets.
+        """
+        capacity = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+        lift = capacity > LARGE_BUFFER and 2 * (self._count(termios.TIOCOUTQ) - unsent) > capacity
+        if lift != self._lifted:
+            self._lifted = lift
+            self._resize(1)
+        return lift
+
+    def _count(self, request: int) -> int:
+        return int.from_bytes(fcntl.ioctl(self._descriptor, request, bytes(4)), sys.byteorder)
+
+    def _resize(self, factor: float) -> None:
+        self.size = min(max(int(self.size * factor), SMALLEST_CHUNK), LARGEST_CHUNK)
+        with contextlib.suppress(OSError):  # it is writable once less than half of this is left
+            self._sock.setsockopt(
+                socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 0 if self._lifted else 2 * self.size
+            )
+
+
 class RateLimiter:
-    """A peer's links rest one after another, so however slow we are, others get turns between."""
+    """Keeps a peer that floods us with tiny frames from taking the whole event loop.
+
+    Data costs little for its size, and credit holds it back. Headers and control frames cost a
+    hundred times more. A peer's links rest one after another, so others get turns between.
+    """
 
     def __init__(self) -> None:
         self.rate: float = OVERHEAD_RATE
@@ -68,12 +157,14 @@ class RateLimiter:
 
 
 class ReadThrottle:
-    __slots__ = ("_pace", "_resting", "_transport", "_wanted", "has_flooded")
+    """A link reads only while its owner wants more, and it isn't resting after a flood."""
 
-    def __init__(self, transport: asyncio.Transport, pace: RateLimiter) -> None:
-        self.has_flooded = False
+    __slots__ = ("_limiter", "_resting", "_transport", "_wanted", "is_flooded")
+
+    def __init__(self, transport: asyncio.Transport, limiter: RateLimiter) -> None:
+        self.is_flooded = False  # by the last read, so the next is small
         self._transport = transport
-        self._pace = pace
+        self._limiter = limiter
         self._wanted = True
         self._resting = False
 
@@ -87,53 +178,19 @@ class ReadThrottle:
         if not self._resting and not self._transport.is_closing():
             self._transport.resume_reading()
 
-    def charge(self, peer_id: str, size: int, frames: list[Any]) -> None:
-        """A read of `size` bytes brought `frames`. Rest if too much of it was other than data."""
-        if self._resting:
-            return
-        overhead = size - sum(len(each) for each in frames if type(each) is bytes)
-        if overhead > FREE_OVERHEAD and not self._transport.is_closing():
-            self._resting = self.has_flooded = True
-            self._pace.rest(peer_id, overhead, self._end_rest)
+    def charge(self, peer_id: str, overhead: int) -> None:
+        """Rest if one read has brought too much other than data."""
+        self.is_flooded = overhead > FREE_OVERHEAD or self._resting
+        if self.is_flooded and not self._resting and not self._transport.is_closing():
+            self._resting = True
+            self._limiter.rest(peer_id, overhead, self._end_rest)
             self._transport.pause_reading()
 
     def forget(self, peer_id: str) -> None:
         """The pipe has closed, so the peer's other links need not wait for this one's rest."""
-        self._pace.forget(peer_id, self._end_rest)
+        self._limiter.forget(peer_id, self._end_rest)
 
     def _end_rest(self) -> None:
         self._resting = False
         if self._wanted:
             self.resume()
-
-
-MAX_BACKLOG = 16
-
-
-class Backlog:
-    __slots__ = ("_waiter", "frames")
-
-    def __init__(self) -> None:
-        self.frames: list[Any] = []
-        self._waiter: asyncio.Future[None] | None = None
-
-    @property
-    def is_full(self) -> bool:
-        return len(self.frames) > MAX_BACKLOG
-
-    def add(self, frames: list[Any]) -> None:
-        self.frames += frames
-        self.wake()
-
-    def take_all(self) -> list[Any]:
-        frames, self.frames = self.frames, []
-        return frames
-
-    async def wait(self) -> None:
-        """Until bytes have come, though they may complete no frame, or the link has ended."""
-        self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
-
-    def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import os
 import random
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,14 +14,11 @@ from mobistream.links import control, dns, instances, interfaces, locks
 from mobistream.links.device import open_device
 from mobistream.links.events import Watcher
 from mobistream.links.interfaces import LocalAddress
+from mobistream.links.limits import Descriptors
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.frames import TOKEN_SIZE
 
-# Pythons built against old headers, such as conda-forge's, lack this in `socket`.
-TCP_NOTSENT_LOWAT = 25 if sys.platform == "linux" else 0x201
-# Bytes that wait in the kernel can't be overtaken by a Ctrl-C's effects or by our own frames.
-UNSENT_IN_KERNEL = 1 << 15
 BACKLOG = 1024
 # Reserved for documentation, so only a default route leads there.
 FAR_AWAY = "198.51.100.1", "2001:db8::1"
@@ -36,6 +33,14 @@ class Listener:
 
 
 class Host:
+    @functools.cached_property
+    def _descriptors(self) -> Descriptors:
+        return Descriptors()
+
+    def has_descriptors(self) -> bool:
+        """Would a new stream leave enough file descriptors to resume the others?"""
+        return self._descriptors.admit_stream(asyncio.get_running_loop().time())
+
     def token(self) -> bytes:
         return os.urandom(TOKEN_SIZE)
 
@@ -158,4 +163,3 @@ def _send_promptly(sock: socket.socket | None) -> None:
     if sock is not None and sock.fileno() >= 0:  # the other end may have hung up already
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_IN_KERNEL)

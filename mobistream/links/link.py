@@ -4,25 +4,28 @@ import asyncio
 import contextlib
 import socket
 import struct
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 from mobistream.ids import short
 from mobistream.links.flow import (
-    FRAMING,
-    FREE_OVERHEAD,
-    WIDEST_STRIDE,
-    Backlog,
+    LARGEST_CHUNK,
     ChunkSize,
+    InnerChunkSize,
     ReadThrottle,
+    TcpChunkSize,
 )
 from mobistream.links.routes import Path
+from mobistream.links.tasks import Waiters
 from mobistream.links.tls import RECORD_SIZE, TlsContext, TlsError, WrongKey
 from mobistream.protocol.addresses import Address, parse_ip
 from mobistream.protocol.codec import Codec, Parser, ProtocolError
 
 STEP = 1 << 16  # how much to handle at once, for whoever feeds a link in bulk
+HANDSHAKE_TIMEOUT = 20.0
 FINISH_TIMEOUT = 5.0
+MAX_HELD = 16  # frames, for a link that has no owner yet
 
 
 class Owner(Protocol):
@@ -39,8 +42,8 @@ class Owner(Protocol):
 class Link(asyncio.BufferedProtocol):
     """Await `secured()`, then `receive()` frame by frame, or `attach()` an owner for the rest.
 
-    A pipe that is not TCP gives its `path` as extra info. A slow one also gives its widest
-    `stride`, and its `slowness`.
+    A pipe that is not TCP gives its `path` as extra info. A slow one also gives its largest
+    `chunk_size`, and its `slowness`.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Link(asyncio.BufferedProtocol):
     ) -> None:
         """`expect` is the id that we dial. Without it, we are the end that was dialled."""
         self.peer_id = ""
+        self.peer_instance = b""
         self.path = Path.DIRECT
         self.slowness = 0.0  # the seconds to add to a handshake's time limit
         self.local: Address | None = None  # None unless the pipe is TCP
@@ -68,7 +72,8 @@ class Link(asyncio.BufferedProtocol):
         self._codec = codec
         self._parser = Parser(codec)
         self._owner: Owner | None = None
-        self._backlog = Backlog()
+        self._held: list[Any] = []
+        self._waiters = Waiters()
         self._on_connected = on_connected
         self._on_closed: list[Callable[[Link], None]] = []
         self._connected = self._greeted = False
@@ -76,30 +81,29 @@ class Link(asyncio.BufferedProtocol):
         # These come with the pipe.
         self._transport: asyncio.Transport
         self._throttle: ReadThrottle
-        self._stride: ChunkSize
+        self.chunk: ChunkSize
 
     async def secured(self) -> None:
-        await self._until(lambda: bool(self.peer_id))
+        await self._until(lambda: self.peer_id)
 
     async def receive(self) -> Any:
-        await self._until(lambda: bool(self._backlog.frames))
-        return self._backlog.frames.pop(0)
+        await self._until(lambda: self._held)
+        return self._held.pop(0)
 
     def attach(self, owner: Owner) -> None:
         """Hand `owner` all that has come so far, and all that follows."""
-        backlog = self._backlog.take_all()
+        held, self._held = self._held, []
         error, self._owner = self.error, owner
         self.resume_reading()
-        if backlog:
-            owner.on_frames(self, backlog)
+        if held:
+            owner.on_frames(self, held)
         if error and self._owner:
             self._owner = None
             owner.on_broken(self, error)
 
-    def widen(self, stride: int) -> None:
-        """Move more at once. It is faster, but TLS keeps a buffer of that size each way."""
-        if stride > self._stride.width:
-            self._stride.widen(stride)
+    def charge(self, overhead: int) -> None:
+        """The owner has found this much besides data in what was last read."""
+        self._throttle.charge(self.peer_id, overhead)
 
     def when_closed(self, callback: Callable[["Link"], None]) -> None:
         self._on_closed.append(callback)
@@ -118,10 +122,9 @@ class Link(asyncio.BufferedProtocol):
             self.room = 0
             self._transport.abort()
             return
-        if self._stride.sending < self._stride.width:
-            self._stride.ramp_up(len(ciphertext))
-            self.room = self.room and self._stride.sending
         self._transport.write(ciphertext)
+        if self.room:
+            self.room = self.chunk.size if self.chunk.sent(len(ciphertext)) else 0
         if self._tls.is_worn_out:
             self.room = 0
             self._loop.call_soon(self.fail, ConnectionAbortedError("its TLS keys are used up"))
@@ -152,9 +155,11 @@ class Link(asyncio.BufferedProtocol):
         self.fail(_closed_by_us())
 
     @contextlib.contextmanager
-    def dropped_on_error(self) -> Iterator[None]:
+    def dropped_on_error(self, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         try:
             yield
+        except unless:
+            raise
         except BaseException:
             if self._connected:
                 self.drop()
@@ -176,8 +181,13 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._throttle = ReadThrottle(self._transport, self._tls_context.pace)
-        self._stride = ChunkSize(transport.get_extra_info("stride", WIDEST_STRIDE))
+        self._throttle = ReadThrottle(self._transport, self._tls_context.rate_limiter)
+        if sys.platform == "linux" and (sock := transport.get_extra_info("socket")):
+            self.chunk = TcpChunkSize(sock, self.resume_writing)
+        elif outer := transport.get_extra_info("outer_chunk"):
+            self.chunk = InnerChunkSize(outer)
+        else:
+            self.chunk = ChunkSize(transport.get_extra_info("chunk_size", LARGEST_CHUNK))
         self._connected = True
         if self.error:  # the dial was given up just as it succeeded
             self._transport.abort()
@@ -187,15 +197,15 @@ class Link(asyncio.BufferedProtocol):
         self.remote = _address(transport.get_extra_info("peername"))
         self.path = transport.get_extra_info("path", Path.DIRECT)
         self.slowness = transport.get_extra_info("slowness", 0.0)
-        self.room = self._stride.sending
+        self.room = self.chunk.size
         if self._on_connected:
             self._on_connected(self)
         if self._expect:
             self._shake_hands()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        size = RECORD_SIZE if self._throttle.has_flooded else self._stride.width + FRAMING
-        return self._tls_context.receive_buffer[:size]
+        buffer = self._tls_context.receive_buffer
+        return buffer[:RECORD_SIZE] if self._throttle.is_flooded else buffer
 
     def buffer_updated(self, nbytes: int) -> None:
         self.data_received(self._tls_context.receive_buffer[:nbytes])
@@ -215,8 +225,10 @@ class Link(asyncio.BufferedProtocol):
             self._end(error)
             self.finish()
         else:
-            if len(plaintext) > FREE_OVERHEAD:
-                self._throttle.charge(self.peer_id, len(plaintext), frames)
+            if len(frames) > 1 or self._throttle.is_flooded:
+                self.charge(
+                    len(plaintext) - sum(len(each) for each in frames if type(each) is bytes)
+                )
             if self._owner:
                 self._owner.on_frames(self, frames)
             else:
@@ -227,7 +239,7 @@ class Link(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         if self._writable:
-            self.room = self._stride.sending
+            self.room = self.chunk.size
         if self.remote and isinstance(self._loop, asyncio.SelectorEventLoop):
             # asyncio closes a socket twice if it breaks inside this call, as a write could make it.
             self._loop.call_soon(self._offer_room)
@@ -242,6 +254,7 @@ class Link(asyncio.BufferedProtocol):
         self._writable, self.room = False, 0
         self._end(exc or self._closed_by_peer())
         self._throttle.forget(self.peer_id)
+        self.chunk.close()
         while self._on_closed:
             self._on_closed.pop()(self)
         # Its buffers are large, and unseen by the collector that would have to break our cycles.
@@ -250,16 +263,15 @@ class Link(asyncio.BufferedProtocol):
     # Internals
 
     def _shake_hands(self) -> bool:
-        peer_id = self._tls.shake_hands()
-        if peer_id is None:
+        if (peer := self._tls.shake_hands()) is None:
             if output := self._tls.output():
                 self._spoke_at = self._loop.time()
                 self._transport.write(output)
             return False
-        if self._expect not in (None, peer_id):
-            raise WrongKey(f"wrong key: {short(peer_id)} answered")
+        if self._expect not in (None, peer[0]):
+            raise WrongKey(f"wrong key: {short(peer[0])} answered")
         # A dialler's last flight, which shows its own key, leaves with its first frame.
-        self.peer_id = peer_id
+        self.peer_id, self.peer_instance = peer
         self.round_trip = self._loop.time() - self._spoke_at
         return True
 
@@ -268,8 +280,9 @@ class Link(asyncio.BufferedProtocol):
             self._owner.on_room(self)
 
     def _hold(self, frames: list[Any]) -> None:
-        self._backlog.add(frames)
-        if self._backlog.is_full:
+        self._held += frames
+        self._waiters.check()
+        if len(self._held) > MAX_HELD:
             self.pause_reading()
 
     def _closed_by_peer(self) -> Exception:
@@ -279,21 +292,21 @@ class Link(asyncio.BufferedProtocol):
     def _end(self, error: Exception) -> None:
         if self.error is None:
             self.error = error
-            self._backlog.wake()
+            self._waiters.check()
             owner, self._owner = self._owner, None
             if owner:
                 owner.on_broken(self, error)
 
-    async def _until(self, ready: Callable[[], bool]) -> None:
-        while not ready():
-            if self.error:
-                raise self.error
+    async def _until(self, ready: Callable[[], object]) -> None:
+        if not (ready() or self.error):
             self.resume_reading()
-            await self._backlog.wait()
+            await self._waiters.until(lambda: ready() or self.error)
+        if not ready() and self.error:
+            raise self.error
 
 
 def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):  # uvloop raises the latter for a closed one
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
 

@@ -5,22 +5,24 @@ from collections.abc import Callable, Sequence
 
 from mobistream.identity import Identity
 from mobistream.links.host import Host, Listener
+from mobistream.links.limits import BACKGROUND_ROUNDS, DialLimit
 from mobistream.links.link import Link
 from mobistream.links.monitor import NetworkMonitor
 from mobistream.links.tasks import Tasks
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec
-from mobistream.protocol.frames import STREAM
+from mobistream.protocol.frames import SESSION
 
 
 class LinkManager:
     def __init__(self, host: Host, identity: Identity) -> None:
         self.host = host
         self.instance, self._unregister = host.register()
-        self.tls_context = TlsContext(identity)
+        self.tls_context = TlsContext(identity, self.instance)
         self.tasks = Tasks()
         self.monitor = NetworkMonitor(host, lambda: self.listening)
+        self.dials, self.background_dials = DialLimit(), DialLimit(BACKGROUND_ROUNDS)
         self.on_accepted: Callable[[Link], None] = Link.drop
         self._listeners: list[Listener] = []
         self._source: Address | None = None
@@ -46,7 +48,7 @@ class LinkManager:
 
     def incoming(self) -> Link:
         """A link for a connection that another end has made."""
-        return Link(self.tls_context, STREAM, on_connected=self._accepted)
+        return Link(self.tls_context, SESSION, on_connected=self._accepted)
 
     def outgoing(self, peer_id: str, codec: Codec) -> Link:
         return Link(self.tls_context, codec, expect=peer_id, on_connected=self.monitor.track)

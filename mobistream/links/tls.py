@@ -1,4 +1,8 @@
-"""Mutual TLS 1.3 in memory. A certificate only carries a key: its name and dates mean nothing."""
+"""Mutual TLS 1.3 in memory.
+
+A certificate carries a key, and as its serial number an instance id. So a dialler knows which
+process it has reached before it sends anything. Names and dates mean nothing.
+"""
 
 import datetime
 
@@ -9,8 +13,9 @@ from OpenSSL import SSL
 
 from mobistream.identity import Identity
 from mobistream.ids import id_of
-from mobistream.links.flow import FRAMING, WIDEST_STRIDE, RateLimiter
+from mobistream.links.flow import LARGEST_CHUNK, RateLimiter
 from mobistream.protocol.codec import Chunk
+from mobistream.protocol.frames import TOKEN_SIZE
 
 RECORD_SIZE = 1 << 14
 # RFC 8446 allows 2^24.5 records under one AES-GCM key. pyOpenSSL can't update a key, so the link
@@ -31,12 +36,12 @@ class WrongKey(TlsError):
 class TlsContext:
     """What all of an endpoint's links share."""
 
-    def __init__(self, identity: Identity) -> None:
-        self.receive_buffer = memoryview(bytearray(WIDEST_STRIDE + FRAMING))
-        self.pace = RateLimiter()
+    def __init__(self, identity: Identity, instance: bytes = b"") -> None:
+        self.receive_buffer = memoryview(bytearray(LARGEST_CHUNK + RECORD_SIZE))
+        self.rate_limiter = RateLimiter()
         self._context = context = SSL.Context(SSL.TLS_METHOD)
         context.set_min_proto_version(SSL.TLS1_3_VERSION)
-        context.use_certificate(_self_signed(identity))
+        context.use_certificate(_self_signed(identity, instance))
         context.use_privatekey(identity.private_key)
         # No chain is judged. OpenSSL still checks that the other end holds its certificate's key.
         context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, lambda *_: True)
@@ -70,8 +75,8 @@ class Tls:
         if ciphertext:
             self._connection.bio_write(ciphertext)
 
-    def shake_hands(self) -> str | None:
-        """Go on with the handshake. Once it is done, give the other end's id."""
+    def shake_hands(self) -> tuple[str, bytes] | None:
+        """Go on with the handshake. Once it is done, give the other end's id and instance."""
         try:
             self._connection.do_handshake()
         except SSL.WantReadError:
@@ -83,9 +88,10 @@ class Tls:
             key = certificate.public_key() if certificate else None
         except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
             key = None
-        if not isinstance(key, Ed25519PublicKey):
+        if not (isinstance(key, Ed25519PublicKey) and certificate):
             raise WrongKey("wrong key: its certificate is not a mobistream identity")
-        return id_of(key.public_bytes_raw())
+        instance = certificate.serial_number % (1 << 8 * TOKEN_SIZE)
+        return id_of(key.public_bytes_raw()), instance.to_bytes(TOKEN_SIZE)
 
     def decrypt(self) -> bytes:
         records = []
@@ -120,8 +126,9 @@ def _failure(error: SSL.Error) -> TlsError:
     return TlsError(f"TLS failed: {causes[0][-1] if causes else 'closed by the other end'}")
 
 
-def _self_signed(identity: Identity) -> x509.Certificate:
+def _self_signed(identity: Identity, instance: bytes) -> x509.Certificate:
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "mobistream")])
     key = identity.private_key
     for_ever = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
-    return x509.CertificateBuilder(name, name, key.public_key(), 1, *for_ever).sign(key, None)
+    serial = int.from_bytes(b"\1" + instance)  # which must be positive
+    return x509.CertificateBuilder(name, name, key.public_key(), serial, *for_ever).sign(key, None)

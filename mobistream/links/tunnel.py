@@ -3,16 +3,15 @@
 import asyncio
 from typing import Any
 
-from mobistream.links.link import STEP, Link
+from mobistream.links.link import Link
 from mobistream.links.routes import Path
 
 
 class Tunnel(asyncio.Transport):
     def __init__(self, outer: Link, inner: Link) -> None:
-        super().__init__({"path": Path.RELAY})
+        super().__init__({"path": Path.RELAY, "outer_chunk": outer.chunk})
         self._outer, self._inner = outer, inner
         self._closing = False
-        outer.widen(STEP)
 
     def open(self) -> None:
         self._inner.connection_made(self)

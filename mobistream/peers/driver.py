@@ -1,216 +1,392 @@
-"""Runs one session: gives it what links and the clock bring, and carries out what it wants."""
+"""Runs one session and its multiplexer: gives them what links and the clock bring, and carries
+out what they want."""
 
 import asyncio
+import functools
+import logging
+import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from math import inf
+from typing import Any, Protocol
 
-from mobistream.errors import StreamLost, describe
+from mobistream import log
+from mobistream.errors import describe
+from mobistream.links.flow import FREE_OVERHEAD
 from mobistream.links.link import Link
-from mobistream.links.routes import Path, Route
 from mobistream.links.tasks import Timer
 from mobistream.protocol.addresses import AddressUpdate
-from mobistream.protocol.codec import ProtocolError, VersionMismatch, printable
-from mobistream.protocol.frames import Open, Refuse, Resume
-from mobistream.protocol.lifecycle import State
-from mobistream.protocol.reasons import TRY_AGAIN, Loss, Reason
-from mobistream.protocol.session import Session
+from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.frames import Notice, Resume, Start
+from mobistream.protocol.mux import Mux
+from mobistream.protocol.mux_frames import Open
+from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.pull import pull
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.session import Dropped, Event, Phase, Resumed, Session
+from mobistream.protocol.stream import StreamState
+from mobistream.protocol.windows import Window
 
-if TYPE_CHECKING:
-    from mobistream.peers.peer import Peer
+IDLE_TIMEOUT = 60.0  # how long a session outlives its last stream
+CLOSE_TIMEOUT = 30.0  # for telling the peer of a close that costs it nothing to miss
+IDLE = Loss(Reason.IDLE, by_peer=False)
+
+Allows = Callable[[str], bool]
+_IS_ACCEPTED = operator.attrgetter("accepted")
 
 
-def _nothing() -> None:
-    pass
+class Supervisor(Protocol):
+    """Whoever a driver reports to."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def address_update(self) -> AddressUpdate: ...
+
+    def review(self, driver: "Driver") -> None:
+        """Its links have changed, or it has got its first stream or lost its last."""
+
+    def on_write_in_outage(self, driver: "Driver") -> None: ...
+
+    def on_notice(self, driver: "Driver", notice: Notice) -> None: ...
+
+    def on_open(self, driver: "Driver", number: int, request: Open) -> None:
+        """Answer with `accept` or `refuse`."""
+
+
+@dataclass(slots=True)
+class Period:
+    """A time with a link, or without one. Only those who follow the chain keep the old ones."""
+
+    connected: bool
+    handshakes: int
+    since: float
+    next: "Period | None" = None
 
 
 class Driver:
     def __init__(
-        self,
-        session: Session[Link],
-        peer: "Peer",
-        allows: Callable[[str], bool],
-        tell_table: Callable[["Driver"], None],
+        self, link: Link, parameters: Parameters, window: Window, supervisor: Supervisor
     ) -> None:
-        self.session = session
-        self.peer = peer
-        self.route: Route | None = None  # of the link that we last dialled
+        """`link` is the first, which the caller goes on to give to `dialled` or `accepted`."""
+        self.peer_id, self.instance = link.peer_id, link.peer_instance
+        self.id, self.initiator = parameters.id, parameters.initiator
+        self.session = Session[Link](parameters, window)
+        self.streams: dict[StreamState, Callable[[], None]] = {}  # each with whom to tell of news
+        self.trusted = self.initiator  # or it has had a stream, so the peer is no stranger
         self.cause = ""  # why the last link broke
-        # Nobody listens until the stream has opened.
-        self.on_input: Callable[[], None] = _nothing  # there may be something to read
-        self.on_status: Callable[[], None] = _nothing  # the state or the links have changed
-        self.on_progress: Callable[[], None] = _nothing  # anything may have changed
+        self.flushes = 0  # how many are waiting
+        self.eager = True  # the next write leaves at once, and later ones at the end of the turn
         self.loop = asyncio.get_running_loop()
-        self._allows = allows
-        self._tell_table = tell_table
+        self.period = Period(False, 0, self.loop.time())
+        self.watchers: dict[object, Callable[[], None]] = {}  # told of each change of phase
+        self._mux = Mux(parameters.initiator)
+        self._supervisor = supervisor
+        self._allows: dict[StreamState, Allows] = {}
         self._timer = Timer(self._expire)
-        self._status: tuple[object, ...] = ()
-        self._told: AddressUpdate | None = None  # on the current link
-        self._dialled: Link | None = None
-        self._handshakes = 0
-        self._pump_pending = False
-        self._error: StreamLost | None = None
-        self._waiters: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
+        self._idle_at = self.loop.time() + IDLE_TIMEOUT
+        self._told: tuple[Link, AddressUpdate] | None = None
+        self._unheeded: list[Notice] = []  # a stranger's last address update
+        self._deferred: list[Callable[[], None]] | None = None
+        self._gathering = self._taking_events = False
 
     @property
-    def path(self) -> Path | None:
-        link = self.session.links.current
-        return link.path if link else None
+    def link(self) -> Link | None:
+        """The one that has had its handshake."""
+        return None if self.session.phase in (Phase.RESUMING, Phase.CLOSED) else self.session.link
 
     @property
-    def undelivered(self) -> int:
-        return self.session.outbox.written - self.session.outbox.delivered
+    def takes_streams(self) -> bool:
+        """Is its instance known to be there, just now?"""
+        present = self.period.connected or self.session.phase is Phase.RESUMING
+        return present and not self.session.loss and self._mux.can_open
 
-    @property
-    def error(self) -> StreamLost | None:
-        """Why writing has failed. If the peer's end of file is still to be read, reading hasn't."""
-        outbox = self.session.outbox
-        if outbox.abandoned and not self._error:
-            closed = Loss(Reason.PEER_CLOSED, by_peer=True) if self.undelivered else None
-            if loss := self.session.loss or closed:
-                message = f"lost the stream with {self.peer.name}: {loss}"
-                self._error = StreamLost(message, loss.reason, outbox.delivered)
-        return self._error
+    # Streams
 
-    @property
-    def aborted_on_purpose(self) -> bool:
-        """By our application, which then needs no error. Any other abort of ours gives a detail."""
-        return self.session.loss == Loss(Reason.ABORTED, by_peer=False)
+    def open(self, stream: StreamState, on_change: Callable[[], None]) -> None:
+        self._mux.open(stream)
+        self._add(stream, on_change)
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        if not condition():
-            waiter = condition, self.loop.create_future()
-            self._waiters.append(waiter)
-            try:
-                await waiter[1]
-            finally:
-                self._waiters.remove(waiter)
+    def accept(
+        self,
+        number: int,
+        request: Open,
+        stream: StreamState,
+        on_change: Callable[[], None],
+        allows: Allows,
+    ) -> None:
+        self._mux.accept(number, request, stream)
+        self._allows[stream] = allows
+        self._add(stream, on_change)
 
-    def abort(self, reason: Reason, detail: str = "") -> None:
-        self.session.abort(reason, detail)
-        self.pump()
+    def refuse(self, number: int, loss: Loss) -> None:
+        self._mux.refuse(number, loss, self.loop.time())
 
-    def probe(self) -> None:
-        self.session.probe()
-        self.pump()
+    def wrote(self, stream: StreamState) -> None:
+        self._mux.wrote(stream)
+        if not self.period.connected:
+            self._supervisor.on_write_in_outage(self)
+        if not self._gathering:
+            self.eager = False
+            self.pump()
+
+    def read(self, stream: StreamState) -> bytes:
+        data = stream.read(self.loop.time(), self.session.round_trip.latest)
+        if data and stream.owes_credit:
+            self.review(stream)
+        return data
+
+    def review(self, stream: StreamState) -> None:
+        """The application has changed a stream, other than by writing."""
+        self._mux.review(stream)
+        self.defer()
+
+    def defer(self, work: Callable[[], None] | None = None) -> None:
+        """At the end of this turn of the loop, do `work` and then send all that has gathered."""
+        if self._deferred is None:
+            self._deferred = []
+            self.loop.call_soon(self._end_turn)
+        if work:
+            self._deferred.append(work)
 
     def check_access(self) -> None:
-        if not self.session.over and not self._allows(self.peer.id):
-            self.abort(Reason.NOT_ALLOWED)
+        """Rule 17: a peer that may use none of its streams any more is not even sent a replay."""
+        ask = functools.cache(lambda allows: allows(self.peer_id))
+        revoked = [stream for stream, allows in self._allows.items() if not ask(allows)]
+        loss = Loss(Reason.NOT_ALLOWED, by_peer=False)
+        may_replay = any(stream.delivered < stream.sent for stream in revoked)
+        if may_replay and len(revoked) == len(self.streams):
+            self.session.close(loss)
+        else:
+            for stream in revoked:
+                stream.lose(loss)
+                self._mux.review(stream)
 
-    def dialled(self, link: Link, route: Route) -> None:
+    # The session
+
+    def dialled(self, link: Link) -> None:
         self.check_access()
-        self.route, self._dialled = route, link
-        link.send(self.session.dialled(link, self.loop.time(), link.round_trip))
+        link.send(
+            [self.session.dialled(link, self.loop.time(), link.round_trip), *self._pull(link)]
+        )
         self.pump()
         link.attach(self)
 
-    def accepted(self, link: Link, greeting: Open | Resume) -> None:
-        """The caller attaches the link, once the application is ready for what follows."""
+    def accepted(self, link: Link, greeting: Start | Resume) -> None:
+        self.check_access()
         self.session.accepted(link, greeting, self.loop.time(), link.round_trip)
         self.pump()
+        link.attach(self)
 
-    def shut(self) -> None:
-        """Stop for good, whether or not the peer has had our last word."""
-        self.session.give_up(Reason.SHUTDOWN)
+    def notify(self, notice: Notice) -> None:
+        if link := self.link:
+            link.send([notice])
+
+    def probe(self) -> None:
+        self.session.probe(self.loop.time())
+        self.pump()
+
+    def close(self, loss: Loss) -> None:
+        """End the session once the peer has heard all that its streams had to say."""
+        self.session.write(self._mux.transmit(0))
+        if self.link or not self.session.is_settled:
+            self.session.close(loss, drain=True)
+            self.pump()
+        else:
+            self.give_up(loss)
+
+    def give_up(self, loss: Loss) -> None:
+        self.session.give_up(loss)
         self.pump()
 
     # The links' owner
 
     def on_frames(self, link: Link, frames: list[Any]) -> None:
-        session, control = self.session, [frame for frame in frames if type(frame) is not bytes]
-        if control:
-            session.liveness.heartbeat = session.terms.idle_time(len(self.peer.drivers))
-        session.received(link, frames, self.loop.time())
-        for frame in control:
-            self._overhear(link, frame)
-        self.on_input()
-        if control or session.over:
-            self.pump()
-        else:
-            self.pump_soon()
+        self.eager = True
+        self.session.received(link, frames, self.loop.time())
+        self._take_events()
+        if (loss := self.session.loss) and loss.reason is Reason.PROTOCOL_ERROR:
+            self.session.give_up(loss)  # or it could keep its link by never saying `close`
+        overhead, self._mux.overhead = self._mux.overhead, 0
+        if overhead > FREE_OVERHEAD:
+            link.charge(overhead)
+        self.pump()
 
     def on_room(self, link: Link) -> None:
         self.pump()
 
     def on_broken(self, link: Link, error: Exception) -> None:
         self.cause = describe(error)
-        if link is self.session.links.dialled and self.route:
-            self.peer.dialler.failures[self.route] = self.cause
         if isinstance(error, ProtocolError):
-            mismatch = isinstance(error, VersionMismatch)
-            self.session.give_up(Reason.VERSION if mismatch else Reason.PROTOCOL_ERROR, str(error))
+            self.session.give_up(Loss.of_error(error))
         else:
             self.session.broke(link, self.loop.time())
         self.pump()
 
-    # The session's outputs
+    # The outputs
 
     def pump(self) -> None:
-        """Carry out what the session wants. This follows every input."""
-        session, links, self._pump_pending = self.session, self.session.links, False
-        if link := links.current:
-            link.widen(max(session.inbox.window.size, session.outbox.window.size) // 4)
-            self._transmit(link)
-        while links.dropped:
-            links.dropped.pop().drop()
-        self._timer.set(session.deadline)
-        liveness = session.liveness
-        status = session.state, link, links.dialled, liveness.probing, liveness.silent
-        if status != self._status:
-            self._status = status
-            self._status_changed()
-        self.on_progress()
-        for condition, future in self._waiters:
-            if not future.done() and condition():
-                future.set_result(None)
-
-    def pump_soon(self) -> None:
-        """The application goes first. If it answers, that pumps too."""
-        if not self._pump_pending:
-            self._pump_pending = True
-            self.loop.call_soon(self._pump_if_pending)
-
-    def _pump_if_pending(self) -> None:
-        if self._pump_pending:
-            self.pump()
-
-    def _transmit(self, link: Link) -> None:
-        session, now = self.session, self.loop.time()
-        frames = session.transmit(now, link.room)
-        address_update = self.peer.links.monitor.address_update
-        fresh_link = session.handshakes != self._handshakes
-        if (fresh_link or address_update is not self._told) and not session.over:
-            self._told = address_update
-            frames.append(address_update)
-        while frames:
+        """Carry out what the session and the multiplexer want. This follows every input."""
+        session = self.session
+        while (link := session.link) and (frames := self._pull(link)):
             link.send(frames)
-            frames = session.transmit(now, link.room) if session.outbox.unsent else []
+            if not (self._mux.has_output or session.has_unsent):
+                break
+        if session.phase is not Phase.CLOSED:
+            self._timer.set(min(session.deadline, self._mux.deadline, self._idle_at))
+        self._take_events()
 
-    def _status_changed(self) -> None:
-        session, link = self.session, self.session.links.current
-        resumed, self._handshakes = session.handshakes != self._handshakes, session.handshakes
-        if session.state is State.CLOSED:
+    def _pull(self, link: Link) -> list[Any]:
+        return pull(self.session, self._mux, self.loop.time(), link.room, self.flushes > 0)
+
+    def _take_events(self) -> None:
+        """In order, though acting on one may cause more."""
+        if self._taking_events:
+            return
+        self._taking_events, session = True, self.session
+        try:
+            while True:
+                while events := session.events():
+                    for event in events:
+                        self._on_event(event)
+                if session.loss and self.streams:
+                    self._mux.close(session.loss)
+                if not self._tell_news():
+                    break
+        finally:
+            self._taking_events = False
+
+    def _tell_news(self) -> bool:
+        """Refusals go first, or a callback could write to a stream that has yet to be reopened."""
+        news = self._mux.news()
+        for stream in sorted(news, key=_IS_ACCEPTED) if len(news) > 1 else news:
+            if on_change := self.streams.get(stream):
+                if stream.over:
+                    self._remove(stream)
+                on_change()
+        return bool(news)
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case bytes():
+                self._on_data(event)
+            case Dropped(link):
+                link.drop()
+                self._on_links_changed()
+            case Resumed() | Phase():
+                self._on_links_changed()
+            case AddressUpdate() if not self.trusted:
+                self._unheeded = [event]
+            case _:
+                self._supervisor.on_notice(self, event)
+
+    def _on_data(self, data: bytes) -> None:
+        session, mux = self.session, self._mux
+        self._gathering = True  # or a checkpoint could cover bytes that no stream has had yet
+        try:
+            for number, request in mux.receive(data, self.loop.time(), session.round_trip.latest):
+                self._tell_news()  # streams that have ended give up their places first
+                if not session.loss:
+                    self._supervisor.on_open(self, number, request)
+        except ProtocolError as error:
+            session.close(Loss.of_error(error))
+        finally:
+            self._gathering = False
+
+    def _on_links_changed(self) -> None:
+        session, now = self.session, self.loop.time()
+        if session.phase is Phase.CLOSED:
             self._timer.cancel()
-            if link:
+            if link := session.link:
+                link.send(session.transmit(now, 0))
                 link.finish()
-        self.on_status()
-        self._tell_table(self)
-        self.peer.review(self)
-        if resumed and self.route and link is self._dialled:
-            self.peer.reached(self.route)
-        if session.links.dialled is None:
-            self._dialled = None
+        connected = session.phase in (Phase.CONNECTED, Phase.PROBING)
+        if not connected or session.handshakes != self.period.handshakes:
+            self._begin_period(connected=False)
+        if connected:
+            self._begin_period(connected=True)
+        self.tell_address()
+        self._supervisor.review(self)
+        for watcher in list(self.watchers.values()):
+            watcher()
+        self._close_if_useless()
 
-    def _overhear(self, link: Link, frame: object) -> None:
-        if isinstance(frame, AddressUpdate) and link is self.session.links.current:
-            self.peer.told(frame, link.remote)
-        elif isinstance(frame, Refuse) and frame.reason in TRY_AGAIN and self.route:
-            detail = printable(frame.detail)
-            self.peer.refused(self.route, Loss(frame.reason, by_peer=True, detail=detail))
+    def tell_address(self) -> None:
+        link, update = self.session.link, self._supervisor.address_update
+        if self.trusted and link and (link, update) != self._told and not self.session.loss:
+            self._told = link, update
+            link.send([update])
+
+    def _begin_period(self, *, connected: bool) -> None:
+        last, session = self.period, self.session
+        if connected == last.connected or session.phase is Phase.CLOSED:
+            return
+        last.next = self.period = Period(connected, session.handshakes, self.loop.time())
+        if session.loss or not (
+            self.streams and last.handshakes and log.logger.isEnabledFor(logging.INFO)
+        ):
+            return
+        services = ",".join(sorted({stream.service for stream in self.streams}))
+        about = {"peer": self._supervisor.name, "service": services}
+        if link := connected and self.link:
+            after = round(self.period.since - last.since, 3)
+            log.info("link up", **about, path=str(link.path), after=after)
+        else:
+            log.info("link down", **about, cause=self.problem)
+
+    @property
+    def problem(self) -> str:
+        """Why it has no link."""
+        return "silence" if self.session.phase is Phase.SILENT else self.cause or "replaced"
+
+    def _end_turn(self) -> None:
+        self._gathering = True
+        for work in self._deferred or ():
+            work()
+        self._deferred, self._gathering, self.eager = None, False, True
+        self.pump()
 
     def _expire(self) -> None:
-        if (deadline := self.session.deadline) > (now := self.loop.time()):
-            self._timer.set(deadline)
-        else:
+        now = self.loop.time()
+        if now >= self.session.deadline:
             self.session.expire(now)
-            self.pump()
+        self._mux.expire(now, self.session.round_trip.latest)
+        if now >= self._idle_at:
+            self._idle_at = now + IDLE_TIMEOUT
+            if self._is_settled or (self.session.loss and self.period.connected):
+                self.session.close(IDLE, by=now + CLOSE_TIMEOUT)
+        self.pump()
+
+    # Having streams, and having none
+
+    def _add(self, stream: StreamState, on_change: Callable[[], None]) -> None:
+        self.streams[stream] = on_change
+        if len(self.streams) == 1:
+            self.trusted, self._idle_at = True, inf
+            self._supervisor.review(self)
+            self.defer(self.tell_address)
+            if self._unheeded:
+                self._supervisor.on_notice(self, self._unheeded.pop())
+        self.defer()
+
+    def _remove(self, stream: StreamState) -> None:
+        del self.streams[stream]
+        self._allows.pop(stream, None)
+        if not self.streams:
+            self._idle_at = self.loop.time() + IDLE_TIMEOUT
+            self._supervisor.review(self)
+            self.defer(self._close_if_useless)
+
+    @property
+    def _is_settled(self) -> bool:
+        """Does the peer know how each stream has ended?"""
+        return self.session.is_settled and not self._mux.has_output
+
+    def _close_if_useless(self) -> None:
+        """A session is resumed only for streams, or for their ends, which the peer may lack."""
+        present = self.period.connected or self.session.phase is Phase.RESUMING
+        if self.streams or present:
+            return
+        if not self.trusted or (self._is_settled and self.session.loss in (None, IDLE)):
+            self.give_up(IDLE)

@@ -1,13 +1,34 @@
-"""Finding a link to a peer."""
+"""Finding a link to a peer: what opening a stream and resuming a session have in common."""
 
+import abc
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mobistream import log
+from mobistream.discovery.directory import Directory
 from mobistream.discovery.messages import Relay
 from mobistream.discovery.relay import splice
+from mobistream.links.dialler import Dialler
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
+from mobistream.links.tasks import Timer
+from mobistream.peers.candidates import Candidates, Target
 from mobistream.protocol.addresses import LineAddress
-from mobistream.protocol.frames import STREAM
+from mobistream.protocol.frames import SESSION
 from mobistream.serial.lines import Lines
+
+EXPLAIN_AFTER = 1.0  # seconds of waiting, within which most causes pass by themselves
+
+
+@dataclass(frozen=True)
+class Network:
+    """An endpoint's ways to its peers."""
+
+    links: LinkManager
+    lines: Lines
+    directory: Directory
 
 
 async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -> Link:
@@ -16,4 +37,72 @@ async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -
         return await lines.dial(route.place, peer_id)
     if route.relay and route.instance:
         return await splice(links, route.relay, route.address, Relay(peer_id, route.instance))
-    return await links.dial(route.address, peer_id, STREAM)
+    return await links.dial(route.address, peer_id, SESSION)
+
+
+class Finder(abc.ABC):
+    """The goal of a `Dialler`. A subclass says when links are wanted, and what becomes of them."""
+
+    def __init__(self, target: Target, name: str, network: Network, *, background: bool) -> None:
+        self.target = target
+        self.candidates = Candidates(target, network.lines, network.directory)
+        self.dialler = Dialler(network.links, self, background=background)
+        self.refusal = ""  # the peer's latest, of those that are tried again
+        self._name = name
+        self._links, self._lines, self._directory = network.links, network.lines, network.directory
+        self._explanation = Timer(self._explain)
+        self._explained: set[str] = set()  # during this wait
+        self._directory.watch(target.id, self._on_records)
+        self.candidates.reread()
+
+    def close(self) -> None:
+        self._directory.unwatch(self.target.id, self._on_records)
+        self._explanation.cancel()
+        self.dialler.update()
+
+    def report(self) -> str:
+        """What was tried, and what happened."""
+        listings = self._directory.report(self.target.id, self.target.service)
+        return "; ".join(
+            filter(None, [self.refusal, *self.dialler.report(self._lines.problem), *listings])
+        )
+
+    @property
+    @abc.abstractmethod
+    def is_waiting(self) -> bool: ...
+
+    @abc.abstractmethod
+    def routes(self) -> Mapping[Route, float] | None: ...
+
+    @abc.abstractmethod
+    def wants(self, route: Route) -> bool: ...
+
+    @abc.abstractmethod
+    def is_urgent(self) -> bool: ...
+
+    async def connect(self, route: Route) -> Link:
+        return await follow(route, self.target.id, self._links, self._lines)
+
+    @abc.abstractmethod
+    def use(self, link: Link, route: Route) -> None: ...
+
+    def _on_records(self) -> None:
+        if self.is_waiting:
+            self._explain_soon()
+
+    def _explain_soon(self) -> None:
+        self._explanation.set(asyncio.get_running_loop().time() + EXPLAIN_AFTER)
+
+    def _end_wait(self) -> None:
+        self.refusal = ""
+        self._explained.clear()
+
+    def _explain(self) -> None:
+        """Log, once each, the answers that keep a stream waiting. Mere silence is no news."""
+        if not self.is_waiting:
+            return
+        causes = self._directory.report(self.target.id, self.target.service, only_answers=True)
+        for cause in filter(None, [self.refusal, *causes]):
+            if cause not in self._explained:
+                self._explained.add(cause)
+                log.warning("waiting for peer", peer=self._name, cause=cause)

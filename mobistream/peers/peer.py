@@ -1,145 +1,149 @@
-"""One remote instance: the dialling that all our streams to it share, and when to step it up."""
+"""One identity: our sessions with its instances, and the streams that are being opened to it."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from mobistream import log
-from mobistream.discovery.directory import Directory
-from mobistream.links.dialler import Dialler
 from mobistream.links.link import Link
-from mobistream.links.manager import LinkManager
-from mobistream.links.routes import Path, Route
-from mobistream.links.tasks import Timer
-from mobistream.peers.candidates import Candidates, Target
+from mobistream.links.routes import Route
+from mobistream.peers.candidates import Target
+from mobistream.peers.channel import Channel
 from mobistream.peers.driver import Driver
-from mobistream.peers.finder import follow
-from mobistream.peers.needs import Needs, is_on_detour
-from mobistream.protocol.addresses import Address, AddressUpdate
-from mobistream.protocol.lifecycle import State
-from mobistream.protocol.reasons import Loss
-from mobistream.protocol.resume import Phase
-from mobistream.serial.lines import Lines
+from mobistream.peers.finder import Network
+from mobistream.peers.inquiry import Inquiry
+from mobistream.peers.opener import Opener
+from mobistream.peers.resumer import Resumer
+from mobistream.protocol.addresses import AddressUpdate
+from mobistream.protocol.checkpoints import largest_window
+from mobistream.protocol.frames import Dead, Notice, Query
+from mobistream.protocol.mux_frames import Open
+from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.session import Phase
+from mobistream.protocol.windows import Budget, Share, Window
+from mobistream.settings import Settings
 
-EXPLAIN_AFTER = 1.0  # seconds of waiting, within which most causes pass by themselves
+
+@dataclass(frozen=True)
+class Environment:
+    """What all of an endpoint's peers share."""
+
+    network: Network
+    settings: Settings
+    budget: Budget
+    on_open: Callable[["Peer", Driver, int, Open], None]
+    on_change: Callable[["Peer", Driver | None], None]
 
 
 class Peer:
-    def __init__(
-        self, target: Target, name: str, links: LinkManager, lines: Lines, directory: Directory
-    ) -> None:
-        self.target = target
-        self.id = target.id
-        self.name = name
-        self.links = links
-        self.leads = Candidates(target, lines, directory)
-        self._lines = lines
-        self.dialler = Dialler(links, self)
-        self.drivers: dict[Driver, Phase | None] = {}  # each with its phase when last reviewed
-        self._directory = directory
-        self._needs = Needs()
-        self._explanation = Timer(self._explain)
-        self._refusal = ""  # the latest, of those that are tried again
-        self._explained: set[str] = set()  # during this wait
-        directory.watch(self.id, self._on_records)
-        self.leads.reread_record()
+    def __init__(self, id: str, name: str, environment: Environment) -> None:
+        self.id, self.name = id, name
+        self.share = Share(environment.budget)
+        self.resumers: dict[Driver, Resumer | None] = {}  # a stranger's session is not resumed
+        self.openers: dict[Target, Opener] = {}
+        self._environment = environment
+        self._network, self._links = environment.network, environment.network.links
+        self._inquiry = Inquiry()
 
-    def join(self, driver: Driver) -> None:
-        self.drivers[driver] = None
-        if driver.session.terms.initiator:
-            self.leads.opened(driver.session.terms.service)
+    def window(self, size: int, ceiling: int | None = None) -> Window:
+        max_window, now = self._environment.settings.max_window, asyncio.get_running_loop().time()
+        return Window.create(size, min(ceiling or max_window, max_window), self.share, now)
 
-    def leave(self, driver: Driver) -> None:
-        self.drivers.pop(driver, None)
-        self._needs.forget(driver)
-        self.dialler.update()
-        if not self.drivers:
-            self._explanation.cancel()
-            self._directory.unwatch(self.id, self._on_records)
+    def add_session(self, link: Link, id: bytes, wrap: int, *, initiator: bool) -> Driver:
+        settings = self._environment.settings
+        parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat)
+        # A checkpoint frees bytes a round trip later than a stream's reader can.
+        window = self.window(2 * settings.window, largest_window(wrap))
+        self.resumers[driver := Driver(link, parameters, window, self)] = None
+        return driver
+
+    def open(self, target: Target, channel: Channel, on_answer: Callable[[], None]) -> Opener:
+        if target not in self.openers:
+            self.openers[target] = Opener(target, self.name, self._network, self)
+        (opener := self.openers[target]).add(channel, on_answer)
+        return opener
+
+    # What openers ask
+
+    def fitting(self, target: Target) -> list[Driver]:
+        """Rule 11. If both ends started a session at once, both prefer the lower instance's."""
+        fitting = [
+            driver
+            for driver, resumer in self.resumers.items()
+            if resumer and not driver.session.loss and resumer.serves(target)
+        ]
+        own = self._links.instance
+        return sorted(fitting, key=lambda driver: driver.initiator != (own <= driver.instance))
+
+    def connect(self, link: Link, route: Route, opener: Opener) -> None:
+        known = (
+            driver
+            for driver, resumer in self.resumers.items()
+            if resumer and driver.instance == link.peer_instance and not driver.session.loss
+            if driver.takes_streams or driver.session.wants_link
+        )
+        wrap, token = self._environment.settings.wrap, self._links.host.token
+        driver = next(known, None) or self.add_session(link, token(), wrap, initiator=True)
+        resumer = self._resumer(driver)
+        resumer.candidates.add_given(opener.target)
+        if driver.takes_streams:
+            link.drop()
+        else:
+            resumer.use(link, route)
+        opener.found(route, driver)
+
+    def served(self, driver: Driver, service: str, *, served: bool) -> None:
+        if resumer := self.resumers.get(driver):
+            resumer.note_service(service, served=served)
+
+    def dismiss(self, opener: Opener) -> None:
+        del self.openers[opener.target]
+        opener.close()
+        self._environment.on_change(self, None)
+
+    # What drivers report
+
+    @property
+    def address_update(self) -> AddressUpdate:
+        return self._links.monitor.address_update
 
     def review(self, driver: Driver) -> None:
-        """A stream's state or links have changed."""
-        if driver not in self.drivers:
+        if driver not in self.resumers:
             return
-        session = driver.session
-        was, was_detoured = self.drivers[driver], driver in self._needs.detoured
-        self.drivers[driver] = session.phase
-        self._needs.review(driver)
-        if session.wants_link and was in (None, Phase.ACTIVE):
-            self.dialler.restart()
-            self._explain_soon()
-        elif was is not Phase.ACTIVE or was_detoured or is_on_detour(driver):
-            self.dialler.update()
-        if session.liveness.silent and session.links.current:
-            self._directory.probe()
-        elif session.wants_link and was is Phase.ACTIVE and session.state is not State.TIME_WAIT:
-            self._directory.check()
-
-    def reached(self, route: Route) -> None:
-        self.leads.reached(route)
-        self.dialler.succeeded(route)
-        self._refusal = ""
-        self._explained.clear()
-
-    def refused(self, route: Route, loss: Loss) -> None:
-        self._refusal = self.dialler.failures[route] = str(loss)
-        log.debug("attempt refused", peer=self.name, cause=self._refusal)
-        if self._refusal not in self._explained:
-            self._explain_soon()
-
-    def told(self, address_update: AddressUpdate, source: Address | None) -> None:
-        if self.leads.told(address_update, source) and self._needs:
-            self.dialler.update()
-
-    def report(self) -> list[str]:
-        """What was tried, and what happened."""
-        return self.dialler.report(self._lines.problem) + self._directory.report(
-            self.id, self.target.service
-        )
-
-    def _explain_soon(self) -> None:
-        self._explanation.set(asyncio.get_running_loop().time() + EXPLAIN_AFTER)
-
-    def _explain(self) -> None:
-        """Log, once each, the answers that keep a stream waiting. Mere silence is no news."""
-        if not self._needs.unsettled:
-            return
-        causes = self._directory.report(self.id, self.target.service, only_answers=True)
-        for cause in filter(None, [self._refusal, *causes]):
-            if cause not in self._explained:
-                self._explained.add(cause)
-                log.warning("waiting for peer", peer=self.name, cause=cause)
-
-    def _on_records(self) -> None:
-        if self._needs.unsettled:
-            self._explain_soon()
-        if self.leads.serves_us():
-            self._directory.note_clones(self.id, self.name)
-        before = self.leads.listed
-        self.leads.reread_record()
-        record = self.leads.listed
-        if self.leads.has_moved_since(before):
-            for driver in list(self.drivers):
-                driver.probe()  # even if its link looks alive
-        if record and record.attached and (before is None or record.serial != before.serial):
-            self.dialler.hurry()
-        elif self.leads.other_servers():
-            self.dialler.restart()
+        if driver.session.phase is Phase.CLOSED:
+            self._remove(driver)
         else:
-            self.dialler.update()
+            self._inquiry.review(driver)
+            if driver.trusted:
+                self._resumer(driver).review()
+        self._environment.on_change(self, driver)
+        for opener in list(self.openers.values()):
+            opener.place()
 
-    # The dialler's goal
+    def on_write_in_outage(self, driver: Driver) -> None:
+        if resumer := self.resumers.get(driver):
+            resumer.dialler.reset_backoff()
 
-    def routes(self) -> Mapping[Route, float] | None:
-        return self.leads.routes(self._needs) if self._needs else None
+    def on_open(self, driver: Driver, number: int, request: Open) -> None:
+        self._environment.on_open(self, driver, number, request)
 
-    def demand(self, route: Route | None = None) -> int:
-        return len(self._needs.takers[route.path if route else Path.DIRECT])
+    def on_notice(self, driver: Driver, notice: Notice) -> None:
+        match notice:
+            case AddressUpdate() if (resumer := self.resumers.get(driver)) and driver.link:
+                resumer.candidates.told(notice, driver.link.remote)
+                resumer.dialler.update()
+            case Query(instances):
+                driver.notify(Dead(dead := tuple(filter(self._links.is_dead, instances))))
+                for opener in self.openers.values() if dead else ():
+                    opener.expect_room(driver)
+            case Dead(instances):
+                self._inquiry.on_dead(driver, set(instances))
 
-    def is_urgent(self) -> bool:
-        return self._needs.are_urgent()
+    def _resumer(self, driver: Driver) -> Resumer:
+        resumer = self.resumers[driver] or Resumer(driver, self.name, self._network)
+        self.resumers[driver] = resumer
+        return resumer
 
-    async def connect(self, route: Route) -> Link:
-        return await follow(route, self.id, self.links, self._lines)
-
-    def use(self, link: Link, route: Route) -> None:
-        self._needs.neediest(route.path).dialled(link, route)
+    def _remove(self, driver: Driver) -> None:
+        self._inquiry.remove(driver)
+        if resumer := self.resumers.pop(driver):
+            resumer.close()

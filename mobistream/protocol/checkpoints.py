@@ -1,75 +1,110 @@
-"""Checkpoints: agreeing on what need not be kept any longer (rules 1 to 3, and 8).
+"""Checkpoints: agreeing on what need not be kept any longer (rules 1 to 3, and 8 to 10).
 
 Either end may ask for the next checkpoint. The replier commits it first and the requester second,
 so their `acked` ids never differ by more than one. Three ids are then enough to tell which end is
 ahead after a break.
+
+On the wire, positions are modulo `wrap`. Inside an end, they are true counts from the start of the
+session. No buffer spans `wrap` positions, so within a known range a position has only one meaning.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
-from mobistream.protocol.buffers import ReceiveBuffer, SendBuffer
+from mobistream.protocol.buffers import SendBuffer
 from mobistream.protocol.codec import ProtocolError
-from mobistream.protocol.counters import IDS, next_id, unwrap
-from mobistream.protocol.frames import Checkpoint, Reply, Request, ResumeState
+from mobistream.protocol.frames import Checkpoint, Request, ResumeState
 
+IDS = 3
 REQUEST_DELAY = 0.1
 START = Checkpoint(0, 0, 0)
 
 
+def next_id(checkpoint_id: int) -> int:
+    return (checkpoint_id + 1) % IDS
+
+
+def largest_window(wrap: int) -> int:
+    """Rule 10: with no more than this unfreed, no range of positions holds `wrap` of them."""
+    return wrap - 1
+
+
+def unwrap(position: int, wrap: int, lowest: int, highest: int) -> int:
+    """The true count from `lowest` to `highest` that `position` stands for."""
+    count = lowest + (position - lowest) % wrap
+    if position >= wrap or count > highest:
+        raise ProtocolError(
+            f"impossible position {position}: expected {lowest} to {highest}, modulo {wrap}"
+        )
+    return count
+
+
 @dataclass(slots=True)
 class Checkpoints:
-    outbox: SendBuffer
-    inbox: ReceiveBuffer
+    """The positions of both directions."""
+
     initiator: bool
     wrap: int
+    buffer: SendBuffer = field(default_factory=SendBuffer)
+    received: int = 0  # it never rolls back
+    incoming: int | None = None  # the position of the next byte on this link, once it is told
+    reported: int = 0  # what the peer said it had received, in its last handshake
     acked: Checkpoint = START
     pend: Checkpoint | None = None
     owes_reply: bool = False
+    needed: int = 0  # a position to cover soon
     wanted: int = 0  # a position to cover without delay
     request_at: float = inf
     requested_at: float = 0.0
 
-    def request(self, now: float) -> Request | None:
-        """Rule 1: ask once a trigger's worth has gone, or a short timer has fired."""
-        cursor, freed = self.outbox.cursor, self.acked.sent
-        if cursor == freed or self.pend or self.owes_reply:
-            return None
-        if cursor - freed < self.outbox.window.step and self.wanted <= freed:
-            if self.request_at == inf:
-                self.request_at = now + REQUEST_DELAY
-            return None
-        self.pend = Checkpoint(next_id(self.acked.id), cursor, self.inbox.received)
+    # Receiving
+
+    def on_seek(self, position: int) -> None:
+        """Rule 9: the peer's data goes on from here, which may be a part that we have."""
+        lowest = max(self.received - largest_window(self.wrap), 0)
+        self.incoming = unwrap(position, self.wrap, lowest, self.received)
+
+    def on_data(self, data: bytes) -> bytes:
+        """Rule 9: give the part that is new."""
+        if self.incoming is None:
+            raise ProtocolError("data before seek")
+        repeated = self.received - self.incoming
+        self.incoming += len(data)
+        if self.incoming > self.received:
+            self.received = self.incoming
+        return data[repeated:]
+
+    # Checkpoints
+
+    def is_due(self, cursor: int, step: int) -> bool:
+        """Rule 1: ask once a step's worth has gone, or a short timer has fired."""
+        unfreed = cursor - self.acked.sent
+        if not unfreed or self.pend or self.owes_reply:
+            return False
+        return unfreed >= step or self.wanted > self.acked.sent
+
+    def request(self, now: float) -> Request:
+        received = max(self.incoming or 0, self.acked.received)
+        self.pend = Checkpoint(next_id(self.acked.id), self.buffer.cursor, received)
         self.request_at, self.requested_at = inf, now
         return Request(self.on_wire(self.pend))
 
-    def hurry(self, position: int) -> None:
-        self.wanted = max(self.wanted, position)
+    def start_timer(self, now: float) -> None:
+        if self.request_at == inf and self.needed > self.wanted and not self.pend:
+            self.request_at = now + REQUEST_DELAY
 
     def expire(self, now: float) -> None:
         if now >= self.request_at:
-            self.request_at = inf
-            self.hurry(self.outbox.cursor)
+            self.request_at, self.wanted = inf, self.needed
 
     def on_request(self, theirs: Checkpoint) -> None:
         """Rule 2: the replier commits first."""
-        if theirs.id != next_id(self.acked.id) or self.owes_reply:
+        if theirs.id != next_id(self.acked.id) or self.owes_reply or self.incoming is None:
             raise ProtocolError(f"a request for checkpoint {theirs.id} out of turn")
         if self.pend and self.initiator:
             return  # Rule 3: when requests cross, the initiator's stands.
-        received = self.inbox.received
-        self._commit(
-            Checkpoint(
-                theirs.id,
-                unwrap(theirs.received, self.wrap, self.acked.sent, self.outbox.cursor),
-                unwrap(theirs.sent, self.wrap, received, received),
-            )
-        )
+        self._commit_theirs(theirs, max(self.incoming, self.acked.received), self.incoming)
         self.owes_reply = True
-
-    def reply(self) -> Reply:
-        self.owes_reply = False
-        return Reply(self.acked.id)
 
     def on_reply(self, checkpoint_id: int) -> None:
         """Rule 2: the requester commits on the reply."""
@@ -77,38 +112,40 @@ class Checkpoints:
             raise ProtocolError(f"a reply for checkpoint {checkpoint_id}, which was not requested")
         self._commit(self.pend)
 
-    def roll_back(self, peer: ResumeState) -> None:
+    # Changing links
+
+    def forget_link(self) -> None:
+        self.pend, self.owes_reply, self.request_at, self.incoming = None, False, inf, None
+
+    def roll_back(self) -> None:
         """Rule 8: start again from the last acked checkpoint, and skip what the peer has."""
-        self.forget_link()
-        self.outbox.roll_back()
-        self.outbox.skip_to(self.sent_position(peer.received))
-        if peer.acked.id == next_id(self.acked.id):
-            self._adopt(peer.acked)
+        self.buffer.roll_back()
+        self.buffer.advance(max(self.reported, self.acked.sent))
+
+    def take_state(self, peer: ResumeState, *, at_least: int) -> None:
+        """Rule 8. `at_least` is how far we have sent on this very link already."""
+        self.reported = unwrap(peer.received, self.wrap, self.acked.sent, self.buffer.furthest)
+        self.roll_back()
+        self.buffer.advance(max(self.buffer.cursor, at_least))
+        if peer.acked.id == next_id(self.acked.id):  # its reply to our request was lost
+            self._commit_theirs(peer.acked, self.acked.received, self.received)
         elif peer.acked.id >= IDS:
             raise ProtocolError(f"impossible checkpoint id {peer.acked.id}")
         elif peer.acked.id == self.acked.id and _mirror(peer.acked) != self.on_wire(self.acked):
             raise ProtocolError(f"the two ends disagree about checkpoint {self.acked.id}")
 
-    def forget_link(self) -> None:
-        self.pend, self.owes_reply, self.request_at = None, False, inf
-
-    def sent_position(self, position: int) -> int:
-        """Make sense of how much the peer says that it has received, on any link so far."""
-        return unwrap(position, self.wrap, self.acked.sent, self.outbox.furthest)
-
     def on_wire(self, checkpoint: Checkpoint) -> Checkpoint:
         wrap = self.wrap
         return Checkpoint(checkpoint.id, checkpoint.sent % wrap, checkpoint.received % wrap)
 
-    def _adopt(self, theirs: Checkpoint) -> None:
-        """The peer committed our request, and its reply was lost."""
-        sent = unwrap(theirs.received, self.wrap, self.acked.sent, self.outbox.cursor)
-        received = unwrap(theirs.sent, self.wrap, self.acked.received, self.inbox.received)
+    def _commit_theirs(self, theirs: Checkpoint, least_received: int, most_received: int) -> None:
+        sent = unwrap(theirs.received, self.wrap, self.acked.sent, self.buffer.cursor)
+        received = unwrap(theirs.sent, self.wrap, least_received, most_received)
         self._commit(Checkpoint(theirs.id, sent, received))
 
     def _commit(self, checkpoint: Checkpoint) -> None:
         self.acked, self.pend = checkpoint, None
-        self.outbox.free(checkpoint.sent)
+        self.buffer.free(checkpoint.sent)
 
 
 def _mirror(checkpoint: Checkpoint) -> Checkpoint:

@@ -24,6 +24,7 @@ DATA, HELLO = 0, 1
 MAX_DATA = 1 << 20
 LARGE = 1 << 15  # data that is worth a call of its own to spare a copy
 MAX_CONTROL = 4096
+MAX_INT = (1 << 64) - 1
 # msgpack sets room aside for the length that an array claims, at each of 1,024 levels of nesting.
 MAX_ARRAY = 256
 
@@ -64,7 +65,7 @@ class Codec:
         small = bytearray()
         for frame in frames:
             if not isinstance(frame, Chunk):
-                body = msgpack.packb(frame, default=_fields_of)
+                body = pack(frame)
                 small += HEADER.pack(self._types[type(frame)] << 24 | len(body)) + body
             elif len(frame) < LARGE:
                 small += HEADER.pack(len(frame)) + frame
@@ -77,12 +78,19 @@ class Codec:
         return b"".join(self.pieces(frames))
 
     def decode(self, kind: int, body: bytes) -> object:
-        message = self.messages[kind]
-        try:
-            return _reader(message)(msgpack.unpackb(body, use_list=False, max_array_len=MAX_ARRAY))
-        except (ValueError, TypeError) as error:
-            cause = printable(str(error) or type(error).__name__)
-            raise ProtocolError(f"malformed {message.__name__} frame: {cause}") from error
+        return decode(self.messages[kind], body)
+
+
+def pack(message: object) -> bytes:
+    return msgpack.packb(message, default=_fields_of)
+
+
+def decode(message: type, body: bytes) -> Any:
+    try:
+        return _reader(message)(msgpack.unpackb(body, use_list=False, max_array_len=MAX_ARRAY))
+    except (ValueError, TypeError) as error:
+        cause = printable(str(error) or type(error).__name__)
+        raise ProtocolError(f"malformed {message.__name__} frame: {cause}") from error
 
 
 @dataclass(slots=True)
@@ -117,6 +125,8 @@ class Parser:
             self._check_header(kind, length)
             if kind == DATA:
                 at, self._data_left = body, length
+                if not length:
+                    frames.append(b"")
             elif body + length > end:
                 break
             else:
@@ -158,7 +168,10 @@ def _reader(annotation: Any) -> Callable[[Any], Any]:
     """Build the function that checks an unpacked value and turns it into an `annotation`."""
     if dataclasses.is_dataclass(annotation):
         fields = list(map(_reader, typing.get_type_hints(annotation).values()))
-        return functools.partial(_read_message, annotation, fields)
+        required = sum(
+            each.default is dataclasses.MISSING for each in dataclasses.fields(annotation)
+        )
+        return functools.partial(_read_message, annotation, fields, required)
     if typing.get_origin(annotation) is tuple:
         item = _reader(annotation.__args__[0])
         return lambda value: tuple(map(item, _expect(tuple, value)))
@@ -170,10 +183,12 @@ def _reader(annotation: Any) -> Callable[[Any], Any]:
     return functools.partial(_expect, annotation)
 
 
-def _read_message(message: Any, fields: list[Callable[[Any], Any]], values: Any) -> Any:
-    if len(_expect(tuple, values)) < len(fields):
-        raise ValueError(f"{len(values)} fields instead of {len(fields)}")
-    # Extra fields are ignored, so that a later release can add some.
+def _read_message(
+    message: Any, fields: list[Callable[[Any], Any]], required: int, values: Any
+) -> Any:
+    if len(_expect(tuple, values)) < required:
+        raise ValueError(f"{len(values)} fields instead of {required}")
+    # So that releases can add fields, extra ones are ignored, and those with a default may lack.
     return message(*[read(value) for read, value in zip(fields, values, strict=False)])
 
 

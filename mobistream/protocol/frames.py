@@ -1,25 +1,15 @@
-"""What the two ends of a stream say to each other. Positions here are modulo `wrap`."""
+"""What the two ends of a session say on a link. Positions here are modulo `wrap`."""
 
-import re
 from dataclasses import dataclass
 
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.codec import Chunk, Codec, Hello
-from mobistream.protocol.counters import MAX_WRAP, MIN_WRAP
 from mobistream.protocol.reasons import Reason
 
-VERSION = 1
-TOKEN_SIZE = 16  # of stream and instance ids
-_SERVICE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
-
-
-def check_service(name: str) -> str:
-    if not _SERVICE.fullmatch(name):
-        raise ValueError(
-            f"{name[:80]!r} is no service name: use up to 63 letters, digits, '.', '_' and '-', "
-            "starting with a letter or digit"
-        )
-    return name
+VERSION = 2
+TOKEN_SIZE = 16  # of session and instance ids
+MIN_WRAP, MAX_WRAP = 3, 1 << 32
+MAX_QUERY = 200  # instances, which fit in one frame
 
 
 def check_token(token: bytes) -> None:
@@ -40,60 +30,52 @@ class Checkpoint:
 class ResumeState:
     """Where one end stands, as it says in every handshake (rules 6 and 8)."""
 
-    instance: bytes
     number: int
     acked: Checkpoint
     received: int
-    stopped_at: int | None
     patience_ms: int
     heartbeat_ms: int | None
+    extensions: tuple[str, ...] = ()  # additions to this version that the sender understands
 
     def __post_init__(self) -> None:
-        check_token(self.instance)
         if not self.number:
             raise ValueError("handshakes are numbered from 1")
 
 
 @dataclass(frozen=True, slots=True)
-class Open:
-    stream: bytes
-    service: str
+class Start:
+    session: bytes
     wrap: int
-    standing: ResumeState
+    state: ResumeState
 
     def __post_init__(self) -> None:
-        check_token(self.stream)
-        check_service(self.service)
+        check_token(self.session)
         if not MIN_WRAP <= self.wrap <= MAX_WRAP:
             raise ValueError(f"a wrap of {self.wrap}")
 
 
 @dataclass(frozen=True, slots=True)
 class Resume:
-    stream: bytes
-    service: str
+    session: bytes
     from_initiator: bool
-    to_instance: bytes | None  # unknown to an end that gave up an unanswered `open`
-    standing: ResumeState
+    state: ResumeState
 
     def __post_init__(self) -> None:
-        check_token(self.stream)
-        check_service(self.service)
-        if self.to_instance is not None:
-            check_token(self.to_instance)
+        check_token(self.session)
 
 
 @dataclass(frozen=True, slots=True)
 class ResumeOk:
-    """The answer to `open` as well as to `resume`."""
+    """The answer to `start` as well as to `resume`."""
 
-    standing: ResumeState
+    state: ResumeState
 
 
 @dataclass(frozen=True, slots=True)
-class Refuse:
-    reason: Reason
-    detail: str = ""
+class Seek:
+    """The data that follows on this link begins at this position."""
+
+    position: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,35 +86,15 @@ class Request:
 @dataclass(frozen=True, slots=True)
 class Reply:
     id: int
+    idle: bool  # the sender awaits nothing of us, so its last data needs no sign of life
 
 
 @dataclass(frozen=True, slots=True)
-class Credit:
-    limit: int
+class Close:
+    """The session is over. As an answer to `start` or `resume`, it is a refusal."""
 
-
-@dataclass(frozen=True, slots=True)
-class Eof:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Stop:
-    """The sender closed: whatever lies beyond `received` is thrown away."""
-
-    received: int
-
-
-@dataclass(frozen=True, slots=True)
-class Closed:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Abort:
     reason: Reason
-    detail: str
-    received: int  # so that the peer need not count as lost what only lacked a checkpoint
+    detail: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,39 +107,42 @@ class Pong:
     pass
 
 
-Handshake = Open | Resume | ResumeOk
-Frame = (
-    Chunk
-    | Handshake
-    | Refuse
-    | Request
-    | Reply
-    | Credit
-    | Eof
-    | Stop
-    | Closed
-    | Abort
-    | Ping
-    | Pong
-    | AddressUpdate
-)
+@dataclass(frozen=True, slots=True)
+class _Instances:
+    instances: tuple[bytes, ...]
 
-STREAM = Codec(
+    def __post_init__(self) -> None:
+        for instance in self.instances:
+            check_token(instance)
+
+
+@dataclass(frozen=True, slots=True)
+class Query(_Instances):
+    """Which of these instances of your identity have ended? The answer is `Dead`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dead(_Instances):
+    """These ran on the sender's machine, and have ended."""
+
+
+Notice = AddressUpdate | Query | Dead  # which a session passes on unread
+Frame = Chunk | Start | Resume | ResumeOk | Seek | Request | Reply | Close | Ping | Pong | Notice
+
+SESSION = Codec(
     Hello("mobistream", VERSION),
     {
         2: Ping,
         3: Pong,
-        4: Open,
+        4: Start,
         5: Resume,
         6: ResumeOk,
-        7: Refuse,
+        7: Close,
         8: Request,
         9: Reply,
-        10: Credit,
-        11: Eof,
-        12: Stop,
-        13: Closed,
-        14: Abort,
-        15: AddressUpdate,
+        10: Seek,
+        11: AddressUpdate,
+        12: Query,
+        13: Dead,
     },
 )

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from math import inf
 
 DEFAULT_HEARTBEAT = 15.0
-ASSURE_AFTER = 0.2
+PONG_AFTER = 0.2
 # Did the peer's data stop, or the path? A pure receiver has no other reason to ask.
 PING_AFTER_FLOW = 0.5
-# Covers ASSURE_AFTER and a TCP retransmission.
+# Covers PONG_AFTER and a TCP retransmission.
 SILENCE_MARGIN = 0.7
 # Below this, event loops and not the path set the pace.
 SHORTEST_ROUND_TRIP = 0.001
@@ -20,11 +20,11 @@ SHORTEST_ROUND_TRIP = 0.001
 
 @dataclass(slots=True)
 class RoundTrip:
-    """The estimator of RFC 6298, with the lowest sample as the path's own delay."""
+    """The estimator of RFC 6298, and its latest sample."""
 
     smoothed: float = 0.0
     variation: float = 0.0
-    lowest: float = SHORTEST_ROUND_TRIP
+    latest: float = SHORTEST_ROUND_TRIP
 
     @classmethod
     def first(cls, sample: float) -> "RoundTrip":
@@ -38,12 +38,12 @@ class RoundTrip:
         sample = min(sample, self.timeout)  # a longer one measured an outage, not the path
         self.variation += (abs(sample - self.smoothed) - self.variation) / 4
         self.smoothed += (sample - self.smoothed) / 8
-        self.lowest = max(min(self.lowest, sample), SHORTEST_ROUND_TRIP)
+        self.latest = max(sample, SHORTEST_ROUND_TRIP)
 
 
 @dataclass(slots=True)
 class Liveness:
-    """The watch over one link."""
+    """The timers of one link."""
 
     heartbeat: float
     round_trip: RoundTrip
@@ -54,25 +54,30 @@ class Liveness:
     _flowing: bool = False
     _ping_at: float = inf
     _silent_at: float = inf
-    _assure_at: float = inf
+    _pong_at: float = inf
 
     @property
     def deadline(self) -> float:
-        return min(self._ping_at, self._silent_at, self._assure_at)
+        return min(self._ping_at, self._silent_at, self._pong_at)
 
     def receiving(self, now: float) -> None:
         """Data is coming in, or some frame is still on its way."""
         self._flowing = True
-        if self._assure_at == inf:
-            self._assure_at = now + ASSURE_AFTER
+        if self._pong_at == inf:
+            self._pong_at = now + PONG_AFTER
 
     def heard(self, now: float, *, awaiting_reply: bool = False) -> None:
         self.probing = self.silent = False
         self._ping_at = now + (PING_AFTER_FLOW if self._flowing else self.heartbeat)
         self._silent_at = now + self.round_trip.timeout if awaiting_reply else inf
 
+    def replied(self, round_trip: float, *, idle: bool) -> None:
+        self.round_trip.add(round_trip)
+        if idle:
+            self._flowing, self._pong_at = False, inf
+
     def spoke(self) -> None:
-        self.owes_pong, self._assure_at = False, inf
+        self.owes_pong, self._pong_at = False, inf
 
     def asked(self, now: float) -> None:
         self._silent_at = min(self._silent_at, now + self.round_trip.timeout)
@@ -89,7 +94,7 @@ class Liveness:
     def expire(self, now: float) -> None:
         if now >= self._ping_at:
             self._ping_at, self.owes_ping = inf, True
-        if now >= self._assure_at:
-            self._assure_at, self.owes_pong = inf, True
+        if now >= self._pong_at:
+            self._pong_at, self.owes_pong = inf, True
         if now >= self._silent_at:
             self._silent_at, self.probing, self.silent = inf, True, True

@@ -26,15 +26,17 @@ class TokenBucket:
 
 @dataclass(slots=True)
 class Backoff:
+    """Quick for the first minute, and then slow."""
+
     due: float = -inf
-    _hopeful_since: float | None = None
+    _quick_since: float | None = None
     _delay: float = FIRST_DELAY
 
     def schedule(self, now: float, *, urgent: bool, jitter: float) -> None:
         """A round starts now: set when the next is due. `jitter` is random, from 0 to 1."""
-        if self._hopeful_since is None:
-            self._hopeful_since = now
-        waited = now - self._hopeful_since
+        if self._quick_since is None:
+            self._quick_since = now
+        waited = now - self._quick_since
         if waited < QUICK_PERIOD:
             longest = QUICK_DELAY
         elif urgent:
@@ -44,7 +46,7 @@ class Backoff:
         delay = min(self._delay, longest)
         self.due, self._delay = now + delay * (1 - jitter / 2), 2 * delay
 
-    def hope(self, now: float) -> None:
-        """Be quick again, without adding a round: the application wrote."""
-        self._hopeful_since = now
+    def reset(self, now: float) -> None:
+        """Be quick again, without adding a round."""
+        self._quick_since = now
         self.due = min(self.due, now + QUICK_DELAY)

@@ -1,7 +1,9 @@
-"""Why a stream ends badly, or a link is turned away."""
+"""Why a stream or a session ends badly, or is refused."""
 
 import enum
 from dataclasses import dataclass
+
+from mobistream.protocol.codec import ProtocolError, VersionMismatch, printable
 
 
 class Reason(enum.StrEnum):
@@ -19,10 +21,8 @@ class Reason(enum.StrEnum):
     VERSION = "version"
     NO_SERVICE = "no_service"
     WRONG_INSTANCE = "wrong_instance"
+    IDLE = "idle"
 
-
-# These refusals fail one attempt. Every other ends the stream.
-TRY_AGAIN = frozenset({Reason.NO_SERVICE, Reason.WRONG_INSTANCE})
 
 _WORDING = {
     Reason.ABORTED: "{end} aborted the stream",
@@ -39,6 +39,7 @@ _WORDING = {
     Reason.VERSION: "the peer speaks another protocol version",
     Reason.NO_SERVICE: "the peer does not serve that name",
     Reason.WRONG_INSTANCE: "another process of the peer answered",
+    Reason.IDLE: "{end} closed a session that had no streams",
 }
 
 
@@ -47,6 +48,15 @@ class Loss:
     reason: Reason
     by_peer: bool
     detail: str = ""
+
+    @classmethod
+    def told(cls, reason: Reason, detail: str) -> "Loss":
+        return cls(reason, by_peer=True, detail=printable(detail))
+
+    @classmethod
+    def of_error(cls, error: ProtocolError | str) -> "Loss":
+        reason = Reason.VERSION if isinstance(error, VersionMismatch) else Reason.PROTOCOL_ERROR
+        return cls(reason, by_peer=False, detail=str(error))
 
     def __str__(self) -> str:
         text = _WORDING[self.reason].format(end="the peer" if self.by_peer else "this end")

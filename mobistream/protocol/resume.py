@@ -1,10 +1,9 @@
-"""Which link carries the stream (rules 4 to 7).
+"""Which link carries the session (rules 4 to 7).
 
-A link here is any value that names one. At most two matter at a time: the data connection, and
-the one that we dialled and await an answer on.
+A link here is any value that names one. At most two matter at a time: the current one, and the
+one that we dialled and await an answer on.
 """
 
-import enum
 from dataclasses import dataclass, field
 from math import inf
 from typing import Generic, TypeVar
@@ -14,33 +13,19 @@ Link = TypeVar("Link")
 MAX_BACKOFF = 32
 
 
-class Phase(enum.Enum):
-    ACTIVE = "the link carries data"
-    USER_RESUME = "the link is in doubt, so we dial beside it"
-    READY_RESUME = "there is no link, so we dial and wait to be dialled"
-    SENT_RESUME = "our resume awaits its answer"
-    SEND_RESUME_OK = "we took the peer's resume, and owe the answer"
-
-
 @dataclass(slots=True)
 class Links(Generic[Link]):
     initiator: bool
     current: Link | None = None
     dialled: Link | None = None
-    dropped: list[Link] = field(default_factory=list)  # for the caller to close
+    sending: Link | None = None  # whichever of the two the send buffer's cursor belongs to
+    dropped: list[Link] = field(default_factory=list)  # to be closed
     owes_resume_ok: bool = False
     numbered: int = 0
     highest_taken: int = 0
     dialled_at: float = 0.0
     answer_by: float = inf
     _backoff: int = 1
-
-    def phase(self, probing: bool) -> Phase:
-        if self.owes_resume_ok:
-            return Phase.SEND_RESUME_OK
-        if self.current is None:
-            return Phase.READY_RESUME if self.dialled is None else Phase.SENT_RESUME
-        return Phase.USER_RESUME if probing else Phase.ACTIVE
 
     def next_number(self) -> int:
         """Rule 6: one counter, which never wraps, numbers every handshake frame that we send."""
@@ -52,17 +37,17 @@ class Links(Generic[Link]):
         return number > self.highest_taken
 
     def dial(self, link: Link, now: float, timeout: float) -> None:
-        """Rule 5: stop reading the old link, since our `resume` will report a received count."""
+        """Rule 5: stop reading the old link, since our `resume` will report a checkpoint."""
         self.drop(self.current)
         self.drop(self.dialled)
-        self.dialled, self.dialled_at = link, now
-        self.answer_by = now + timeout * self._backoff
+        self.dialled = self.sending = link
+        self.dialled_at, self.answer_by = now, now + timeout * self._backoff
 
     def take(self, link: Link, number: int) -> None:
-        """Rules 4 and 7: the link of a fresh handshake frame becomes the data connection."""
+        """Rules 4 and 7: the link of a fresh handshake frame becomes the current one."""
         self.highest_taken, self._backoff = number, 1
         self.drop(self.current)
-        self.current = link
+        self.current = self.sending = link
         if link == self.dialled:
             self.dialled, self.answer_by = None, inf
             return
@@ -78,6 +63,8 @@ class Links(Generic[Link]):
             self.current, self.owes_resume_ok = None, False
         elif link == self.dialled:
             self.dialled, self.answer_by = None, inf
+        if link == self.sending:
+            self.sending = None
         self.dropped.append(link)
 
     def expire(self, now: float) -> None:

@@ -1,378 +1,433 @@
-"""One end of one stream: the parts of the protocol, joined.
+"""One end of one session: a pipe of bytes between two instances, over one link after another.
 
 The caller owns the links and the clock. It gives any of these inputs:
 
-    from the application   write, write_eof, flush, close, abort, give_up, read
-    from the network       dialled, accepted, received, broke, doubt
-    from the clock         expire
+    from above         write, flush, close, give_up
+    from the network   dialled, accepted, received, broke, probe
+    from the clock     expire
 
 and then collects the outputs, in this order:
 
-    1. `transmit()` until it gives nothing, sending the frames on `links.current`
-    2. close each of `links.dropped`, and once `state` is CLOSED, `links.current` too
+    1. act on `events()`
+    2. send `transmit()` on `link`, and once the phase is CLOSED, close `link`
     3. dial while `wants_link`
     4. call `expire()` at `deadline`
-
-While `state` is OPENING, the application may only abort or give up.
 """
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Generic
+from typing import Any, Generic
 
 from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import AddressUpdate
-from mobistream.protocol.buffers import ReceiveBuffer, SendBuffer
 from mobistream.protocol.checkpoints import Checkpoints
-from mobistream.protocol.codec import MAX_DATA, ProtocolError, printable
-from mobistream.protocol.counters import largest_window, unwrap
-from mobistream.protocol.lifecycle import OVER, Event, State, after
+from mobistream.protocol.codec import MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.liveness import Liveness, RoundTrip
-from mobistream.protocol.parameters import Parameters, milliseconds
-from mobistream.protocol.reasons import TRY_AGAIN, Loss, Reason
-from mobistream.protocol.resume import Link, Links, Phase
-from mobistream.protocol.windows import Budget, Window
+from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.rates import TokenBucket
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.resume import Link, Links
+from mobistream.protocol.windows import Window, idle_time
+
+# Rule 9: how much may follow a `resume` before its answer says what the peer really lacks.
+EARLY_DATA = 1 << 15
+# Frames other than data, requests and replies: how many a second, and how many at once.
+NOTICE_RATE, NOTICE_BURST = 100, 1000
 
 
-@dataclass(slots=True)
+class State(enum.IntEnum):
+    """A session only moves down this list. A link may break in any state, and changes none."""
+
+    OPEN = enum.auto()
+    DRAINING = enum.auto()  # it sends what it was given, and then `close`
+    CLOSING = enum.auto()  # it only says `close`, on each link until it hears one
+    CLOSED = enum.auto()
+
+
+class Phase(enum.Enum):
+    """How things stand with the link. Each change is an event."""
+
+    CONNECTED = enum.auto()
+    PROBING = enum.auto()  # there is a hint that the link is dead, so we ping it and dial too
+    SILENT = enum.auto()  # a question went unanswered, so we dial beside it
+    DISCONNECTED = enum.auto()
+    RESUMING = enum.auto()  # our `start` or `resume` awaits its answer
+    CLOSED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed(Generic[Link]):
+    """A handshake made this link the current one."""
+
+    link: Link
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped(Generic[Link]):
+    """This link is of no more use, and is to be closed."""
+
+    link: Link
+
+
+Event = bytes | f.Notice | Resumed[Any] | Dropped[Any] | Phase  # bytes are the peer's data
+
+
 class Session(Generic[Link]):
-    terms: Parameters
-    outbox: SendBuffer
-    inbox: ReceiveBuffer
-    checkpoints: Checkpoints
-    links: Links[Link]
-    liveness: Liveness
-    open_by: float  # infinite once the opening is answered
-    state: State = State.OPENING
-    loss: Loss | None = None
-    handshakes: int = 0
-    _absent_since: float = inf
-    _told_stop: bool = False  # on this link
-    _told_last_word: bool = False  # on this link
+    def __init__(self, parameters: Parameters, window: Window) -> None:
+        self.state = State.OPEN
+        self.phase = Phase.DISCONNECTED
+        self.loss: Loss | None = None  # why it is no longer OPEN
+        self.handshakes = 0
+        self._parameters = parameters
+        self._window = window  # of bytes that are sent and not yet freed
+        self._checkpoints = Checkpoints(parameters.initiator, parameters.wrap)
+        self._buffer = self._checkpoints.buffer
+        self._links = Links[Link](parameters.initiator)
+        self._liveness = Liveness(parameters.idle_time, RoundTrip())
+        self._notices = TokenBucket(NOTICE_RATE, NOTICE_BURST)
+        self._events: list[Event] = []
+        self._early_limit = 0  # the position up to which we may send on an unanswered link
+        self._sent_early: int | None = None  # and how far we have, once its `seek` has left
+        self._owes_seek = self._said_close = False  # on this link
+        self._absent_since = self._close_by = self._trim_at = inf
+        self._freed_at_trim = 0
 
-    @classmethod
-    def create(
-        cls, terms: Parameters, *, window: int, max_window: int, budget: Budget, open_by: float
-    ) -> "Session[Link]":
-        ceiling = min(max_window, largest_window(terms.wrap))
-        outbox = SendBuffer(Window(min(window, ceiling), ceiling, budget))
-        inbox = ReceiveBuffer(Window(min(window, ceiling), ceiling, budget))
-        checkpoints = Checkpoints(outbox, inbox, terms.initiator, terms.wrap)
-        liveness = Liveness(terms.idle_time(), RoundTrip())
-        return cls(terms, outbox, inbox, checkpoints, Links(terms.initiator), liveness, open_by)
+    # Inputs from above
 
-    # Inputs from the application
-
-    def write(self, data: bytes) -> None:
-        self.outbox.write(data)
-
-    def write_eof(self) -> None:
-        self.outbox.ended = True
-        self.checkpoints.hurry(self.outbox.written + 1)
-        self._happened(Event.OUTPUT_ENDED)
+    def write(self, chunks: list[Chunk], *, lazily: bool = False) -> None:
+        """Bytes written `lazily` start no checkpoint, and are covered by the next that comes."""
+        self._buffer.write(chunks)
+        if not lazily:
+            self._checkpoints.needed = self._buffer.written
 
     def flush(self) -> None:
-        """Have a checkpoint cover all that was written, without waiting for the timer."""
-        self.checkpoints.hurry(self.outbox.written)
+        """Have a checkpoint cover what was written, without waiting for the timer."""
+        self._checkpoints.wanted = self._checkpoints.needed
 
-    def close(self) -> None:
-        self.write_eof()
-        self.inbox.stop()
-        self._happened(Event.INPUT_ENDED)
+    def close(self, loss: Loss, *, drain: bool = False, by: float = inf) -> None:
+        """End the session, and try to tell the peer until `by` or the end of our patience."""
+        self._close_by = min(self._close_by, by)
+        self._end(loss, State.DRAINING if drain else State.CLOSING)
 
-    def abort(self, reason: Reason, detail: str = "") -> None:
-        never_introduced = self.state is State.OPENING and not self.links.numbered
-        event = Event.GONE if never_introduced else Event.ABORTED
-        self._lose(Loss(reason, by_peer=False, detail=detail), event)
-
-    def give_up(self, reason: Reason, detail: str = "") -> None:
-        """Abort without waiting to be heard: we are leaving, or the peer can't be talked to."""
-        self._lose(Loss(reason, by_peer=False, detail=detail), Event.GONE)
-
-    def read(self, now: float) -> bytes:
-        data = self.inbox.read()
-        self.inbox.window.slide(self.inbox.consumed, now, self.liveness.round_trip.lowest)
-        return data
+    def give_up(self, loss: Loss) -> None:
+        """End it without waiting to be heard."""
+        self._end(loss, State.CLOSED)
 
     # Inputs from the network
 
-    def dialled(self, link: Link, now: float, round_trip: float) -> list[f.Frame]:
-        """Rule 4: we made a link to the peer's key. Send these frames on it."""
-        self.links.dial(link, now, RoundTrip.first(round_trip).timeout)
-        self._mind_absence(now)
-        terms, standing = self.terms, self._standing()
-        greeting: f.Frame = (
-            f.Open(terms.stream, terms.service, terms.wrap, standing)
-            if self.state is State.OPENING
-            else f.Resume(
-                terms.stream, terms.service, terms.initiator, terms.peer_instance, standing
-            )
-        )
-        # With credit in hand, the peer can send data right behind its answer.
-        self.inbox.granted = None
-        return [greeting, *self._credit()]
+    def dialled(self, link: Link, now: float, round_trip: float) -> f.Start | f.Resume:
+        """Rule 4: we made a link to the peer's instance. Send this frame on it first."""
+        self._links.dial(link, now, RoundTrip.first(round_trip).timeout)
+        self._checkpoints.forget_link()
+        if self.state < State.CLOSING:
+            self._checkpoints.roll_back()
+            limit = self._buffer.cursor + EARLY_DATA
+            # If what the peer may have would fill that, nothing new could arrive sooner.
+            self._early_limit = limit if self._buffer.furthest < limit else 0
+        self._owes_seek, self._sent_early = True, None
+        self._update(now)
+        parameters, state = self._parameters, self._resume_state()
+        if self.handshakes or not parameters.initiator:
+            return f.Resume(parameters.id, parameters.initiator, state)
+        return f.Start(parameters.id, parameters.wrap, state)
 
     def accepted(
-        self, link: Link, greeting: f.Open | f.Resume, now: float, round_trip: float
+        self, link: Link, greeting: f.Start | f.Resume, now: float, round_trip: float
     ) -> None:
-        """The peer made a link, and named this stream in its first frame."""
+        """The peer made a link, and named this session in its first frame."""
         try:
-            self._shake_hands(link, greeting.standing, now, round_trip)
+            self._shake_hands(link, greeting.state, now, round_trip)
         except ProtocolError as error:
-            self.abort(Reason.PROTOCOL_ERROR, str(error))
-        self._mind_absence(now)
+            self.close(Loss.of_error(error))
+        self._update(now)
 
     def received(self, link: Link, frames: Sequence[f.Frame], now: float) -> None:
         """Bytes came in. They are a sign of life even if they complete no frame."""
+        links = self._links
         for frame in frames:
             try:
-                if link == self.links.current:
+                if link == links.current:
                     self._on_frame(frame, now)
-                elif link == self.links.dialled:
+                elif link == links.dialled:
                     self._on_answer(link, frame, now)
             except ProtocolError as error:
-                self.abort(Reason.PROTOCOL_ERROR, str(error))
-        if link == self.links.current:
+                self.close(Loss.of_error(error))
+        if link == links.current:
             if not frames:
-                self.liveness.receiving(now)
-            self.liveness.heard(now, awaiting_reply=self.checkpoints.pend is not None)
-        self._mind_absence(now)
+                self._liveness.receiving(now)
+            self._liveness.heard(now, awaiting_reply=self._checkpoints.pend is not None)
+        if self.phase is not Phase.CONNECTED or links.dropped:
+            self._update(now)
 
     def broke(self, link: Link, now: float) -> None:
-        if link in (self.links.current, self.links.dialled):
-            self.links.drop(link)
-            self._mind_absence(now)
+        if link in (self._links.current, self._links.dialled):
+            self._links.drop(link)
+            self._update(now)
 
-    def probe(self) -> None:
+    def probe(self, now: float) -> None:
         """There is a hint that the link may be dead: the peer has moved, or we have slept."""
-        self.liveness.probe()
+        self._liveness.probe()
+        self._update(now)
 
     # Input from the clock
 
     def expire(self, now: float) -> None:
-        if now >= self.give_up_at:
-            self.give_up(Reason.PATIENCE)
-        self.links.expire(now)
-        self.checkpoints.expire(now)
-        self.liveness.expire(now)
-        self._mind_absence(now)
+        if now >= self._give_up_at:
+            self.give_up(Loss(Reason.PATIENCE, by_peer=False))
+        if now >= self._trim_at:
+            self._trim(now)
+        self._links.expire(now)
+        self._checkpoints.expire(now)
+        self._liveness.expire(now)
+        self._update(now)
 
     # Outputs
 
-    @property
-    def over(self) -> bool:
-        """Is the outcome fixed? Unless there is a `loss`, the stream ended in good order."""
-        return self.state in OVER
+    def events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
 
     @property
-    def phase(self) -> Phase:
-        return self.links.phase(self.liveness.probing)
+    def link(self) -> Link | None:
+        """The link to send on."""
+        return self._links.sending
 
     @property
-    def connected(self) -> bool:
-        return self.links.current is not None and not self.liveness.silent
+    def is_dialling(self) -> bool:
+        """Does a `start` or `resume` of ours await its answer?"""
+        return self._links.dialled is not None
 
     @property
     def wants_link(self) -> bool:
-        links = self.links
-        lacking = links.current is None or self.liveness.probing
-        return lacking and links.dialled is None and self.state is not State.CLOSED
+        return self.phase not in (Phase.CONNECTED, Phase.CLOSED) and not self.is_dialling
 
     @property
-    def give_up_at(self) -> float:
-        if self.state is State.OPENING:
-            return self.open_by
-        return min(self.open_by, self._absent_since + self.terms.patience)
+    def is_settled(self) -> bool:
+        """Is the peer known to have all that was written, other than lazily?"""
+        return self._checkpoints.needed <= self._buffer.freed
+
+    @property
+    def has_unsent(self) -> bool:
+        return self._buffer.cursor < self._buffer.written
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        """May `transmit` give a request or a reply?"""
+        checkpoints = self._checkpoints
+        return checkpoints.owes_reply or checkpoints.is_due(self._buffer.written, self._window.step)
+
+    @property
+    def checkpoint_id(self) -> int:
+        return self._checkpoints.acked.id
+
+    @property
+    def round_trip(self) -> RoundTrip:
+        return self._liveness.round_trip
+
+    @property
+    def room(self) -> int:
+        """How many more bytes could leave now. Whatever is written beyond that has to wait."""
+        return max(self._send_limit - self._buffer.written, 0) if self.state is State.OPEN else 0
 
     @property
     def deadline(self) -> float:
         if self.state is State.CLOSED:
             return inf
-        if self.links.current is None:
-            return min(self.give_up_at, self.links.answer_by)
-        return min(
-            self.give_up_at,
-            self.links.answer_by,
-            self.checkpoints.request_at,
-            self.liveness.deadline,
-        )
+        deadline = min(self._give_up_at, self._links.answer_by, self._trim_at)
+        if self._links.current is None:
+            return deadline
+        return min(deadline, self._checkpoints.request_at, self._liveness.deadline)
 
     def transmit(self, now: float, room: int) -> list[f.Frame]:
-        """The next frames for the current link, with at most `room` bytes of data.
+        """The next frames for `link`, with at most `room` bytes of data.
 
         With no room, only what is bounded by our own clock goes out. Answers wait, so a peer that
         asks and never reads can't make the link's queue grow.
         """
-        if self.links.current is None:
+        links, liveness = self._links, self._liveness
+        if links.sending is None:
             return []
         frames: list[f.Frame] = []
-        if self.links.owes_resume_ok:
-            self.links.owes_resume_ok = False
-            frames.append(f.ResumeOk(self._standing()))
-        if self.inbox.stopped_at is not None and not self._told_stop:
-            # It goes before any checkpoint, which could count discarded bytes as received.
-            self._told_stop = True
-            frames.append(f.Stop(self.inbox.stopped_at % self.terms.wrap))
-        if self.checkpoints.owes_reply and (room or self.over):
-            frames.append(self.checkpoints.reply())
-        frames += self._last_word() if self.over else self._flow(now, room)
-        if self.liveness.owes_ping:
-            self.liveness.pinged(now)
+        if links.owes_resume_ok:
+            links.owes_resume_ok = False
+            frames.append(f.ResumeOk(self._resume_state()))
+        if self.state < State.CLOSING:
+            self._send_data(frames, room)
+        if links.current is None:
+            return frames
+        if self.state < State.CLOSING:
+            self._send_checkpoint(frames, now, room)
+        if self.loss:
+            self._send_close(frames, self.loss)
+        if liveness.owes_ping:
+            liveness.pinged(now)
             frames.append(f.Ping())
-        if self.liveness.owes_pong and room and not frames:
+        if liveness.owes_pong and room and not frames:
             frames.append(f.Pong())
         if frames:
-            self.liveness.spoke()
+            liveness.spoke()
         return frames
 
     # Sending
 
-    def _flow(self, now: float, room: int) -> list[f.Frame]:
-        frames = self._credit() if room else []
-        if data := self.outbox.take(min(room, MAX_DATA)):
-            frames.append(data)
-        if self.outbox.take_eof():
-            frames.append(f.Eof())
-        if request := self.checkpoints.request(now):
-            self.liveness.asked(now)
-            frames.append(request)
-        return frames
+    @property
+    def _send_limit(self) -> int:
+        limit = self._buffer.freed + self._window.size
+        return min(limit, self._early_limit) if self._links.current is None else limit
 
-    def _credit(self) -> list[f.Frame]:
-        limit = self.inbox.grant()
-        return [] if limit is None else [f.Credit(limit % self.terms.wrap)]
+    def _send_data(self, frames: list[f.Frame], room: int) -> None:
+        buffer = self._buffer
+        if self._owes_seek:
+            self._owes_seek = False
+            frames.append(f.Seek(buffer.cursor % self._parameters.wrap))
+        reach = min(buffer.written, self._send_limit, buffer.cursor + min(room, MAX_DATA))
+        if reach > buffer.cursor:
+            frames += buffer.advance(reach)
+        if self._links.current is None:
+            self._sent_early = buffer.cursor
 
-    def _last_word(self) -> list[f.Frame]:
-        if self._told_last_word:
-            return []
-        self._told_last_word = True
-        self.liveness.owes_ping = self.state is State.TIME_WAIT  # to notice if it goes unheard
-        loss, received = self.loss, self.inbox.received % self.terms.wrap
-        return [f.Abort(loss.reason, loss.detail, received) if loss else f.Closed()]
+    def _send_checkpoint(self, frames: list[f.Frame], now: float, room: int) -> None:
+        checkpoints = self._checkpoints
+        if checkpoints.owes_reply and room:
+            checkpoints.owes_reply = False
+            frames.append(f.Reply(checkpoints.acked.id, idle=self.is_settled))
+        if checkpoints.is_due(self._buffer.cursor, self._window.step):
+            self._liveness.asked(now)
+            frames.append(checkpoints.request(now))
+        elif checkpoints.needed > self._buffer.freed:
+            checkpoints.start_timer(now)
 
-    def _standing(self) -> f.ResumeState:
-        terms, stopped_at = self.terms, self.inbox.stopped_at
-        return f.ResumeState(
-            terms.instance,
-            self.links.next_number(),
-            self.checkpoints.on_wire(self.checkpoints.acked),
-            self.inbox.received % terms.wrap,
-            None if stopped_at is None else stopped_at % terms.wrap,
-            milliseconds(terms.patience),
-            None if terms.heartbeat is None else milliseconds(terms.heartbeat),
-        )
+    def _send_close(self, frames: list[f.Frame], loss: Loss) -> None:
+        drained = self.state > State.DRAINING or self._buffer.cursor == self._buffer.written
+        if drained and not self._said_close:
+            self._said_close = True
+            self._liveness.owes_ping = self.state < State.CLOSED  # to notice if it goes unheard
+            frames.append(f.Close(loss.reason, loss.detail))
+
+    def _resume_state(self) -> f.ResumeState:
+        checkpoints = self._checkpoints
+        acked = checkpoints.on_wire(checkpoints.acked)
+        received = checkpoints.received % checkpoints.wrap
+        return f.ResumeState(self._links.next_number(), acked, received, *self._parameters.offer())
 
     # Receiving
 
     def _on_answer(self, link: Link, frame: f.Frame, now: float) -> None:
+        links = self._links
         if isinstance(frame, f.ResumeOk):
-            answered_at = min(now, self.links.answer_by)  # any later, and we were not running
-            self._shake_hands(link, frame.standing, now, answered_at - self.links.dialled_at)
+            answered_at = min(now, links.answer_by)  # any later, and we were not running
+            self._shake_hands(link, frame.state, now, answered_at - links.dialled_at)
             return
-        self.links.drop(link)
-        if not isinstance(frame, f.Refuse):
-            self.give_up(Reason.PROTOCOL_ERROR, f"{type(frame).__name__} instead of an answer")
-        elif self.links.current is None and (
-            frame.reason not in TRY_AGAIN or (self.over and self.terms.peer_instance is None)
-        ):
-            self._lose(Loss(frame.reason, by_peer=True, detail=printable(frame.detail)), Event.GONE)
+        links.drop(link)
+        if not isinstance(frame, f.Close):
+            self.give_up(Loss.of_error(f"{type(frame).__name__} instead of an answer"))
+        elif links.current is None:
+            self.give_up(Loss.told(frame.reason, frame.detail))
 
     def _shake_hands(self, link: Link, peer: f.ResumeState, now: float, round_trip: float) -> None:
-        stranger = self.terms.peer_instance not in (None, peer.instance)
-        if stranger or not self.links.is_fresh(peer.number) or self.state is State.CLOSED:
-            self.links.drop(link)
+        if not self._links.is_fresh(peer.number) or self.state is State.CLOSED:
+            self._links.drop(link)
             return
-        self.links.take(link, peer.number)
+        # The peer may count what we sent early, even if another link has carried us meanwhile.
+        sent_early = self._sent_early if link == self._links.dialled else None
+        self._links.take(link, peer.number)
         self.handshakes += 1
-        self.open_by = inf
-        self.terms.settle(peer)
-        self.liveness = Liveness(self.terms.idle_time(), RoundTrip.first(round_trip))
-        self.liveness.heard(now)
-        self.inbox.granted = None
-        self._told_stop = self._told_last_word = False
-        self._happened(Event.ANSWERED)
-        if self.over:
-            self.checkpoints.forget_link()
-            return
-        if peer.stopped_at is not None:
-            self._on_stop(peer.stopped_at)
-        self.checkpoints.roll_back(peer)
-        self._on_commit(now)
+        self._events.append(Resumed(link))
+        self._parameters.settle(peer)
+        self._liveness = Liveness(self._parameters.idle_time, RoundTrip.first(round_trip))
+        self._liveness.heard(now)
+        self._said_close = False
+        self._checkpoints.forget_link()
+        if self.state < State.CLOSING:
+            self._checkpoints.take_state(peer, at_least=sent_early or 0)
+            self._owes_seek = self._buffer.cursor != sent_early
+            self._on_commit(now)
 
     def _on_frame(self, frame: f.Frame, now: float) -> None:
+        checkpoints = self._checkpoints
         match frame:
-            case bytes() if not self.over:
-                self.liveness.receiving(now)
-                self.inbox.receive(frame)
-            case f.Ping():
-                self.liveness.owes_pong = True
-            case f.Abort(reason, detail, received):
-                if not self.outbox.abandoned and reason is not Reason.PROTOCOL_ERROR:
-                    self.outbox.abandon(self.checkpoints.sent_position(received))
-                self._lose(Loss(reason, by_peer=True, detail=printable(detail)), Event.GONE)
-            case f.Closed():
-                self._on_closed()
-            case _ if self.over:
-                pass
-            case f.Credit(limit):
-                self._on_credit(limit)
+            case bytes() if frame and self.state < State.CLOSING:
+                self._liveness.receiving(now)
+                if (data := checkpoints.on_data(frame)) and self.state is State.OPEN:
+                    self._events.append(data)
+            case f.Close(reason, detail):
+                self.give_up(Loss.told(reason, detail))
+            case _ if self.state >= State.CLOSING:
+                self._liveness.owes_pong |= isinstance(frame, f.Ping)
             case f.Request(checkpoint):
-                self.checkpoints.on_request(checkpoint)
+                checkpoints.on_request(checkpoint)
                 self._on_commit(now)
-            case f.Reply(checkpoint_id):
-                self.checkpoints.on_reply(checkpoint_id)
-                self.liveness.round_trip.add(now - self.checkpoints.requested_at)
+            case f.Reply(checkpoint_id, idle):
+                checkpoints.on_reply(checkpoint_id)
+                self._liveness.replied(now - checkpoints.requested_at, idle=idle)
                 self._on_commit(now)
-            case f.Eof():
-                self.inbox.receive_eof()
-                self._happened(Event.INPUT_ENDED)
-            case f.Stop(received):
-                self._on_stop(received)
-            case f.Pong() | AddressUpdate():
+            case _ if self._notices.take(1, now):
+                raise ProtocolError(f"more than {NOTICE_RATE} pings and notices a second")
+            case f.Seek(position):
+                checkpoints.on_seek(position)
+            case f.Ping():
+                self._liveness.owes_pong = True
+            case f.Pong():
                 pass
+            case AddressUpdate() | f.Query() | f.Dead():
+                self._events.append(frame)
             case _:
-                raise ProtocolError(f"{type(frame).__name__} in the middle of a link")
-
-    def _on_credit(self, limit: int) -> None:
-        """Rule 9. Credit never lies behind the cursor, unless that has passed end of file."""
-        cursor, wrap = self.outbox.cursor, self.terms.wrap
-        if cursor <= self.outbox.written and not self.outbox.abandoned:
-            self.outbox.limit = unwrap(limit, wrap, cursor, cursor + largest_window(wrap))
+                name = type(frame).__name__ if frame else "empty data"
+                raise ProtocolError(f"{name} in the middle of a link")
 
     def _on_commit(self, now: float) -> None:
-        self.outbox.window.slide(self.outbox.freed, now, self.liveness.round_trip.lowest)
-        if self.outbox.eof_acked:
-            self._happened(Event.OUTPUT_SETTLED)
+        window, round_trip = self._window, self.round_trip.latest
+        # A byte waits for the checkpoint under way, and then for its own.
+        window.slide(self._buffer.freed, now, 2 * round_trip)
+        if self._trim_at == inf and window.size > window.floor:
+            self._trim_at, self._freed_at_trim = now + idle_time(round_trip), self._buffer.freed
 
-    def _on_stop(self, received: int) -> None:
-        if not self.outbox.abandoned:
-            self.outbox.abandon(self.checkpoints.sent_position(received))
-            self._happened(Event.OUTPUT_ENDED)
-            self._happened(Event.OUTPUT_SETTLED)
-
-    def _on_closed(self) -> None:
-        """The peer has all of our output, so this stands for any reply that was lost."""
-        if self.outbox.eof_sent:
-            self.outbox.abandon(self.outbox.written)
-            self._happened(Event.OUTPUT_SETTLED)
-        self.give_up(Reason.PROTOCOL_ERROR, "closed before end of file")  # no loss if we are done
+    def _trim(self, now: float) -> None:
+        """Give the budget back what an idle window holds. Kept bytes stay charged."""
+        buffer, window = self._buffer, self._window
+        if idle := buffer.freed - self._freed_at_trim < window.floor:
+            window.shrink(min(buffer.furthest - buffer.freed, window.size))
+        self._trim_at = inf
+        if self._links.current is not None or not idle:
+            self._on_commit(now)
 
     # The life cycle
 
-    def _lose(self, loss: Loss, event: Event) -> None:
-        """End the stream now. That is a loss unless the outcome was fixed already."""
-        if not self.over:
-            self.loss = loss
-        self._happened(event)
+    @property
+    def _give_up_at(self) -> float:
+        return min(self._close_by, self._absent_since + self._parameters.patience)
 
-    def _happened(self, event: Event) -> None:
-        self.state = after(self.state, event)
-        if self.over:
-            self.outbox.abandon(self.outbox.delivered)
-            self.inbox.window.repay()
+    def _end(self, loss: Loss, state: State) -> None:
+        if state <= self.state:
+            return
+        self.state, self.loss = state, self.loss or loss
+        if state >= State.CLOSING:
+            self._buffer.discard()
+            self._checkpoints.forget_link()
+            self._window.close()
+        if state is State.CLOSED:
+            self._links.drop(self._links.dialled)
+            self._enter(Phase.CLOSED)
+
+    def _update(self, now: float) -> None:
+        links, liveness = self._links, self._liveness
         if self.state is State.CLOSED:
-            self.links.drop(self.links.dialled)
+            phase = Phase.CLOSED
+        elif links.current is None:
+            phase = Phase.DISCONNECTED if links.dialled is None else Phase.RESUMING
+        elif liveness.probing:
+            phase = Phase.SILENT if liveness.silent else Phase.PROBING
+        else:
+            phase = Phase.CONNECTED
+        present = phase in (Phase.CONNECTED, Phase.PROBING)
+        self._absent_since = inf if present else min(self._absent_since, now)
+        self._enter(phase)
 
-    def _mind_absence(self, now: float) -> None:
-        self._absent_since = inf if self.connected else min(self._absent_since, now)
+    def _enter(self, phase: Phase) -> None:
+        self._events += map(Dropped, self._links.dropped)
+        self._links.dropped.clear()
+        if phase is not self.phase:
+            self.phase = phase
+            self._events.append(phase)

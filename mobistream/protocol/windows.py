@@ -1,13 +1,16 @@
-"""How many bytes a buffer may hold: little at first, more if the path needs it."""
+"""How many bytes may be under way: little at first, more if the path needs it, less if not.
+
+A session has a window for what it sends, and each stream has one for what it receives.
+"""
 
 from dataclasses import dataclass
 
-# A checkpoint round frees a window every two round trips, so one that passes in fewer than four
-# may be what holds the stream back, and doubles. One that passes in about two surely is, and has
-# to quadruple to keep up with TCP's slow start.
-GROW_WITHIN_ROUND_TRIPS = 4
-LEAP_WITHIN_ROUND_TRIPS = 2.25
+# A window that passes in under four round trips may be what holds the flow back, and doubles. One
+# that passes in about two surely is, and has to quadruple to keep up with TCP's slow start.
+LEAP_WITHIN, GROW_WITHIN, SHRINK_BEYOND = 2.25, 4, 16
 LARGEST_STEP = 1 << 19
+# A grown window through which little has passed for this long goes back to its first size.
+IDLE_TIME, IDLE_ROUND_TRIPS = 1.0, 4
 
 
 @dataclass(slots=True)
@@ -18,13 +21,37 @@ class Budget:
 
 
 @dataclass(slots=True)
-class Window:
-    size: int
-    ceiling: int
+class Share:
+    """One peer's part of the budget. It may hold as much as is left, so a newcomer finds some."""
+
     budget: Budget
-    _borrowed: int = 0
+    held: int = 0
+
+    @property
+    def room(self) -> int:
+        """Negative if others have come since, and it now holds too much."""
+        return (self.budget.left - self.held) // 2
+
+    def charge(self, amount: int) -> None:
+        self.held += amount
+        self.budget.left -= amount
+
+
+@dataclass(slots=True)
+class Window:
+    floor: int  # its first size, which the budget is not charged for
+    ceiling: int
+    share: Share
+    size: int
+    _target: int
+    _lap_time: float
     _lap_position: int = 0
-    _lap_time: float = 0.0
+    _position: int = 0
+
+    @classmethod
+    def create(cls, size: int, ceiling: int, share: Share, now: float) -> "Window":
+        size = min(size, ceiling)
+        return cls(size, ceiling, share, size, size, now)
 
     @property
     def step(self) -> int:
@@ -32,18 +59,34 @@ class Window:
         return min(self.size // 4, LARGEST_STEP) or 1
 
     def slide(self, position: int, now: float, round_trip: float) -> None:
-        if position - self._lap_position < self.size:
-            return
-        round_trips = (now - self._lap_time) / round_trip
-        if round_trips < GROW_WITHIN_ROUND_TRIPS:
-            wanted = 3 * self.size if round_trips < LEAP_WITHIN_ROUND_TRIPS else self.size
-            growth = min(wanted, self.ceiling - self.size, self.budget.left)
-            self.size += growth
-            self._borrowed += growth
-            self.budget.left -= growth
-        self._lap_position, self._lap_time = position, now
+        if self.size > self._target:  # only from behind, as its far edge may be promised
+            self._resize(max(self.size - (position - self._position), self._target))
+        self._position = position
+        # Half a window is enough to judge by. A whole one would lag behind TCP's slow start.
+        if 2 * (passed := position - self._lap_position) >= self.size:
+            self._end_lap((now - self._lap_time) / round_trip * self.size / passed)
+            self._lap_position, self._lap_time = position, now
 
-    def repay(self) -> None:
-        self.budget.left += self._borrowed
-        self._borrowed = 0
-        self.ceiling = self.size
+    def shrink(self, size: int) -> None:
+        self._resize(max(size, self.floor))
+        self._target = min(self._target, self.size)
+
+    def close(self) -> None:
+        self.shrink(0)
+        self.ceiling = self.floor
+
+    def _end_lap(self, round_trips: float) -> None:
+        if round_trips < GROW_WITHIN:
+            wanted = self.size * (4 if round_trips < LEAP_WITHIN else 2)
+        else:
+            wanted = self.size // 2 if round_trips > SHRINK_BEYOND else self.size
+        self._target = max(min(wanted, self.ceiling, self.size + self.share.room), self.floor)
+        self._resize(max(self.size, self._target))
+
+    def _resize(self, size: int) -> None:
+        self.share.charge(size - self.size)
+        self.size = size
+
+
+def idle_time(round_trip: float) -> float:
+    return IDLE_TIME + IDLE_ROUND_TRIPS * round_trip

@@ -153,11 +153,12 @@ class ChannelTransport(asyncio.Transport):
     def __init__(self, line: Line, number: int, link: Link, on_output: Callable[[], None]) -> None:
         rate = line.rate
         chunk = max(int(rate * CHUNK_TIME), SMALLEST_CHUNK)
-        super().__init__({"path": Path.SERIAL, "stride": chunk, "slowness": HANDSHAKE_BYTES / rate})
+        super().__init__(
+            {"path": Path.SERIAL, "chunk_size": chunk, "slowness": HANDSHAKE_BYTES / rate}
+        )
         self.link = link
         self._loop = asyncio.get_running_loop()
         self._channels, self._number, self._on_output = line.channels, number, on_output
-        self._low_water = line.estimator.largest  # so that no packet leaves half empty
         self._unread = b""  # kept while the link is paused, since the line can't pause
         self._reading = True
         self._full = self._closing = False
@@ -212,7 +213,7 @@ class ChannelTransport(asyncio.Transport):
         """Do nothing: the limits follow from the line's rate."""
 
     def _is_full(self) -> bool:
-        return self._channels.queued(self._number) > self._low_water
+        return self._channels.queued(self._number) > 0
 
     def _pass_on(self) -> None:
         if self._unread and self._reading and not self._closing:

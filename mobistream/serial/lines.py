@@ -5,12 +5,11 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from mobistream.links.acceptor import HANDSHAKE_TIMEOUT
-from mobistream.links.link import Link
+from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import LineAddress
-from mobistream.protocol.frames import STREAM
+from mobistream.protocol.frames import SESSION
 
 if TYPE_CHECKING:
     from mobistream.serial.driver import LineDriver
@@ -51,7 +50,7 @@ class Lines:
 
     async def dial(self, address: LineAddress, peer_id: str) -> Link:
         """Dial over an open line. The time limit starts when the handshake gets its turn."""
-        link = self._links.outgoing(peer_id, STREAM)
+        link = self._links.outgoing(peer_id, SESSION)
         with link.dropped_on_error():
             await self._drivers[address].connect(link)
             async with asyncio.timeout(HANDSHAKE_TIMEOUT + link.slowness):

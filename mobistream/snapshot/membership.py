@@ -14,7 +14,7 @@ from mobistream.endpoint import Endpoint
 from mobistream.errors import PeerRefused, PeerUnreachable
 from mobistream.ids import Contact, short
 from mobistream.protocol.codec import ProtocolError, printable
-from mobistream.protocol.frames import check_service
+from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason
 from mobistream.snapshot.channel import StreamChannel
 from mobistream.snapshot.frames import MAX_MEMBERS, Chosen, Fault, Join, Ready

@@ -1,1 +1,1 @@
-"""Streams on asyncio: sessions of the core, joined to links below and to applications above."""
+"""What applications hold: transports, servers, streams, and bridges to sockets."""

@@ -1,132 +1,109 @@
-"""What becomes of an incoming link: it resumes a stream, starts one, or is refused."""
+"""What becomes of a peer's request for a stream: who may have one, and how many."""
 
 import asyncio
-from typing import Any
+import functools
+from collections import Counter
 
 from mobistream import log
-from mobistream.discovery.directory import Directory
-from mobistream.links.acceptor import Acceptor
-from mobistream.links.instances import Origin
-from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
-from mobistream.peers.candidates import Target
+from mobistream.peers.channel import Channel
 from mobistream.peers.driver import Driver
-from mobistream.protocol.frames import Open, Refuse, Resume
-from mobistream.protocol.reasons import Reason
+from mobistream.peers.peer import Peer
+from mobistream.protocol.mux_frames import Open
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.settings import Settings
-from mobistream.streams.quota import Quota
-from mobistream.streams.server import Server
-from mobistream.streams.services import Services
-from mobistream.streams.stream import Stream
-from mobistream.streams.table import Key, Table
+from mobistream.streams.server import Server, Services
+from mobistream.streams.stream import Stream, Streams
+
+# A first window is not charged to the budget, so only this many accepted streams start with
+# `Settings.window`. The rest start small, and grow like any other.
+MAX_ROOMY, MAX_ROOMY_PER_PEER = 1024, 512
 
 
 class Admission:
     def __init__(
-        self,
-        links: LinkManager,
-        directory: Directory,
-        services: Services,
-        table: Table,
-        settings: Settings,
+        self, links: LinkManager, services: Services, streams: Streams, settings: Settings
     ) -> None:
         self._links = links
-        self._directory = directory
-        self._services = services
-        self._table = table
-        self._quota = Quota(settings, table.budget)
+        self._servers = services.servers
+        self._streams = streams
+        self._settings = settings
+        self._places: Counter[str] = Counter()  # by peer
+        self._count = 0
+        self._roomy: set[Channel] = set()
         self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
-        self._accepted: dict[Driver, Server] = {}  # until the outcome is fixed
 
-    def start(self) -> None:
-        self._links.on_accepted = Acceptor(self._links.tasks, self._on_greeting).admit
-        self._directory.consents = self._consents
-        self._table.on_over = self._release
-
-    def _on_greeting(self, link: Link, greeting: Any) -> None:
-        if not isinstance(greeting, Open | Resume):
-            link.send([Refuse(Reason.PROTOCOL_ERROR, "expected open or resume")])
-            link.finish()
-            return
-        we_initiated = isinstance(greeting, Resume) and not greeting.from_initiator
-        key = link.peer_id, greeting.stream, we_initiated
-        if refusal := self._refusal(key, greeting):
-            link.send([Refuse(refusal, self._detail(refusal, greeting))])
-            link.finish()
-        elif driver := self._table.drivers.get(key):
-            driver.check_access()
-            driver.accepted(link, greeting)
-            link.attach(driver)
-        elif isinstance(greeting, Open):
-            server = self._services.servers[greeting.service]
-            server.context.copy().run(self._accept, link, greeting, server)
-
-    def _refusal(self, key: Key, greeting: Open | Resume) -> Reason | None:
-        if isinstance(greeting, Resume):
-            instance = greeting.to_instance
-            if instance is not None and instance != self._links.instance:
-                dead = self._links.host.is_dead(instance, self._links.instance)
-                return Reason.RESTARTED if dead else Reason.WRONG_INSTANCE
-        if driver := self._table.drivers.get(key):
-            # A retried `open` may have been taken by two instances, and only one has the stream.
-            tied_to = driver.session.terms.peer_instance
-            return None if tied_to in (None, greeting.standing.instance) else Reason.UNKNOWN_STREAM
-        if isinstance(greeting, Resume) or key in self._table.finished:
-            return self._table.finished.get(key, Reason.UNKNOWN_STREAM)
-        peer_id = key[0]
-        if (server := self._services.servers.get(greeting.service)) is None:
-            return Reason.NO_SERVICE
-        if not server.allows(peer_id):
-            if self._log_limiter.allows(peer_id):
-                log.warning("peer refused", peer=peer_id, service=greeting.service)
-            return Reason.NOT_ALLOWED
-        return None if self._quota.admits(peer_id) else Reason.BUSY
-
-    def _detail(self, refusal: Reason, greeting: Open | Resume) -> str:
-        if refusal is Reason.WRONG_INSTANCE and isinstance(greeting, Resume):
-            wanted, ours = (
-                Origin.of(greeting.to_instance or b""),
-                Origin.of(self._links.instance),
-            )
-            if greeting.service in self._services.servers and not wanted.shares_machine_with(ours):
-                return "two machines hold one id"
-        return repr(greeting.service) if refusal is Reason.NO_SERVICE else ""
-
-    def _accept(self, link: Link, greeting: Open, server: Server) -> None:
-        table = self._table
-        target = Target(link.peer_id, greeting.standing.instance)
-        terms = table.terms(greeting.stream, greeting.service, initiator=False, wrap=greeting.wrap)
-        driver = table.add(target, terms, server.allows, window=self._quota.first_window(target.id))
-        self._accepted[driver] = server
-        self._quota.take(driver)
-        driver.accepted(link, greeting)
-        try:
-            if not driver.session.over:
-                stream = Stream(driver, server.factory())
-                server.streams[stream] = None
-                table.start(stream)
-        except BaseException:
-            driver.abort(Reason.HANDLER_FAILED)
-            raise
-        finally:
-            link.attach(driver)
-
-    def _release(self, driver: Driver, stream: Stream | None) -> None:
-        """A stream that is over makes room for another."""
-        if (server := self._accepted.pop(driver, None)) is None:
-            return
-        if stream:
-            del server.streams[stream]
-        inbox = driver.session.inbox
-        if stream and inbox.has_input and not inbox.at_eof:
-            self._links.tasks.start(self._quota.release_once_read(stream.transport))
+    def on_open(self, peer: Peer, driver: Driver, number: int, request: Open) -> None:
+        server = self._servers.get(request.service)
+        if server is None:
+            driver.refuse(number, Loss(Reason.NO_SERVICE, False, repr(request.service)))
+        elif not server.allows(peer.id):
+            if self._log_limiter.allows(peer.id):
+                log.warning("peer refused", peer=peer.id, service=request.service)
+            driver.refuse(number, Loss(Reason.NOT_ALLOWED, by_peer=False))
+        elif busy := self._why_busy(peer.id):
+            driver.refuse(number, busy)
         else:
-            self._quota.release(driver)
+            server.context.copy().run(self._accept, peer, driver, number, request, server)
 
-    def _consents(self, peer_id: str) -> bool:
-        servers = self._services.servers.values()
-        if peer_id in self._directory.watched or any(each.allows(peer_id) for each in servers):
+    def serves_any_to(self, peer_id: str) -> bool:
+        if any(server.allows(peer_id) for server in self._servers.values()):
             return True
-        if servers and self._log_limiter.allows(peer_id):
+        if self._servers and self._log_limiter.allows(peer_id):
             log.warning("peer refused", peer=peer_id)
         return False
+
+    def _why_busy(self, peer_id: str) -> Loss | None:
+        settings = self._settings
+        if self._count >= settings.max_streams:
+            return Loss(Reason.BUSY, by_peer=False)
+        if self._places[peer_id] >= settings.max_streams_per_peer:
+            return Loss(Reason.BUSY, False, "for one identity")
+        if not self._links.host.has_descriptors():
+            return Loss(Reason.BUSY, False, "it has too few file descriptors left")
+        return None
+
+    def _accept(
+        self, peer: Peer, driver: Driver, number: int, request: Open, server: Server
+    ) -> None:
+        roomy = len(self._roomy) < MAX_ROOMY and self._places[peer.id] < MAX_ROOMY_PER_PEER
+        size = self._settings.window if roomy else min(self._settings.window, FIRST_CREDIT)
+        state = StreamState(request.id, request.service, opener=False, window=peer.window(size))
+        channel = Channel(state, peer.id, peer.name)
+        channel.driver = driver
+        driver.accept(number, request, state, channel.notify, server.allows)
+        self._places[peer.id] += 1
+        self._count += 1
+        if roomy:
+            self._roomy.add(channel)
+        stream = self._streams[channel] = Stream(channel)
+        server.streams[stream] = None
+        channel.on_over = functools.partial(self._on_over, server)
+        channel.notify()
+        stream.transport.start(server.factory)
+
+    def _on_over(self, server: Server, channel: Channel) -> None:
+        del server.streams[self._streams.pop(channel)]
+        if channel.state.has_unread:
+            self._links.tasks.start(self._release_once_read(channel))
+        else:
+            self._release(channel)
+
+    async def _release_once_read(self, channel: Channel) -> None:
+        """A stream that is over still counts while we hold its bytes, or a peer could pile up."""
+        state = channel.state
+        window = state.window
+        window.share.charge(held := max(state.received - state.consumed - window.floor, 0))
+        try:
+            await channel.until(lambda: not state.has_unread)
+        finally:
+            window.share.charge(-held)
+            self._release(channel)
+
+    def _release(self, channel: Channel) -> None:
+        self._roomy.discard(channel)
+        self._count -= 1
+        self._places[channel.peer_id] -= 1
+        if not self._places[channel.peer_id]:
+            del self._places[channel.peer_id]

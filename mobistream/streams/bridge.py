@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import cast
 
-from mobistream.links.host import TCP_NOTSENT_LOWAT
+from mobistream.links.flow import TCP_NOTSENT_LOWAT
 from mobistream.links.link import STEP, reset_on_close
 from mobistream.links.tasks import Timer
 from mobistream.protocol.reasons import Reason
@@ -32,6 +32,8 @@ LAP = 1 << 20
 class Bridge(Intermediary):
     """The socket (`plug`) and the stream (`connection_made`) may come in either order."""
 
+    finds_write_errors = True
+
     def __init__(self, on_end: Callable[["Bridge"], None]) -> None:
         self.sock: socket.socket | None = None
         self.stream: StreamTransport | None = None
@@ -46,6 +48,9 @@ class Bridge(Intermediary):
         self._reading = self._writing = self._stream_full = False
         self._peer_ended = False  # the stream's end of file has come
         self._output_over = False  # that is passed on, or the program has closed
+        self._confirmed = False  # the peer has been told how much the program's kernel took
+        self._confirm_wait = 0.001
+        self._passed = 0  # bytes given to the socket
         self._stream_over = self._stream_failed = False
         self._idle_polls = self._dropped = 0  # since the program last read
         self._lap_began, self._lap_end = self._loop.time(), LAP
@@ -81,6 +86,7 @@ class Bridge(Intermediary):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.stream = cast(StreamTransport, transport)
         self.stream.set_write_buffer_limits(HIGH_WATER)
+        self.stream.channel.state.confirms = True
         if self.ended:
             self.abort()
         elif not self.sock:
@@ -101,7 +107,7 @@ class Bridge(Intermediary):
 
     def connection_lost(self, exc: Exception | None) -> None:
         assert self.stream
-        self._stream_over, self._stream_failed = True, self.stream.driver.error is not None
+        self._stream_over, self._stream_failed = True, self.stream.channel.error is not None
         self._stream_failed |= not self._peer_ended
         self._finish_output()
 
@@ -130,7 +136,9 @@ class Bridge(Intermediary):
     def _send(self, data: bytes | bytearray) -> int:
         if self.sock and not self._output_over:
             try:
-                return self.sock.send(data)
+                sent = self.sock.send(data)
+                self._passed += sent
+                return sent
             except BlockingIOError:
                 pass
             except OSError as error:
@@ -149,7 +157,7 @@ class Bridge(Intermediary):
 
     @property
     def _cannot_write(self) -> bool:
-        return bool(self.stream and self.stream.driver.error)
+        return bool(self.stream and self.stream.channel.error)
 
     def _on_readable(self) -> None:
         assert self.sock and self.stream
@@ -185,15 +193,25 @@ class Bridge(Intermediary):
     # Ending
 
     def _on_error(self, error: OSError) -> None:
-        if isinstance(error, BrokenPipeError):
+        if isinstance(error, BrokenPipeError) or self.input_over.is_set():
             # The program closed in good order, so what it sent before that still counts.
-            self._output_over = True
             self._unsent.clear()
-            if self.stream:
-                self.stream.resume_reading()
+            self._confirm()
+            self._output_over = True
             self._update()
         else:
             self.abort(detail="its local connection was reset")
+
+    def _confirm(self) -> None:
+        if self.sock and self.stream and not self._confirmed:
+            self._confirmed = True
+            self.stream.stop_reading(self._passed - self._unacknowledged())
+            self.stream.resume_reading()
+
+    def _unacknowledged(self) -> int:
+        """Of the bytes passed to the socket. TCP counts our end of file as one more."""
+        assert self.sock
+        return max(local.unacknowledged(self.sock) - (self._output_over and self._peer_ended), 0)
 
     def _poll(self) -> None:
         assert self.sock
@@ -221,7 +239,14 @@ class Bridge(Intermediary):
         )
         if self._dropped or not self._reading:
             self._timer.set(self._loop.time() + POLL_INTERVAL)
-        if self.stream and input_over and (self._output_over or self._peer_ended):
+        if self._output_over and not self._confirmed:
+            # Bytes for a program that has closed bring a reset, and must not pass for delivered.
+            if self._unacknowledged():
+                self._confirm_wait = min(2 * self._confirm_wait, POLL_INTERVAL)
+                self._timer.set(self._loop.time() + self._confirm_wait)
+            else:
+                self._confirm()
+        if self.stream and input_over and self._confirmed:
             self.stream.close()
 
     def _watch(self, *, read: bool, write: bool) -> None:

@@ -7,16 +7,22 @@ import os
 import socket
 import weakref
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from mobistream import log
-from mobistream.errors import PeerUnreachable, describe
+from mobistream.errors import describe
 from mobistream.links.tasks import Tasks
 from mobistream.protocol.reasons import Reason
 from mobistream.streams import local
 from mobistream.streams.bridge import Bridge
 from mobistream.streams.stream import Stream
 
-Opener = Callable[[asyncio.BaseProtocol], Awaitable[Stream]]
+
+class Opener(Protocol):
+    def __call__(
+        self, protocol: asyncio.BaseProtocol, *, wait: bool = True
+    ) -> Awaitable[Stream]: ...
+
 
 TARGET_TIMEOUT = 30.0
 # On leaving: more than the kernel holds between a program and us, and how long it may take to come.
@@ -25,10 +31,9 @@ QUIET = 0.25
 
 
 class Bridges:
-    def __init__(self, linger: float) -> None:
-        self._linger = linger
+    def __init__(self) -> None:
         self._tasks = Tasks()
-        self._all: dict[Bridge, asyncio.Task[OSError | None] | None] = {}  # each with its set-up
+        self._all: dict[Bridge, asyncio.Task[None] | None] = {}  # each with its set-up
         _everyone.add(self)
 
     async def open_socket(self, open: Opener) -> socket.socket:
@@ -42,9 +47,15 @@ class Bridges:
 
     def forward(self, sock: socket.socket, open: Opener) -> None:
         """Carry a connection that a local program has made."""
+
+        async def request() -> None:
+            stream = await open(bridge, wait=False)  # so that its first bytes follow at once
+            if error := await stream.transport.channel.answer():
+                log.warning("cannot forward", cause=describe(error))
+
         bridge = self._new()
         bridge.plug(sock)
-        self._set_up(bridge, lambda: open(bridge), "cannot forward")
+        self._set_up(bridge, request, "cannot forward")
 
     def to_target(self, target: local.Place) -> Bridge:
         """A bridge for a stream that a peer has opened."""
@@ -62,7 +73,7 @@ class Bridges:
 
         async def hand_over() -> None:
             assert bridge.stream
-            work = on_socket(bridge.lend(), bridge.stream.driver.peer.id)
+            work = on_socket(bridge.lend(), bridge.stream.channel.peer_id)
             if inspect.isawaitable(work):
                 self._tasks.start(_handle(work, bridge))  # unlike a set-up, it outlives the bridge
 
@@ -70,10 +81,9 @@ class Bridges:
         self._set_up(bridge, hand_over, "cannot accept")
         return bridge
 
-    async def wind_down(self) -> BaseException | None:
-        """Take in all that local programs have sent. Give the error, if some has nowhere to go."""
-        outcomes = await asyncio.gather(*map(self._wind_down, list(self._all)))
-        return next(filter(None, outcomes), None)
+    async def wind_down(self) -> None:
+        """Take in all that local programs have sent."""
+        await asyncio.gather(*map(self._wind_down, list(self._all)))
 
     async def aclose(self) -> None:
         for bridge in list(self._all):
@@ -93,38 +103,29 @@ class Bridges:
     def _set_up(
         self, bridge: Bridge, step: Callable[[], Awaitable[object]], failure: str, **about: str
     ) -> None:
-        async def run() -> OSError | None:
+        async def run() -> None:
             try:
                 await step()
             except OSError as error:
                 log.warning(failure, **about, cause=describe(error))
                 bridge.abort(detail=f"{failure}: {describe(error)}")
-                return error
             except Exception:
                 bridge.abort(Reason.HANDLER_FAILED)
                 raise
-            return None
 
         self._all[bridge] = self._tasks.start(run())
 
-    async def _wind_down(self, bridge: Bridge) -> OSError | None:
-        if (set_up := self._all.get(bridge)) and not bridge.stream and local.has_input(bridge.sock):
-            await asyncio.wait([set_up], timeout=self._linger)
-            if not set_up.done():
-                return PeerUnreachable("a forwarded connection still had no stream on leaving")
-            if not set_up.cancelled() and set_up.result():
-                return set_up.result()
+    async def _wind_down(self, bridge: Bridge) -> None:
         if bridge.stream and bridge.sock:
             await self._take_leftovers(bridge)
         if not bridge.input_over.is_set() and not bridge.lent:
             bridge.abort(Reason.SHUTDOWN)  # another program's upload, which must not look whole
-        return None
 
     async def _take_leftovers(self, bridge: Bridge) -> None:
         assert bridge.stream
         bridge.stream.set_write_buffer_limits(LEFTOVERS, LEFTOVERS)
         theirs = bridge.lent() if bridge.lent and not bridge.ended else None
-        if theirs and bridge.stream.driver.session.terms.initiator:
+        if theirs and bridge.stream.channel.state.opener:
             with contextlib.suppress(OSError):
                 theirs.shutdown(socket.SHUT_WR)
         before, enough = -1, bridge.bytes_read + LEFTOVERS

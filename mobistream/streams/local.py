@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import fcntl
 import os
 import socket
 import stat
 import sys
+import termios
 from collections.abc import Iterator
 
 from mobistream.errors import describe
@@ -24,7 +26,7 @@ FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
 # announce, and to at least ten of our segments. So both start small, until `widen`.
 WIDE_BUFFER = 1 << 17
 LOOPBACK_BUFFER = 1 << 13 if sys.platform == "linux" else WIDE_BUFFER
-LOOPBACK_SEGMENT = 1460
+LOOPBACK_SEGMENT = 1400
 
 
 def parse_place(text: str) -> Place:
@@ -107,11 +109,13 @@ def widen(sock: socket.socket) -> None:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, WIDE_BUFFER)
 
 
-def has_input(sock: socket.socket | None) -> bool:
-    try:
-        return bool(sock and sock.recv(1, socket.MSG_PEEK))
-    except OSError:
-        return False
+def unacknowledged(sock: socket.socket) -> int:
+    """How much we have sent that the other end's kernel has not taken, even after a reset."""
+    if sock.family == socket.AF_UNIX:  # it refuses at once what it can't take
+        return 0
+    if sys.platform != "linux":
+        return sock.getsockopt(socket.SOL_SOCKET, 0x1024)  # SO_NWRITE
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
 def reset(sock: socket.socket) -> None:

@@ -1,72 +1,97 @@
 """Opening a stream to a peer, and saying why if that fails."""
 
 import asyncio
-from dataclasses import dataclass
-from math import inf
+from collections.abc import Callable
 
-from mobistream.discovery.directory import Directory
 from mobistream.errors import PeerRefused, PeerUnreachable
 from mobistream.ids import Contact
-from mobistream.links.manager import LinkManager
 from mobistream.peers.candidates import Target
-from mobistream.peers.driver import Driver
-from mobistream.protocol.lifecycle import State
+from mobistream.peers.channel import Channel
+from mobistream.peers.finder import Network
+from mobistream.peers.opener import Opener
+from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.stream import StreamState
 from mobistream.settings import Settings
-from mobistream.streams.access import ANYONE
-from mobistream.streams.stream import Stream
-from mobistream.streams.table import Table
-from mobistream.streams.unseen import UnseenLosses
+from mobistream.streams.stream import Stream, Streams
 
 
-@dataclass(frozen=True)
 class Opening:
-    own_id: str
-    links: LinkManager
-    directory: Directory
-    table: Table
-    unseen: UnseenLosses
-    settings: Settings
+    def __init__(
+        self, own_id: str, network: Network, table: Table, streams: Streams, settings: Settings
+    ) -> None:
+        self.on_loss: Callable[[OSError], None] = lambda error: None  # that may go unnoticed
+        self._own_id = own_id
+        self._network = network
+        self._table = table
+        self._streams = streams
+        self._settings = settings
+        self._openers: dict[Channel, Opener] = {}  # until each is answered
 
-    def check_findable(self, contact: Contact) -> None:
-        if not (contact.address or contact.line or self.directory.clients):
-            name = self.table.name_of(contact.id)
+    def check_findable(self, contact: Contact, name: str) -> None:
+        if not (contact.address or contact.line or self._network.directory.clients):
             raise PeerUnreachable(
                 f"cannot find {name}: give its address as ID@HOST, or add a nameserver"
             )
 
-    async def open(self, contact: Contact, service: str, protocol: asyncio.BaseProtocol) -> Stream:
-        only_way = not (contact.address or self.directory.clients)
-        line = contact.line and await self.table.lines.open(contact.line, required=only_way)
-        target = Target(contact.id, service=service, address=contact.address, line=line)
-        driver = self._add(target, service)
-        session = driver.session
+    async def open(
+        self, contact: Contact, service: str, protocol: asyncio.BaseProtocol, *, wait: bool = True
+    ) -> Stream:
+        network = self._network
+        only_way = not (contact.address or network.directory.clients)
+        line = contact.line and await network.lines.open(contact.line, required=only_way)
+        channel = self._request(Target(contact.id, None, service, contact.address, line))
+        stream = self._streams[channel] = Stream(channel, self.on_loss)
         try:
-            driver.pump()
-            await driver.until(lambda: session.state is not State.OPENING)
-            if session.loss and not session.handshakes:
-                raise self._error(driver, session.loss)
-            stream = Stream(driver, protocol, self.unseen)
-            self.table.start(stream)
-            return stream
+            if wait and (error := await channel.answer()):
+                raise error
         except BaseException:
-            driver.abort(Reason.ABORTED)
+            channel.abort(Reason.ABORTED)
             raise
+        stream.transport.start(lambda: protocol)
+        return stream
 
-    def _add(self, target: Target, service: str) -> Driver:
-        settings, timeout = self.settings, self.settings.open_timeout
-        open_by = inf if timeout is None else asyncio.get_running_loop().time() + timeout
-        stream_id = self.links.host.token()
-        terms = self.table.terms(stream_id, service, initiator=True, wrap=settings.wrap)
-        return self.table.add(target, terms, ANYONE, window=settings.window, open_by=open_by)
+    def report(self, channel: Channel) -> str:
+        """What an unanswered opening has tried, and what happened."""
+        if channel.driver:
+            return "no answer" if channel.driver.takes_streams else channel.driver.problem
+        return self._openers[channel].report()
 
-    def _error(self, driver: Driver, loss: Loss) -> OSError:
-        what = f"{driver.session.terms.service!r} on {driver.peer.name}"
-        if loss.reason is Reason.PATIENCE and not loss.by_peer:
-            waited = f"{self.settings.open_timeout:g} s"
-            return PeerUnreachable(f"could not reach {what} in {waited}: {driver.cause}")
-        if loss.reason is Reason.SHUTDOWN and not loss.by_peer:
+    def _request(self, target: Target) -> Channel:
+        assert target.service
+        peer, timeout = self._table.peer(target.id), self._settings.open_timeout
+        id, window = self._network.links.host.token(), peer.window(self._settings.window)
+        channel = Channel(StreamState(id, target.service, True, window), peer.id, peer.name)
+        timer = timeout and channel.loop.call_later(timeout, self._time_out, channel)
+
+        def on_answer() -> None:
+            del self._openers[channel]
+            if timer:
+                timer.cancel()
+            if not channel.state.accepted and (loss := channel.state.loss):
+                channel.fail(self._error(channel, loss))
+
+        channel.on_over = self._on_over
+        self._openers[channel] = peer.open(target, channel, on_answer)
+        return channel
+
+    def _time_out(self, channel: Channel) -> None:
+        waited = f"{self._settings.open_timeout:g} s"
+        what, tried = _describe(channel), self.report(channel)
+        channel.fail(PeerUnreachable(f"could not reach {what} in {waited}: {tried}"))
+        channel.abort(Reason.PATIENCE)
+
+    def _on_over(self, channel: Channel) -> None:
+        self._streams.pop(channel).transport.note_loss()
+
+    def _error(self, channel: Channel, loss: Loss) -> OSError:
+        what = _describe(channel)
+        if not loss.by_peer and loss.reason in (Reason.PATIENCE, Reason.SHUTDOWN, Reason.LINGER):
             return PeerUnreachable(f"could not reach {what}: {loss}")
         if loss.reason is Reason.NOT_ALLOWED:
-            return PeerRefused(f"{what} does not allow our id, {self.own_id}", loss.reason)
+            return PeerRefused(f"{what} does not allow our id, {self._own_id}", loss.reason)
         return PeerRefused(f"could not open {what}: {loss}", loss.reason)
+
+
+def _describe(channel: Channel) -> str:
+    return f"{channel.state.service!r} on {channel.peer_name}"

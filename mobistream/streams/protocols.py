@@ -20,32 +20,35 @@ Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], object]
 
 class Writer(asyncio.StreamWriter):
     def __init__(self, transport: StreamTransport, protocol: "ReaderProtocol") -> None:
-        super().__init__(transport, protocol, protocol.reader, transport.driver.loop)
+        super().__init__(transport, protocol, protocol.reader, transport.channel.loop)
         self._stream_transport = transport
-        self._driver = transport.driver
-        self._outbox = transport.driver.session.outbox
+        self._state = transport.channel.state
         self.write = transport.write  # type: ignore[method-assign]  # saves a call on each write
 
     async def drain(self) -> None:
-        transport = self._stream_transport
-        if transport.writing_paused or self._outbox.abandoned or transport.closing:
-            driver = self._driver
+        transport, state = self._stream_transport, self._state
+        if transport.writing_paused or state.heard_stop or state.loss or transport.closing:
+            channel = transport.channel
             transport.send_batch()
-            await driver.until(lambda: not transport.writing_paused or self._outbox.abandoned)
-            if driver.error:
-                raise driver.error
-            if transport.is_closing() and driver.session.over:
+            await channel.until(lambda: not transport.writing_paused or state.abandoned)
+            if channel.error:
+                raise channel.error
+            if transport.is_closing() and state.over:
                 raise ConnectionResetError("this end has closed the stream")
             if transport.is_closing():
                 await asyncio.sleep(0)  # so that a loop of writes can't keep it from closing
 
     async def wait_closed(self) -> None:
         """Return once the peer's process holds every byte, and our end of file."""
-        transport, driver = self._stream_transport, self._driver
-        await driver.until(lambda: driver.session.over and (transport.is_closing() or driver.error))
-        settled = self._outbox.eof_acked or driver.aborted_on_purpose
-        if driver.error and (driver.undelivered or not settled):
-            raise driver.error
+        transport, state, channel = (
+            self._stream_transport,
+            self._state,
+            self._stream_transport.channel,
+        )
+        await channel.until(lambda: state.over and (transport.is_closing() or channel.error))
+        settled = state.heard_stop or channel.aborted_on_purpose
+        if channel.error and (channel.undelivered or not settled):
+            raise channel.error
 
     async def start_tls(self, *arguments: object, **options: object) -> None:
         raise NotImplementedError("for TLS inside a stream, use Endpoint.open_socket")
@@ -93,7 +96,6 @@ class HandlerProtocol(ReaderProtocol):
 
     def __init__(self, limit: int, handler: Handler, tasks: Tasks) -> None:
         super().__init__(limit)
-        self.finished = False
         self._handler = handler
         self._tasks = tasks
 
@@ -107,7 +109,7 @@ class HandlerProtocol(ReaderProtocol):
             if inspect.isawaitable(work := self._handler(self.reader, writer)):
                 await work
         except StreamLost as error:
-            if error is not self.transport.driver.error:  # the peer's leaving is no bug of ours
+            if error is not self.transport.channel.error:  # the peer's leaving is no bug of ours
                 raise
         else:
             self.finished = True
@@ -122,4 +124,4 @@ class HandlerProtocol(ReaderProtocol):
 
 def _close_soon(transport: StreamTransport) -> None:
     with contextlib.suppress(RuntimeError):  # the loop has closed
-        transport.driver.loop.call_soon_threadsafe(transport.close)
+        transport.channel.loop.call_soon_threadsafe(transport.close)

@@ -1,9 +1,14 @@
-"""One service that an endpoint offers."""
+"""The services that an endpoint offers."""
 
 import asyncio
 import contextvars
+import errno
 from collections.abc import Callable
 
+from mobistream.discovery.directory import Directory
+from mobistream.discovery.messages import MAX_SERVICES
+from mobistream.links.manager import LinkManager
+from mobistream.protocol.mux_frames import check_service
 from mobistream.streams.stream import Stream
 
 
@@ -64,5 +69,46 @@ class Server(asyncio.AbstractServer):
 
     def check_access(self) -> None:
         """Ask `allow` again now, and end the streams of the peers that it no longer lets in."""
-        for stream in list(self.streams):
-            stream.transport.driver.check_access()
+        for driver in {stream.transport.channel.driver: None for stream in self.streams}:
+            if driver:
+                driver.check_access()
+                driver.pump()
+
+
+class Services:
+    """On one machine, an identity serves a name only once."""
+
+    def __init__(self, own_id: str, links: LinkManager, directory: Directory) -> None:
+        self.servers: dict[str, Server] = {}
+        self.own_id = own_id
+        self._links = links
+        self._directory = directory
+        self._releases: dict[str, Callable[[], None]] = {}
+
+    def add(
+        self,
+        service: str,
+        factory: Callable[[], asyncio.BaseProtocol],
+        allows: Callable[[str], bool],
+    ) -> Server:
+        check_service(service)
+        if len(self.servers) >= MAX_SERVICES:
+            raise ValueError(f"an endpoint serves at most {MAX_SERVICES} names")
+        if (release := self._links.host.claim(f"{self.own_id}-{service}")) is None:
+            raise OSError(
+                errno.EADDRINUSE,
+                f"address in use: this identity already serves {service!r} on this machine",
+            )
+        self._releases[service] = release
+        self.servers[service] = server = Server(service, factory, allows, self._remove)
+        self._directory.offer(self.servers)
+        return server
+
+    def stop_serving(self) -> None:
+        for server in list(self.servers.values()):
+            server.close()
+
+    def _remove(self, server: Server) -> None:
+        del self.servers[server.service]
+        self._releases.pop(server.service)()
+        self._directory.offer(self.servers)

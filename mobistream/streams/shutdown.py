@@ -3,84 +3,62 @@
 import asyncio
 import contextlib
 
-from mobistream.peers.driver import Driver
-from mobistream.protocol.lifecycle import State
-from mobistream.protocol.reasons import Reason
-from mobistream.streams.protocols import HandlerProtocol
-from mobistream.streams.stream import Stream
-from mobistream.streams.table import Table
-from mobistream.streams.unseen import UnseenLosses
+from mobistream.peers.channel import Channel
+from mobistream.peers.table import Table
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.streams.stream import Streams
 
-# How long to stay only so that peers hear our last word, beyond a few round trips.
-FAREWELL = 1.0
-LONGEST_FAREWELL = 15.0
+# How long to stay only so that peers hear our `close`, beyond a few round trips.
+CLOSE_GRACE = 1.0
+LONGEST_CLOSE_GRACE = 15.0
+MAX_UNSEEN = 16
+SHUTDOWN = Loss(Reason.SHUTDOWN, by_peer=False)
 
 
 class Shutdown:
-    def __init__(self, table: Table, unseen: UnseenLosses, linger: float) -> None:
+    def __init__(self, table: Table, streams: Streams, linger: float) -> None:
         self._table = table
-        self._unseen = unseen
+        self._streams = streams
         self._linger = linger
+        self._unseen: list[OSError] = []
+
+    def note_loss(self, error: OSError) -> None:
+        """A program that writes, closes and leaves must still hear that its bytes were lost."""
+        self._unseen = list(dict.fromkeys([*_never_raised(self._unseen)[-MAX_UNSEEN:], error]))
 
     async def deliver(self) -> None:
         """Wait for what was written. Raise if some of it, or of an earlier stream's, is lost."""
-        drivers = self._close_whole_streams()
-        self._abort(sparing=set(drivers))
-        await asyncio.gather(*map(self._linger_on, drivers))
-        lost = [driver.error for driver in drivers if driver.undelivered and driver.error]
-        self._unseen.raise_first(lost)
+        streams = list(self._streams.items())
+        closing = [channel for channel, stream in streams if stream.transport.end_with_endpoint()]
+        await asyncio.gather(*map(self._linger_on, closing))
+        lost = [channel.error for channel in closing if channel.undelivered and channel.error]
+        if errors := _never_raised(lost + self._unseen):
+            raise errors[0]
 
-    async def say_farewell(self) -> None:
-        """Abort whatever is left, and give our last words a moment to arrive."""
-        self._abort(sparing=set())
-        drivers = list(self._table.drivers.values())
-        slowest = max((d.session.liveness.round_trip.lowest for d in drivers), default=0)
+    async def close_sessions(self) -> None:
+        """Abort whatever is left, and give the peers a moment to hear of it."""
+        for stream in list(self._streams.values()):
+            stream.transport.fail(Reason.SHUTDOWN)
+        sessions = (driver.session for driver in self._table.drivers.values())
+        slowest = max((session.round_trip.smoothed for session in sessions), default=0)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(FAREWELL + 4 * slowest, LONGEST_FAREWELL)):
-                for driver in drivers:
-                    await _closed(driver)
+            async with asyncio.timeout(min(CLOSE_GRACE + 4 * slowest, LONGEST_CLOSE_GRACE)):
+                await self._table.close(SHUTDOWN)
 
-    def _close_whole_streams(self) -> list[Driver]:
-        """Close what the application opened or is done with, and fail the rest."""
-        closing = []
-        for driver, stream in list(self._table.streams.items()):
-            if _is_whole(stream):
-                stream.transport.close_with_endpoint()
-                closing.append(driver)
-            else:
-                stream.transport.fail(Reason.SHUTDOWN)
-        return closing
-
-    async def _linger_on(self, driver: Driver) -> None:
-        session = driver.session
+    async def _linger_on(self, channel: Channel) -> None:
+        state = channel.state
 
         def progress() -> tuple[int, int]:
-            return session.outbox.furthest, session.outbox.freed
+            return state.sent, state.delivered
 
-        while not session.over:
+        while not state.over:
             before = progress()
             try:
                 async with asyncio.timeout(self._linger):
-                    await driver.until(lambda: session.over or progress() != before)  # noqa: B023
+                    await channel.until(lambda: state.over or progress() != before)  # noqa: B023
             except TimeoutError:
-                driver.abort(Reason.LINGER)
-
-    def _abort(self, sparing: set[Driver]) -> None:
-        for driver in list(self._table.drivers.values()):
-            if driver in sparing:
-                continue
-            if stream := self._table.streams.get(driver):
-                stream.transport.fail(Reason.SHUTDOWN)
-            else:
-                driver.abort(Reason.SHUTDOWN)
+                channel.abort(Reason.LINGER)
 
 
-def _is_whole(stream: Stream) -> bool:
-    """Would an end of file now tell the peer the truth?"""
-    session, protocol = stream.transport.driver.session, stream.transport.get_protocol()
-    handled = isinstance(protocol, HandlerProtocol) and protocol.finished
-    return session.terms.initiator or session.outbox.ended or handled
-
-
-async def _closed(driver: Driver) -> None:
-    await driver.until(lambda: driver.session.state is State.CLOSED)
+def _never_raised(errors: list[OSError]) -> list[OSError]:
+    return [error for error in errors if error.__traceback__ is None]

@@ -9,11 +9,11 @@ from mobistream.discovery.directory import Directory
 from mobistream.ids import short
 from mobistream.links.control import Message
 from mobistream.links.manager import LinkManager
-from mobistream.peers.driver import Driver
-from mobistream.protocol.lifecycle import State
+from mobistream.peers.channel import Channel
 from mobistream.protocol.reasons import Reason
-from mobistream.streams.services import Services
-from mobistream.streams.table import Table
+from mobistream.streams.opening import Opening
+from mobistream.streams.server import Services
+from mobistream.streams.stream import State, Stream, Streams
 
 STREAMS_PER_TURN = 200  # of the loop, so that looking at many streams doesn't stall them
 
@@ -23,15 +23,16 @@ class Status:
     links: LinkManager
     directory: Directory
     services: Services
-    table: Table
+    streams: Streams
+    opening: Opening
 
     async def answer(self, request: Message) -> Message:
         if "end" in request:
             return {"ended": self._end(request["end"])}
         streams = []
-        for count, driver in enumerate(list(self.table.drivers.values()), 1):
-            if not driver.session.over:
-                streams.append(self._stream(driver))
+        for count, (channel, stream) in enumerate(list(self.streams.items()), 1):
+            if channel in self.streams:
+                streams.append(self._stream(channel, stream))
             if count % STREAMS_PER_TURN == 0:
                 await asyncio.sleep(0)
         return {
@@ -44,40 +45,34 @@ class Status:
         }
 
     def _end(self, id: str) -> bool:
-        drivers = [
-            driver
-            for driver in self.table.drivers.values()
-            if driver.session.terms.stream.hex() == id and not driver.session.over
-        ]
-        for driver in drivers:
+        channels = [channel for channel, stream in self.streams.items() if stream.id == id]
+        for channel in channels:
             # Not through the transport: the application did not ask for this, so it gets an error.
-            driver.abort(Reason.ABORTED, "ended with `mobistream status --end`")
-        return bool(drivers)
+            channel.abort(Reason.ABORTED, "ended with `mobistream status --end`")
+        return bool(channels)
 
-    def _stream(self, driver: Driver) -> Message:
-        session, peer = driver.session, driver.peer
-        stream = self.table.streams.get(driver)
-        stats = stream.stats if stream else None
-        if session.state is State.OPENING:
-            problem = "; ".join(peer.report())
-        else:
-            problem = "" if session.connected else driver.cause or "silence"
+    def _stream(self, channel: Channel, stream: Stream) -> Message:
+        state, stats, problem = stream.state, stream.stats, None
+        if state is State.OPENING:
+            problem = self.opening.report(channel)
+        elif state is State.RESUMING and channel.driver:
+            problem = channel.driver.problem
         return {
-            "id": session.terms.stream.hex(),
-            "peer": peer.id,
-            "nickname": None if peer.name == short(peer.id) else peer.name,
-            "service": session.terms.service,
-            "direction": "out" if session.terms.initiator else "in",
-            "state": stream.state.value if stream else "opening",
+            "id": stream.id,
+            "peer": stream.peer_id,
+            "nickname": None if channel.peer_name == short(stream.peer_id) else channel.peer_name,
+            "service": stream.service,
+            "direction": "out" if channel.state.opener else "in",
+            "state": state.value,
             "problem": problem or None,
-            "path": stats.path if stats else None,
-            "local_address": stats.local_address if stats else None,
-            "remote_address": stats.remote_address if stats else None,
-            "round_trip": stats.round_trip if stats else None,
-            "sent": stats.sent if stats else 0,
-            "received": stats.received if stats else 0,
-            "unacked": stats.unacked if stats else 0,
-            "resumes": stats.resumes if stats else 0,
+            "path": stats.path,
+            "local_address": stats.local_address,
+            "remote_address": stats.remote_address,
+            "round_trip": None if state is State.OPENING else stats.round_trip,
+            "sent": stats.sent,
+            "received": stats.received,
+            "unacked": stats.unacked,
+            "resumes": stats.resumes,
         }
 
 

@@ -1,20 +1,17 @@
 """What an application can learn about a stream, and ask of it, beyond reading and writing."""
 
-import asyncio
 import enum
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from mobistream import log
 from mobistream.links.routes import Path
-from mobistream.peers.driver import Driver
-from mobistream.protocol.addresses import Address
-from mobistream.protocol.reasons import Loss, Reason
+from mobistream.peers.channel import Channel
+from mobistream.peers.driver import Period
 from mobistream.streams.transport import StreamTransport
-from mobistream.streams.unseen import UnseenLosses
 
 
 class State(enum.StrEnum):
+    OPENING = "opening"
     CONNECTED = "connected"
     RESUMING = "resuming"
     CLOSED = "closed"
@@ -35,137 +32,68 @@ class Stats:
 
 
 class Stream:
-    def __init__(
-        self, driver: Driver, protocol: asyncio.BaseProtocol, unseen: UnseenLosses | None = None
-    ) -> None:
-        self.peer_id = driver.peer.id
-        self.service = driver.session.terms.service
-        self.id = driver.session.terms.stream.hex()
-        self.transport = StreamTransport(driver, protocol, unseen)
-        self._driver = driver
-        self._history = _History(driver)
-        link = driver.session.links.current
-        self.transport.extra.update(
-            stream=self,
-            peername=_socket_name(link.remote if link else None),
-            sockname=_socket_name(link.local if link else None),
-        )
+    def __init__(self, channel: Channel, on_loss: Callable[[OSError], None] | None = None) -> None:
+        self.peer_id = channel.peer_id
+        self.service = channel.state.service
+        self.transport = StreamTransport(channel, self, on_loss)
+        self._channel = channel
+
+    @property
+    def id(self) -> str:
+        return self._channel.state.id.hex()
 
     @property
     def state(self) -> State:
-        return self._history.state
+        channel = self._channel
+        if channel.lost is None:
+            return _state_in(channel.period)
+        return State.LOST if channel.lost else State.CLOSED
 
     @property
     def stats(self) -> Stats:
         self.transport.send_batch()
-        driver, session = self._driver, self._driver.session
-        link = None if session.over else session.links.current
+        channel, state = self._channel, self._channel.state
+        session, link = channel.driver and channel.driver.session, channel.link
         return Stats(
-            sent=session.outbox.written,
-            unacked=driver.undelivered,
-            received=session.inbox.received - session.inbox.ended,
-            resumes=session.handshakes - 1,
-            checkpoint=session.checkpoints.acked.id,
-            round_trip=session.liveness.round_trip.smoothed,
-            path=driver.path if link else None,
+            sent=state.written,
+            unacked=channel.undelivered,
+            received=state.received,
+            resumes=channel.resumes,
+            checkpoint=session.checkpoint_id if session else 0,
+            round_trip=session.round_trip.smoothed if session else 0.0,
+            path=link.path if link else None,
             local_address=str(link.local) if link and link.local else None,
             remote_address=str(link.remote) if link and link.remote else None,
         )
 
     def changes(self) -> AsyncIterator[State]:
         """The state now, then every change, ending with CLOSED or LOST."""
-        return self._history.changes()
+        return self._changes_from(self._channel.period, over=self._channel.lost is not None)
 
     async def flush(self) -> None:
         """Return once the peer's process holds all that was written so far."""
         self.transport.send_batch()
-        driver, outbox = self._driver, self._driver.session.outbox
-        written = outbox.written
-        driver.session.flush()
-        driver.pump()
-        await driver.until(lambda: outbox.delivered >= written or driver.error)
-        if outbox.delivered < written and driver.error:
-            raise driver.error
+        await self._channel.flush()
 
     def abort(self) -> None:
         """End the stream now. The peer gets `StreamLost`."""
         self.transport.abort()
 
     def __repr__(self) -> str:
-        return f"<Stream {self.service!r} with {self._driver.peer.name}: {self.state}>"
+        return f"<Stream {self.service!r} with {self._channel.peer_name}: {self.state}>"
+
+    async def _changes_from(self, period: Period | None, *, over: bool) -> AsyncIterator[State]:
+        while not over:
+            yield _state_in(period)
+            period = await self._channel.period_after(period)
+            over = period is None
+        yield self.state
 
 
-@dataclass(slots=True)
-class _Change:
-    """A node in the chain of states. Only iterators hold on to the old ones."""
-
-    state: State
-    next: "_Change | None" = None
+Streams = dict[Channel, Stream]  # an endpoint's, from their opening until they are over
 
 
-class _History:
-    """The states that a stream goes through. One log line marks each change."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._latest = _Change(State.CONNECTED)
-        self._handshakes = 1
-        self._down_since = 0.0
-        log.info("stream opened", peer=driver.peer.name, service=driver.session.terms.service)
-        driver.on_status = self._catch_up
-        self._catch_up()
-
-    @property
-    def state(self) -> State:
-        return self._latest.state
-
-    def changes(self) -> AsyncIterator[State]:
-        return self._changes_from(self._latest)
-
-    async def _changes_from(self, change: _Change) -> AsyncIterator[State]:
-        while True:
-            yield change.state
-            if change.state in (State.CLOSED, State.LOST):
-                return
-            await self._driver.until(lambda: change.next)  # noqa: B023
-            assert change.next
-            change = change.next
-
-    def _catch_up(self) -> None:
-        driver, session = self._driver, self._driver.session
-        if self.state in (State.CLOSED, State.LOST):
-            return
-        if session.over:
-            self._become(State.LOST if driver.error else State.CLOSED)
-            return
-        if not session.connected or session.handshakes != self._handshakes:
-            self._become(State.RESUMING)
-        if session.connected:
-            self._become(State.CONNECTED)
-        self._handshakes = session.handshakes
-
-    def _become(self, state: State) -> None:
-        if state is self.state:
-            return
-        self._latest.next = change = _Change(state)
-        self._latest = change
-        driver, now = self._driver, self._driver.loop.time()
-        about = {"peer": driver.peer.name, "service": driver.session.terms.service}
-        if state is State.RESUMING:
-            self._down_since = now
-            link, silent = driver.session.links.current, driver.session.liveness.silent
-            cause = "silence" if silent else "replaced" if link else driver.cause or "replaced"
-            log.info("link down", **about, cause=cause)
-        elif state is State.CONNECTED:
-            driver.cause, seconds = "", round(now - self._down_since, 3)
-            log.info("link up", **about, path=str(driver.path), after=seconds)
-        elif state is State.CLOSED:
-            log.debug("stream closed", **about)
-        elif driver.session.loss == Loss(Reason.SHUTDOWN, by_peer=True) and not driver.undelivered:
-            log.info("peer left", **about)  # as at each logout: ssh hangs up on its ProxyCommand
-        else:
-            log.info("stream lost", **about, cause=str(driver.session.loss or "the peer closed"))
-
-
-def _socket_name(address: Address | None) -> tuple[str, int]:
-    return (address.host, address.port) if address else ("0.0.0.0", 0)
+def _state_in(period: Period | None) -> State:
+    if period is None:
+        return State.OPENING
+    return State.CONNECTED if period.connected else State.RESUMING

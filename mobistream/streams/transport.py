@@ -7,9 +7,8 @@ from typing import Any, NoReturn
 
 from mobistream.errors import StreamLost
 from mobistream.links.link import STEP
-from mobistream.peers.driver import Driver
+from mobistream.peers.channel import Channel
 from mobistream.protocol.reasons import Reason
-from mobistream.streams.unseen import UnseenLosses
 
 HIGH_WATER = 1 << 16
 
@@ -21,6 +20,7 @@ class Intermediary(asyncio.Protocol):
 
     finds_write_errors = False  # by itself, so it need not wait for `connection_lost`
     reads_after_close = False  # what had arrived by then
+    finished = False  # its handler has returned
 
     def wants_data(self) -> bool:
         return True
@@ -29,17 +29,20 @@ class Intermediary(asyncio.Protocol):
         return False
 
 
+_PLAIN = Intermediary()  # what holds for an application's own protocol
+
+
 class StreamTransport(asyncio.Transport):
     def __init__(
-        self, driver: Driver, protocol: asyncio.BaseProtocol, unseen: UnseenLosses | None
+        self, channel: Channel, stream: object, on_loss: Callable[[OSError], None] | None
     ) -> None:
-        self.driver = driver
-        self.extra: dict[str, Any] = {"socket": None}
-        self._unseen = unseen
-        self._intermediary = protocol if isinstance(protocol, Intermediary) else Intermediary()
-        self._session = driver.session
-        self._loop = driver.loop
-        self._protocol: Any = protocol
+        self.channel = channel
+        self._stream = stream
+        self._on_loss = on_loss
+        self._state = channel.state
+        self._loop = channel.loop
+        self._protocol: Any = _PLAIN
+        self._intermediary = _PLAIN
         self._context = contextvars.copy_context()  # of the protocol's callbacks
         self._in_callback = False
         # Writing
@@ -57,39 +60,49 @@ class StreamTransport(asyncio.Transport):
         self._sealed = False  # it takes no more writes
         self.closing = False  # it delivers no more
         self._lost = False  # `connection_lost` is on its way
-        super().__init__(self.extra)
 
-    def start(self) -> None:
+    def start(self, factory: Callable[[], asyncio.BaseProtocol]) -> None:
+        self._use(self._call(factory) or _PLAIN)
         self._call(self._protocol.connection_made, self)
-        self.driver.on_input, self.driver.on_progress = self._deliver, self._review
+        self.channel.on_change = self._catch_up
         self._catch_up()
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        if name in ("sockname", "peername"):
+            address = self.channel.first_addresses[name == "peername"]
+            return (address.host, address.port) if address else ("0.0.0.0", 0)
+        return {"stream": self._stream, "socket": None}.get(name, default)
 
     def get_protocol(self) -> asyncio.BaseProtocol:
         return self._protocol  # type: ignore[no-any-return]
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
-        self._protocol = protocol
-        self._intermediary = protocol if isinstance(protocol, Intermediary) else Intermediary()
+        self._use(protocol)
         self._loop.call_soon(self._catch_up)
+
+    def _use(self, protocol: asyncio.BaseProtocol) -> None:
+        self._protocol = protocol
+        self._intermediary = protocol if isinstance(protocol, Intermediary) else _PLAIN
 
     # Writing
 
     def write(self, data: Buffer) -> None:
-        """The first write in a turn of the loop leaves at once, and the rest leave together."""
+        """A lone write leaves at once. Those that follow it leave together, as the turn ends."""
         if type(data) is not bytes:
             data = bytes(memoryview(data))  # the caller may reuse its buffer
-        if self._sealed:
-            if not self.closing:
-                raise RuntimeError("Cannot call write() after write_eof()")
-        elif self._batch is None:
-            self._batch = []
-            self._send(data)
-            self._loop.call_soon(self._end_batch)
-        else:
+        if self._batch is not None:
             self._batch.append(data)
             self._batched += len(data)
             if self._batched >= STEP:
                 self.send_batch()
+        elif self._sealed:
+            if not self.closing:
+                raise RuntimeError("Cannot call write() after write_eof()")
+        elif (driver := self.channel.driver) and not driver.eager and len(data) < STEP:
+            self._batch, self._batched = [data], len(data)
+            driver.defer(self._end_batch)
+        else:
+            self._send(data)
 
     def writelines(self, list_of_data: Iterable[Buffer]) -> None:
         self.write(b"".join(list_of_data))
@@ -100,15 +113,14 @@ class StreamTransport(asyncio.Transport):
     def write_eof(self) -> None:
         if not self._sealed:
             self._seal()
-            self._session.write_eof()
-            self.driver.pump()
+            self.channel.write_eof()
 
     def send_batch(self) -> None:
         if self._batch:
             self._send(self._take_batch())
 
     def get_write_buffer_size(self) -> int:
-        return self._session.outbox.unsent + self._batched
+        return self._state.unsent + self._batched
 
     def get_write_buffer_limits(self) -> tuple[int, int]:
         return self._low, self._high
@@ -142,15 +154,16 @@ class StreamTransport(asyncio.Transport):
     def _seal(self) -> None:
         if not self._sealed:
             self._sealed = True
-            self._session.write(self._take_batch())
+            self._state.write(self._take_batch())
+            self._batch = None
 
     def _send(self, data: bytes) -> None:
-        self._session.write(data)
-        if self._session.over:
+        self.channel.write(data)
+        if self._state.abandoned:
             self.note_loss()
-        elif not self._session.connected:
-            self.driver.peer.dialler.hope()
-        self.driver.pump()
+            self.channel.notify()
+        elif not self.writing_paused and self._state.unsent > self._high:
+            self._pause_writing()
 
     # Reading
 
@@ -159,7 +172,7 @@ class StreamTransport(asyncio.Transport):
 
     def pause_reading(self) -> None:
         self._reading = False
-        if self.writing_paused and self._session.outbox.abandoned:
+        if self.writing_paused and self._state.abandoned:
             self._loop.call_soon(self._review)
 
     def resume_reading(self) -> None:
@@ -167,28 +180,34 @@ class StreamTransport(asyncio.Transport):
             self._reading = True
             self._loop.call_soon(self._catch_up)
 
+    def stop_reading(self, taken: int | None = None) -> None:
+        """For a protocol that confirms its input: say how much of it has reached its goal."""
+        self._leftover = b""
+        self.channel.stop(taken)
+
     def deliver(self) -> None:
         """An intermediary wants data again."""
-        if self._session.inbox.has_input and not self.at_eof:
-            self._deliver()
-            self.driver.pump_soon()
+        state = self._state
+        if state.has_unread or state.heard_eof or state.loss:
+            self._catch_up()
 
     def _catch_up(self) -> None:
-        self._deliver()
-        self.driver.pump()
+        state = self._state
+        if state.has_unread or self._leftover or (state.heard_eof and not self.at_eof):
+            self._deliver()
+        self._review()
 
     def _deliver(self, *, regardless: bool = False) -> None:
         if self._delivering:
             return
         self._delivering = True
-        session, now = self._session, self._loop.time()
         while not self.closing and (
             regardless or (self._reading and self._intermediary.wants_data())
         ):
-            if data := self._leftover or session.read(now):
+            if data := self._leftover or self.channel.read():
                 self._call(self._feed, data)
                 continue
-            if session.inbox.ended and not self.at_eof:
+            if self._state.heard_eof and not self.at_eof:
                 self.at_eof = True
                 if not self._call(self._protocol.eof_received):
                     self.close()
@@ -215,57 +234,60 @@ class StreamTransport(asyncio.Transport):
     def close(self) -> None:
         if not self.closing:
             self._stop_delivering()
-            self._session.close()
-            self.driver.pump()
+            self._state.write_eof()
+            self.channel.stop()
 
-    def close_with_endpoint(self) -> None:
-        """The application did not ask for this, so its reader must not see an end of file."""
-        if not self.closing:
-            self._cut_reading_short(Reason.SHUTDOWN, "was closed with its endpoint")
+    def end_with_endpoint(self) -> bool:
+        """Close it if an end of file would be the truth. If not, abort it and give False."""
+        state = self._state
+        whole = state.opener or state.ending or self._intermediary.finished
+        if not (whole and (state.accepted or state.written or self._batched)):
+            self.fail(Reason.SHUTDOWN)
+            return False
+        if not self.closing:  # the application did not ask, so its reader must see no end of file
+            message = f"the stream with {self.channel.peer_name} was closed with its endpoint"
+            self._cut_short = StreamLost(message, Reason.SHUTDOWN, state.delivered)
             self.close()
+        return True
 
     def abort(self) -> None:
         self.fail(Reason.ABORTED)
 
     def fail(self, reason: Reason, detail: str = "") -> None:
         self._stop_delivering()
-        self.driver.abort(reason, detail)
+        self.channel.abort(reason, detail)
 
     def _stop_delivering(self) -> None:
         if self._intermediary.reads_after_close:
             self._deliver(regardless=True)
         self._seal()
         self.closing = True
-        self._session.inbox.discard()
+        self._state.discard()
 
     @property
-    def read_error(self) -> StreamLost | None:
+    def read_error(self) -> OSError | None:
         """Once the connection is lost short of the end of file: why, unless it was `close()`."""
-        return self._cut_short or self.driver.error
+        return self._cut_short or self.channel.error
 
     def note_loss(self) -> None:
         """The stream is over. If bytes are lost and nobody may notice, leaving will raise that."""
-        driver = self.driver
-        if not driver.undelivered or not driver.error or driver.aborted_on_purpose:
+        channel = self.channel
+        if not channel.undelivered or not channel.error or channel.aborted_on_purpose:
             return
-        if self._unseen and self._intermediary.may_miss_a_loss():
-            self._unseen.add(driver.error)
-
-    def _cut_reading_short(self, reason: Reason, what_happened: str) -> None:
-        message = f"the stream with {self.driver.peer.name} {what_happened}"
-        self._cut_short = StreamLost(message, reason, self._session.outbox.delivered)
+        if self._on_loss and self._intermediary.may_miss_a_loss():
+            self._on_loss(channel.error)
 
     # Telling the protocol
 
     def _review(self) -> None:
         """Tell the protocol of whatever has changed, other than input."""
-        outbox = self._session.outbox
-        if outbox.abandoned:
+        state = self._state
+        if state.abandoned:
             self._review_ending()
         elif not self.writing_paused:
-            if outbox.written - outbox.cursor > self._high:
+            if state.written - state.sent > self._high:
                 self._pause_writing()
-        elif outbox.written - outbox.cursor <= self._low:
+        elif state.written - state.sent <= self._low:
             self.writing_paused = False
             self._call(self._protocol.resume_writing)
 
@@ -274,26 +296,25 @@ class StreamTransport(asyncio.Transport):
         self._call(self._protocol.pause_writing)
 
     def _review_ending(self) -> None:
-        session, error = self._session, self.driver.error
+        state, error = self._state, self.channel.error
         if self._lost:
             return
-        if error and self.driver.undelivered > self._high and not self.writing_paused:
+        if error and self.channel.undelivered > self._high and not self.writing_paused:
             self._pause_writing()
         paused_both_ways = self.writing_paused and not self._reading
         if error and paused_both_ways and not self._intermediary.finds_write_errors:
             # It would wait for ever to hear that its writes are failing.
-            if not (session.inbox.ended or session.over):
-                self.driver.abort(Reason.PEER_CLOSED)
+            if not (state.heard_eof or state.over):
+                self.channel.abort(Reason.PEER_CLOSED)
             self._deliver(regardless=True)
-        nothing_to_read = self.at_eof or not (self._leftover or session.inbox.has_input)
-        if session.over and not self._lost and (self.closing or (error and nothing_to_read)):
+        nothing_to_read = self.at_eof or not (self._leftover or state.has_unread or state.heard_eof)
+        if state.over and not self._lost and (self.closing or (error and nothing_to_read)):
             self._seal()
             self._lost = self.closing = True
             self._loop.call_soon(self._say_lost)
 
     def _say_lost(self) -> None:
-        driver = self.driver
-        error = None if driver.aborted_on_purpose else driver.error
+        error = None if self.channel.aborted_on_purpose else self.channel.error
         self._context.run(self._protocol.connection_lost, error)
 
     def _call(self, callback: Callable[..., Any], *arguments: object) -> Any:

@@ -131,6 +131,9 @@ class Machine(Host):
     def token(self) -> bytes:
         return self._random.randbytes(TOKEN_SIZE)
 
+    def has_descriptors(self) -> bool:
+        return True
+
     def jitter(self) -> float:
         return self._random.random()
 

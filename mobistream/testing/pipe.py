@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mobistream.links.flow import CHUNK_TIME, SMALLEST_CHUNK
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 
@@ -41,9 +42,13 @@ class PipeEnd(asyncio.Transport):
         wire: Wire,
         on_close: Callable[["PipeEnd"], None],
     ) -> None:
-        super().__init__(
-            {"sockname": (local.host, local.port), "peername": (remote.host, remote.port)}
-        )
+        extra: dict[str, object] = {
+            "sockname": (local.host, local.port),
+            "peername": (remote.host, remote.port),
+        }
+        if wire.rate:  # as `TcpChunkSize` would find
+            extra["chunk_size"] = max(int(wire.rate * CHUNK_TIME), SMALLEST_CHUNK)
+        super().__init__(extra)
         self.other: PipeEnd
         self.sent = 0
         self._loop = asyncio.get_running_loop()

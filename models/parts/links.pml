@@ -1,4 +1,4 @@
-/* The network, and which link carries the stream (resume.py, rules 4 to 7).
+/* The network, and which link carries the session (resume.py, rules 4 to 7).
  *
  * A link is two ordered wires. It breaks by one end dropping it. The other end then reads any
  * prefix of what was on its way, and notices whenever it likes. A handshake frame may wait on its
@@ -6,25 +6,20 @@
  */
 
 #define LINKS 3 /* at once, counting dead ones that still hold frames */
-#define QUEUE 7 /* frames on a wire. No end ever waits for room: needing more fails the search */
+#define QUEUE 8 /* frames on a wire. No end ever waits for room: needing more fails the search */
 
-#define INITIATOR    0
-#define NONINITIATOR 1
-#define NONE         7
-#define peer         (1 - me)
-
-mtype = { Open, Resume, ResumeOk, Refuse, Data, Eof, Request, Reply, Credit, Stop, Closed, Abort };
+mtype = { Start, Resume, ResumeOk, Close, Request, Reply, Seek, Data };
 
 typedef Checkpoint { byte id; byte sent; byte received }
-typedef Standing { byte number; Checkpoint acked; byte received; byte stopped_at }
+typedef ResumeState { byte number; Checkpoint acked; byte received }
 typedef Links { byte current = NONE; byte dialled = NONE; byte numbered; byte highest_taken }
 
 Links links[2];
 
 /* These three have an element for each direction of each link. */
 chan wire[2 * LINKS] = [QUEUE] of { mtype, byte, byte, byte };
-Standing standing[2 * LINKS]; /* the body of the handshake frame on that wire */
-bool heard[2 * LINKS];        /* the end that the wire runs to has not dropped the link */
+ResumeState handshake[2 * LINKS]; /* the body of the handshake frame on that wire */
+bool heard[2 * LINKS];            /* the end that the wire runs to has not dropped the link */
 
 #define inward(link)  (2 * (link) + me)
 #define outward(link) (2 * (link) + peer)
@@ -32,40 +27,28 @@ bool heard[2 * LINKS];        /* the end that the wire runs to has not dropped t
 byte faults;      /* still to come */
 byte undiallable; /* an end, or NONE */
 
-/* Scratch, which means nothing between steps. */
-hidden byte chosen, kind, field[3];
-hidden Standing theirs, blank;
+hidden byte chosen;
+hidden ResumeState theirs, blank;
 
-/* The phases. An end that is in neither is in SENT_RESUME. USER_RESUME is a fault and then a dial,
- * and SEND_RESUME_OK takes no time.
- */
-#define ACTIVE       (links[me].current != NONE)
-#define READY_RESUME (!ACTIVE && links[me].dialled == NONE)
-
+#define connected      (links[me].current != NONE)
 #define unused(link)   (!heard[2 * (link)] && !heard[2 * (link) + 1])
-#define may_dial       (READY_RESUME && unused(LINKS - 1))
+#define may_dial       (!connected && links[me].dialled == NONE && unused(LINKS - 1))
 #define readable(link) (link != NONE && len(wire[inward(link)]) > 0)
 
 /* An answer to our dial, or the peer's greeting on a new link. */
 #define handshake_waits(link) (readable(link) && link != links[me].current)
 
 /* What is sent to an end that has dropped the link has no effect, so it need not be sent. */
-#define may_send (ACTIVE && heard[outward(links[me].current)])
+#define may_send(link) (link != NONE && heard[outward(link)])
 
-/* To notice that is no fault. To lose a refusal is one, or it could be lost for ever. */
-#define peer_dropped(link) (!heard[outward(link)] && !wire[inward(link)]?[Refuse, _, _, _])
+/* To notice that is no fault. To lose a `close` is one, or a refusal could be lost for ever. */
+#define peer_dropped(link) (!heard[outward(link)] && !wire[inward(link)]?[Close, _, _, _])
 #define in_use(link)       (link == links[me].current || link == links[me].dialled)
 #define may_break(link) \
     (heard[inward(link)] && (peer_dropped(link) || in_use(link) && faults > 0))
 
 /* Rule 6 */
 #define is_fresh(end, number) (number > links[end].highest_taken)
-
-/* A failed search names the property. */
-inline require(property, holds) {
-    property = holds;
-    assert(property)
-}
 
 /* Any number of faults up to the bound, so that no run is rescued by a fault to spare. */
 inline choose_network() {
@@ -105,24 +88,23 @@ inline receive(link) {
     printf("end %d reads %e on link %d\n", me, kind, link)
 }
 
-inline copy_standing(to, from) {
+inline copy_state(to, from) {
     to.number = from.number;
     to.acked.id = from.acked.id;
     to.acked.sent = from.acked.sent;
     to.acked.received = from.acked.received;
-    to.received = from.received;
-    to.stopped_at = from.stopped_at
+    to.received = from.received
 }
 
 inline receive_handshake(link) {
     receive(link);
-    copy_standing(theirs, standing[inward(link)]);
-    copy_standing(standing[inward(link)], blank)
+    copy_state(theirs, handshake[inward(link)]);
+    copy_state(handshake[inward(link)], blank)
 }
 
 inline cut(direction) {
     heard[direction] = false;
-    copy_standing(standing[direction], blank);
+    copy_state(handshake[direction], blank);
     do
     :: len(wire[direction]) > 0 -> wire[direction]?_, _, _, _
     :: else -> break
@@ -137,14 +119,14 @@ inline drop(link) {
         cut(inward(link));
         if
         :: link == links[me].current -> links[me].current = NONE; forget_link()
-        :: link == links[me].dialled -> links[me].dialled = NONE
+        :: link == links[me].dialled -> forget_dial()
         :: else
         fi
     :: else
     fi
 }
 
-/* A reset, a silence, a doubt or an answer's timer, whether or not the link was really dead. */
+/* A reset, a silence, a probe or an answer's timer, whether or not the link was really dead. */
 inline broke(link) {
     if
     :: peer_dropped(link)
@@ -160,13 +142,13 @@ inline dial() {
     heard[outward(links[me].dialled)] = true
 }
 
-/* Rule 7: the link of a fresh handshake frame becomes the data connection. */
+/* Rule 7: the link of a fresh handshake frame becomes the current one. */
 inline take(link) {
     links[me].highest_taken = theirs.number;
     drop(links[me].current);
     links[me].current = link;
     if
-    :: link == links[me].dialled -> links[me].dialled = NONE
+    :: link == links[me].dialled -> forget_dial()
     :: link != links[me].dialled && me == NONINITIATOR -> drop(links[me].dialled)
     :: else /* the initiator keeps its own dial, as the peer may have taken that one meanwhile */
     fi

@@ -3,10 +3,10 @@
 hidden byte at, end, moved[4];
 
 /* A stale greeting stays stale. If its dialler has left too, closing its link affects nobody. */
-inline bury_stale_greetings() {
+inline drop_stale_greetings() {
     for (at : 0 .. 2 * LINKS - 1) {
         if
-        :: standing[at].number && !is_fresh(at % 2, standing[at].number) &&
+        :: handshake[at].number && !is_fresh(at % 2, handshake[at].number) &&
            !heard[at ^ 1] && links[at % 2].dialled != at / 2 -> cut(at)
         :: else
         fi
@@ -17,7 +17,7 @@ inline bury_stale_greetings() {
 inline renumber() {
     for (end : 0 .. 1) {
         if
-        :: standing[end].number || standing[2 + end].number || standing[4 + end].number
+        :: handshake[end].number || handshake[2 + end].number || handshake[4 + end].number
         :: else -> links[1 - end].numbered = 0; links[end].highest_taken = 0
         fi
     }
@@ -25,7 +25,7 @@ inline renumber() {
 
 inline move_down(direction) {
     heard[direction - 2] = heard[direction];
-    copy_standing(standing[direction - 2], standing[direction]);
+    copy_state(handshake[direction - 2], handshake[direction]);
     do
     :: len(wire[direction]) > 0 ->
         wire[direction]?moved[0], moved[1], moved[2], moved[3];
@@ -53,7 +53,7 @@ inline close_gaps() {
 }
 
 inline tidy() {
-    bury_stale_greetings();
+    drop_stale_greetings();
     renumber();
     close_gaps();
     skip

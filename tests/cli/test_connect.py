@@ -9,7 +9,7 @@ from subprocess import PIPE
 
 import pytest
 
-from mobistream import Reason, StreamLost
+from mobistream import ANYONE, Reason, StreamLost
 from mobistream.config import Home
 from mobistream.streams import local
 from tests.cli.processes import Command, contact_of, echo_server, serving_peer, until
@@ -86,6 +86,31 @@ async def test_input_that_the_peer_never_took_is_an_error_after_its_whole_reply(
         assert await command.status() == 1
         assert command.output == DATA
         assert "reads no more" in command.said
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("family", ["tcp", "unix"])
+async def test_it_succeeds_only_if_the_target_read_its_input(peer, tmp_path, family, reads):
+    (tmp_path / "request").write_bytes(DATA[:1000])
+    if family == "tcp":
+        listener = socket.create_server(("127.0.0.1", 0))
+        target = str(listener.getsockname()[1])
+    else:
+        listener = socket.create_server(target := str(tmp_path / "s"), family=socket.AF_UNIX)
+    await peer.endpoint.expose(target, "sink", allow=ANYONE)
+
+    def accept_and_close():
+        with listener.accept()[0] as sock:
+            while reads and sock.recv(4096):
+                pass
+
+    with (
+        listener,
+        open(tmp_path / "request") as request,
+        Command("connect", peer.contact, "sink", stdin=request) as command,
+    ):
+        await asyncio.to_thread(accept_and_close)
+        assert (await command.status(), "Error" in command.said) == (1 - reads, not reads)
 
 
 async def test_a_loss_is_a_one_line_error(peer):

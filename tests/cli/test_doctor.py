@@ -17,7 +17,7 @@ from mobistream.links.link import Link
 from mobistream.links.locks import runtime_folder
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
-from mobistream.protocol.frames import STREAM
+from mobistream.protocol.frames import SESSION
 from mobistream.testing import World
 from tests.loopback import contact, endpoint
 
@@ -254,7 +254,7 @@ async def test_it_ends_in_time_when_everything_is_a_black_hole(site):
 async def test_it_ends_in_time_when_every_stage_is_as_slow_as_can_be(site):
     network, mute = site.world.network, site.world.identity()
     machine = network.machine()
-    await machine.listen(Address("", 7401), lambda: Link(TlsContext(mute), STREAM))
+    await machine.listen(Address("", 7401), lambda: Link(TlsContext(mute), SESSION))
     network.names["mute.test"] = [network.new_address(), *machine.ips]
     site.use_nameserver(f"{STRANGER}@{network.new_address()}")
     assert not await site.examine(f"{mute.id}@mute.test")

@@ -8,25 +8,21 @@ from mobistream.ids import id_of
 from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, AddressUpdate
 from mobistream.protocol.codec import Parser, ProtocolError
-from mobistream.protocol.parameters import Parameters
-from mobistream.protocol.session import Session
-from mobistream.protocol.windows import Budget
 
 TOKEN, ID = bytes(16), id_of(bytes(32))
-WRAP, WINDOW = 11, 4
+WRAP = 11
 SOURCE = Address("192.0.2.1", 7401)
 WHERE = AddressUpdate(3, (SOURCE, Address("2001:db8::1", 1), Address("::ffff:127.0.0.1", 22)), 7401)
-START = f.ResumeState(TOKEN, 1, f.Checkpoint(0, 0, 0), 0, None, 60_000, None)
-OPEN = f.Open(TOKEN, "ssh", WRAP, START)
-RESUME = f.Resume(
-    TOKEN, "ssh", True, TOKEN, f.ResumeState(TOKEN, 2, f.Checkpoint(0, 0, 0), 2, None, 60_000, 1000)
-)
+STATE = f.ResumeState(1, f.Checkpoint(0, 0, 0), 0, 60_000, None)
+LATER_STATE = f.ResumeState(2, f.Checkpoint(1, 0, 3), 4, 60_000, 1000, ("later",))
+START, RESUME = f.Start(TOKEN, WRAP, STATE), f.Resume(TOKEN, True, LATER_STATE)
+REPLIES = [f.Reply(number % 3, idle=number == 3) for number in (1, 2, 3)]
 CONVERSATIONS = [
-    [OPEN, f.Credit(4), b"abc", f.Request(f.Checkpoint(1, 3, 0)), f.Ping(), WHERE],
-    [OPEN, f.Credit(9), f.Reply(1), f.Reply(2), f.Reply(0), b"a", f.Eof(), f.Closed()],
-    [OPEN, f.Credit(4), RESUME, f.Credit(6), f.Pong(), f.Stop(2), f.Eof()],
-    [OPEN, b"a", f.Abort(Reason.ABORTED, "größe", 0)],
-    [f.ResumeOk(START), f.Refuse(Reason.BUSY)],
+    [START, f.Seek(0), *REPLIES, b"abc", f.Request(f.Checkpoint(1, 3, 9)), f.Ping(), WHERE],
+    [START, f.Seek(0), b"ab", RESUME, f.Seek(1), b"bc", f.Pong(), f.Query((TOKEN,))],
+    [START, f.Seek(0), f.Dead(()), *REPLIES, f.Close(Reason.ABORTED, "größe")],
+    [f.ResumeOk(STATE), f.Seek(0), b"a", f.ResumeOk(LATER_STATE), f.Seek(0), b"ab"],
+    [f.ResumeOk(STATE), f.Query(()), RESUME, f.Close(Reason.IDLE)],
 ]
 MESSAGES = [
     f.Ping(),
@@ -73,35 +69,3 @@ def check_frames(codec, data):
             taken = where.seen_from(SOURCE)
             assert len(taken) <= MAX_CANDIDATES
             assert all(address.ip and not address.is_loopback for address in taken)
-
-
-def check_session(data):
-    """Whatever parses goes to an accepting end, with each `open` or `resume` as a new link."""
-    frames = parse(f.STREAM, [data])
-    if isinstance(frames, str) or not frames or not isinstance(frames[0], f.Open):
-        return
-    terms, budget = Parameters(TOKEN, "ssh", False, frames[0].wrap, TOKEN, 60.0), Budget(WINDOW)
-    session = Session.create(terms, window=WINDOW, max_window=2 * WINDOW, budget=budget, open_by=9)
-    offered = read = b""
-    for step, frame in enumerate(frames, 1):
-        now, link = step / 20, session.links.current
-        if isinstance(frame, f.Open | f.Resume):
-            session.accepted(step, frame, now, 0.1)
-        elif link:
-            session.received(link, [frame], now)
-            offered += frame if type(frame) is bytes else b""
-        if step == 1:
-            session.write(b"123456789")
-            session.write_eof()
-        if now >= session.deadline:
-            session.expire(now)
-        while step % 3 == 0 and (piece := session.read(now)):
-            read += piece
-        while answer := session.transmit(now, room=3):
-            assert isinstance(parse(f.STREAM, [f.STREAM.encode([f.STREAM.hello, *answer])]), list)
-        inbox, outbox = session.inbox, session.outbox
-        assert offered.startswith(read)
-        assert inbox.received - inbox.ended - inbox.consumed <= inbox.window.size
-        assert outbox.delivered <= min(outbox.furthest, outbox.written)
-    session.give_up(Reason.SHUTDOWN)
-    assert budget.left == WINDOW

@@ -5,12 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 from mobistream.discovery.messages import AS_ENDPOINT
-from mobistream.protocol.frames import STREAM
-from tests.fuzz import frames, line, text
+from mobistream.protocol.frames import SESSION
+from tests.fuzz import frames, line, mux, session, text
 
 
 class Target(NamedTuple):
-    check: Callable[[bytes], None]  # raises only if the parser is at fault
+    check: Callable[[bytes], object]  # raises only if the parser is at fault
     seeds: list[bytes]
 
 
@@ -19,8 +19,9 @@ def encoded(codec, conversations):
 
 
 TARGETS = {
-    "frames": Target(partial(frames.check_frames, STREAM), encoded(STREAM, frames.CONVERSATIONS)),
-    "session": Target(frames.check_session, encoded(STREAM, frames.CONVERSATIONS)),
+    "frames": Target(partial(frames.check_frames, SESSION), encoded(SESSION, frames.CONVERSATIONS)),
+    "session": Target(session.check_session, encoded(SESSION, frames.CONVERSATIONS)),
+    "mux": Target(mux.check_mux, [mux.encode(each) for each in mux.CONVERSATIONS]),
     "nameserver": Target(
         partial(frames.check_frames, AS_ENDPOINT),
         encoded(AS_ENDPOINT, ([message] for message in frames.MESSAGES)),

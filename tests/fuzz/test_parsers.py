@@ -11,9 +11,10 @@ from mobistream import Reason
 from mobistream.discovery.messages import AS_ENDPOINT
 from mobistream.ids import Contact, id_of, parse_id
 from mobistream.protocol import frames as f
+from mobistream.protocol import mux_frames as m
 from mobistream.protocol.addresses import Address
-from mobistream.protocol.codec import HEADER
-from tests.fuzz import frames
+from mobistream.protocol.codec import HEADER, MAX_INT
+from tests.fuzz import frames, mux, session
 from tests.fuzz.targets import TARGETS
 
 repeatable = settings(
@@ -23,21 +24,34 @@ repeatable = settings(
 ids = st.binary(min_size=32, max_size=32).map(id_of)
 small = st.integers(0, frames.WRAP)
 checkpoints = st.builds(f.Checkpoint, st.integers(0, 3), small, small)
-standings = st.builds(
+states = st.builds(
     dataclasses.replace,
-    st.just(frames.START),
+    st.just(frames.STATE),
     number=st.integers(1, 9),
     acked=checkpoints,
     received=small,
-    stopped_at=st.none() | small,
 )
-stream_frames = st.one_of(
-    st.binary(min_size=1, max_size=3),
-    st.sampled_from([f.Ping(), f.Pong(), f.Eof(), f.Closed(), frames.WHERE]),
-    *(st.builds(kind, small) for kind in (f.Credit, f.Reply, f.Stop)),
+data = st.binary(min_size=1, max_size=3)
+reasons, details = st.sampled_from(Reason), st.text(max_size=5)
+session_frames = st.one_of(
+    data,
+    st.sampled_from([f.Ping(), f.Pong(), f.Query(()), f.Dead(()), frames.WHERE]),
+    st.builds(f.Seek, small),
+    st.builds(f.Reply, small, st.booleans()),
     st.builds(f.Request, checkpoints),
-    st.builds(f.Abort, st.sampled_from(Reason), st.text(max_size=5), small),
-    st.builds(dataclasses.replace, st.just(frames.RESUME), standing=standings),
+    st.builds(f.Close, reasons, details),
+    st.builds(f.ResumeOk, states),
+    st.builds(dataclasses.replace, st.just(frames.RESUME), state=states),
+)
+credits = small | st.just(MAX_INT)
+mux_frames = st.one_of(
+    data,
+    st.builds(m.Eof),
+    st.builds(mux.opening, st.sampled_from(mux.Deed), credits),
+    *(st.builds(kind, credits) for kind in (m.Accept, m.Release, m.Stop)),
+    st.builds(m.Refuse, reasons, details),
+    st.builds(m.WindowUpdate, small, credits),
+    st.builds(m.Reset, reasons, details, small),
 )
 values = st.recursive(
     st.none() | st.integers(-1, 2**64 - 1) | st.floats() | st.text() | st.binary() | ids,
@@ -61,17 +75,33 @@ def test_damaged_input_is_read_or_refused_with_the_documented_error(name):
     target = TARGETS[name]
     for seed in target.seeds:
         target.check(seed)
-    repeatable(given(damaged(target.seeds))(lambda data: target.check(data)))()
+
+    @repeatable
+    @given(damaged(target.seeds))
+    def check(data):
+        target.check(data)
+
+    check()
 
 
 def test_the_seeds_hold_every_kind_of_frame():
-    for codec, seeds in (f.STREAM, frames.CONVERSATIONS), (AS_ENDPOINT, [frames.MESSAGES]):
+    for codec, seeds in (f.SESSION, frames.CONVERSATIONS), (AS_ENDPOINT, [frames.MESSAGES]):
         kinds = {type(frame) for seed in seeds for frame in [codec.hello, *seed]}
         assert kinds == {bytes, *codec.messages.values()}
+    kinds = {type(frame) for seed in mux.CONVERSATIONS for _, frame in seed}
+    assert kinds == {bytes, *m.MESSAGES.values()}
+
+
+def test_the_seeds_are_what_an_honest_peer_could_say():
+    """Or a fuzzer would start from inputs that end early."""
+    for seed in TARGETS["session"].seeds:
+        assert session.check_session(seed) is not Reason.PROTOCOL_ERROR
+    for seed in TARGETS["mux"].seeds:
+        assert mux.check_mux(seed) is None
 
 
 @repeatable
-@given(st.sampled_from([f.STREAM, AS_ENDPOINT]), st.integers(1, 16), st.lists(values, max_size=5))
+@given(st.sampled_from([f.SESSION, AS_ENDPOINT]), st.integers(1, 16), st.lists(values, max_size=5))
 def test_any_msgpack_in_any_frame_is_read_or_refused(codec, kind, fields):
     body = msgpack.packb(fields)
     frame = HEADER.pack(kind << 24 | len(body)) + body
@@ -79,9 +109,22 @@ def test_any_msgpack_in_any_frame_is_read_or_refused(codec, kind, fields):
 
 
 @repeatable
-@given(st.lists(stream_frames, max_size=12))
+@given(st.lists(session_frames, max_size=12))
 def test_a_session_keeps_its_bounds_under_any_order_of_frames(sent):
-    frames.check_session(f.STREAM.encode([f.STREAM.hello, frames.OPEN, *sent]))
+    session.check_session(f.SESSION.encode([f.SESSION.hello, frames.START, f.Seek(0), *sent]))
+
+
+@repeatable
+@given(st.integers(1, 9), st.lists(values, max_size=4))
+def test_any_msgpack_in_any_frame_of_a_stream_is_read_or_refused(kind, fields):
+    body = msgpack.packb(fields)
+    mux.check_mux(m.HEADER.pack(kind << 24 | len(body), 2) + body)
+
+
+@repeatable
+@given(st.lists(st.tuples(st.integers(1, 4), mux_frames), max_size=12))
+def test_a_multiplexer_keeps_its_bounds_under_any_order_of_frames(sent):
+    mux.check_mux(mux.encode([(1, mux.opening(mux.Deed.ECHO, 5)), (2, m.Accept(0)), *sent]))
 
 
 @repeatable

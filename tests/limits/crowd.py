@@ -3,69 +3,20 @@
 `python -m tests.limits.crowd STREAMS` prints what that made the server hold.
 """
 
-import asyncio
-import contextlib
-import resource
 import sys
-import types
 
-import psutil
 import uvloop
 
 from mobistream.links.host import Host
-from mobistream.protocol import frames as f
-from mobistream.streams.quota import MAX_ROOMY_PER_PEER
+from mobistream.protocol.mux_frames import Accept
+from mobistream.streams.admission import MAX_ROOMY_PER_PEER
 from tests import loopback
-from tests.limits.rogue import KIB, MIB, Rogue, echo_time, serve
+from tests.limits.limited import limited_server
+from tests.limits.rogue import KIB, MIB, Rogue, echo_time
 
 BASE, ROOMY_STREAM, SMALL_STREAM = 100 * MIB, 512 * KIB, 128 * KIB
 CPU_SECONDS = 600
-
-
-class Glutton:
-    """Sends all that it has credit for, and says when the server has taken it."""
-
-    def __init__(self, link, credit):
-        self.sent, self.settled = 0, asyncio.Event()
-        self.on_frames(link, [f.Credit(credit)])
-        link.attach(self)
-
-    def on_frames(self, link, frames):
-        limit = max([self.sent, *(each.limit for each in frames if type(each) is f.Credit)])
-        if limit > self.sent:
-            for at in range(self.sent, limit, 16 * KIB):
-                link.send([bytes(min(limit - at, 16 * KIB))])
-            link.send([f.Ping()])
-            self.sent = limit
-        elif f.Pong() in frames:
-            self.settled.set()
-
-    def on_room(self, link):
-        pass
-
-    def on_broken(self, link, error):
-        self.settled.set()
-
-
-async def run_server(cap):
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    async with loopback.endpoint() as server:
-        await serve(server)
-        print(server.id, server.addresses[0], flush=True)
-        await asyncio.Event().wait()
-
-
-@contextlib.asynccontextmanager
-async def capped_server(cap):
-    command = sys.executable, "-m", __spec__.name, "serve", str(cap)
-    child = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
-    try:
-        id, address = (await child.stdout.readline()).decode().split()
-        yield types.SimpleNamespace(id=id, addresses=[address], process=psutil.Process(child.pid))
-    finally:
-        child.kill()
-        await child.wait()
+BATCH = 100
 
 
 def allowance(streams):
@@ -73,40 +24,33 @@ def allowance(streams):
     return BASE + roomy * ROOMY_STREAM + (streams - roomy) * SMALL_STREAM
 
 
+async def fill(session, count):
+    """Open that many streams, and send all that they get credit for."""
+    numbers = [session.request("ignore") for _ in range(count)]
+    await session.answer(numbers[-1])
+    while any(session.credit[number] for number in numbers):
+        for number in filter(session.credit.get, numbers):
+            session.say(number, bytes(session.credit[number]))
+        await session.sync()  # its answer follows the credit that the data earns
+        await session.sync()
+
+
 async def crowd(streams, cap):
     """Fill that many streams that nobody reads. Gives the server's resident size."""
-
-    async def fill(share):
-        for _ in share:
-            link, credit = await rogue.open("ignore")
-            links.append(link)
-            await Glutton(link, credit).settled.wait()
-
-    links = []
-    async with capped_server(cap) as server:
-        rogue = Rogue(Host(), server)
+    async with limited_server(RLIMIT_DATA=cap, RLIMIT_CPU=CPU_SECONDS, loop=uvloop) as server:
+        session = await Rogue(Host(), server).start()
         try:
-            await asyncio.gather(*(fill(range(first, streams, 16)) for first in range(16)))
+            for first in range(0, streams, BATCH):
+                await fill(session, min(BATCH, streams - first))
             async with loopback.endpoint() as other:
                 await echo_time(other, server)
-            assert not any(link.error for link in links)
+            assert sum(type(each) is Accept for each in session.answers.values()) == streams
+            assert not session.link.error
             return server.process.memory_info().rss
         finally:
-            for link in links:
-                link.drop()
-
-
-def allow_descriptors():
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return hard
+            session.link.drop()
 
 
 if __name__ == "__main__":
-    allow_descriptors()
-    match sys.argv[1:]:
-        case ["serve", cap]:
-            uvloop.run(run_server(int(cap)))
-        case [streams]:
-            held = uvloop.run(crowd(int(streams), allowance(int(streams))))
-            print(f"{held / MIB:.0f} MiB resident")
+    streams = int(sys.argv[1])
+    print(f"{uvloop.run(crowd(streams, allowance(streams))) / MIB:.0f} MiB resident")

@@ -4,25 +4,45 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import os
+import sys
 import tracemalloc
+from collections import Counter
 
 from mobistream import ANYONE, Identity
 from mobistream.discovery import messages as m
+from mobistream.links import manager
 from mobistream.links.link import Link
+from mobistream.links.tasks import Waiters
 from mobistream.links.tls import TlsContext
 from mobistream.protocol import frames as f
+from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import Address
+from mobistream.protocol.stream import FIRST_CREDIT
 
 KIB, MIB = 1 << 10, 1 << 20
-INSTANCE = bytes(16)
 
 
 def now():
     return asyncio.get_running_loop().time()
 
 
-def standing(number=1, instance=INSTANCE):
-    return f.ResumeState(instance, number, f.Checkpoint(0, 0, 0), 0, None, 10**9, None)
+def fresh_state(number=1, patience=10**6):
+    return f.ResumeState(number, f.Checkpoint(0, 0, 0), 0, round(1000 * patience), None)
+
+
+def contact(endpoint):
+    return f"{endpoint.id}@{endpoint.addresses[0]}"
+
+
+def stream_bytes(number, *frames):
+    """What a session carries for these frames of a stream."""
+    return b"".join(
+        mux.HEADER.pack(len(each), number) + each
+        if type(each) is bytes
+        else mux.encode(number, each)
+        for each in frames
+    )
 
 
 class Raw:
@@ -42,14 +62,14 @@ class Raw:
 class Rogue:
     """Dials `victim`, an endpoint of the same test. A `bytearray` is sent as it is."""
 
-    def __init__(self, host, victim, identity=None):
+    def __init__(self, host, victim, identity=None, instance=None):
         self.host, self.identity = host, identity or Identity.generate()
-        self._tls_context = TlsContext(self.identity)
+        instance = instance or os.urandom(f.TOKEN_SIZE)
+        self._tls_context = manager.TlsContext(self.identity, instance)  # or its stand-in
         self._id, self._address = victim.id, Address.parse(victim.addresses[0])
-        self._streams = itertools.count()
 
     async def dial(self):
-        link = Link(self._tls_context, Raw(f.STREAM), expect=self._id)
+        link = Link(self._tls_context, Raw(f.SESSION), expect=self._id)
         await self.host.connect(self._address, link)
         await link.secured()
         return link
@@ -59,14 +79,90 @@ class Rogue:
         link.send(frames)
         return link, await link.receive()
 
-    async def try_open(self, service):
-        return await self.ask(f.Open(next(self._streams).to_bytes(16), service, 2**32, standing()))
+    async def start(self, **state):
+        return RawSession(await self.dial(), fresh_state(**state))
 
-    async def open(self, service):
-        """A link that carries a new stream, and its credit."""
-        link, answer = await self.try_open(service)
-        assert isinstance(answer, f.ResumeOk), answer
-        return link, (await expect(link, f.Credit)).limit
+    async def open(self, service, **state):
+        """A new session, whose stream 1 has been accepted."""
+        session = await self.start(**state)
+        await session.open(service)
+        return session
+
+    async def try_open(self, service):
+        return await (await self.start()).try_open(service)
+
+
+class RawSession:
+    """It answers pings and checkpoints, and keeps count of credit. The test says the rest."""
+
+    def __init__(self, link, state):
+        self.link, self.id = link, os.urandom(f.TOKEN_SIZE)
+        self.numbers = itertools.count(1, 2)
+        self.credit, self.received = Counter(), Counter()  # by stream
+        self.answers = {}
+        self.close = None  # the frame
+        self._parser, self._waiters = mux.MuxParser(), Waiters()
+        self.until = self._waiters.until
+        link.send([f.Start(self.id, f.MAX_WRAP, state), f.Seek(0)])
+        link.attach(self)
+
+    def say(self, number, *frames):
+        self.credit[number] -= sum(len(each) for each in frames if type(each) is bytes)
+        self.link.send([stream_bytes(number, *frames)])
+
+    def request(self, service, credit=1 << 30):
+        self.say(number := next(self.numbers), mux.Open(service, credit, bytes(f.TOKEN_SIZE)))
+        self.credit[number] = FIRST_CREDIT
+        return number
+
+    async def answer(self, number):
+        await self.until(lambda: number in self.answers or self.link.error)
+        return self.answers[number]
+
+    async def try_open(self, service):
+        return await self.answer(self.request(service))
+
+    async def open(self, service, **options):
+        answer = await self.answer(number := self.request(service, **options))
+        assert isinstance(answer, mux.Accept), answer
+        return number
+
+    async def sync(self):
+        """Return once the victim has read all that was sent before, or has ended the link."""
+        number = self.request("none")
+        await self.until(lambda: number in self.answers or self.link.error)
+
+    async def ended(self):
+        await self.until(lambda: self.link.error)
+        return self.close
+
+    def on_frames(self, link, frames):
+        for frame in frames:
+            match frame:
+                case bytes():
+                    for number, inner in self._parser.feed(frame):
+                        self._on_stream_frame(number, inner)
+                case f.Request(checkpoint):
+                    link.send([f.Reply(checkpoint.id, idle=True)])
+                case f.Ping():
+                    link.send([f.Pong()])
+                case f.Close():
+                    self.close = frame
+        self._waiters.check()
+
+    def on_room(self, link):
+        pass
+
+    def on_broken(self, link, error):
+        self._waiters.check()
+
+    def _on_stream_frame(self, number, frame):
+        if isinstance(frame, bytes):
+            self.received[number] += len(frame)
+        if isinstance(frame, mux.Accept | mux.Refuse):
+            self.answers[number] = frame
+        if isinstance(frame, mux.Accept | mux.WindowUpdate):
+            self.credit[number] += frame.credit
 
 
 class Liar:
@@ -142,7 +238,7 @@ async def serve(endpoint):
 async def echo_time(client, server):
     """How long a new stream takes to open and to echo."""
     start = now()
-    reader, writer = await client.open_connection(f"{server.id}@{server.addresses[0]}", "echo")
+    reader, writer = await client.open_connection(contact(server), "echo")
     writer.write(b"hello")
     writer.write_eof()
     assert await reader.read() == b"hello"
@@ -157,6 +253,7 @@ def holding_at_most(size, *, even_briefly=False):
         yield
         held, peak = tracemalloc.get_traced_memory()
         if held > size:
+            sys._clear_type_cache()  # which keeps a string for each class pattern that is matched
             gc.collect()
             held, _ = tracemalloc.get_traced_memory()
     finally:

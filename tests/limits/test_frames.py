@@ -6,11 +6,12 @@ from mobistream.discovery.messages import AS_ENDPOINT, AS_NAMESERVER
 from mobistream.ids import id_of, parse_id
 from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.codec import HEADER, MAX_ARRAY, MAX_CONTROL, Parser, ProtocolError
-from mobistream.protocol.frames import STREAM, Abort, Reason
-from tests.limits.rogue import KIB, MIB, Rogue, echo_time, expect, holding_at_most, serve
+from mobistream.protocol.frames import SESSION
+from mobistream.protocol.reasons import Reason
+from tests.limits.rogue import KIB, MIB, Rogue, echo_time, holding_at_most, serve
 
 VOCABULARIES = pytest.mark.parametrize(
-    "codec", [STREAM, AS_NAMESERVER, AS_ENDPOINT], ids=["stream", "daemon", "client"]
+    "codec", [SESSION, AS_NAMESERVER, AS_ENDPOINT], ids=["stream", "daemon", "client"]
 )
 
 
@@ -37,9 +38,9 @@ def test_nested_claims_of_great_length_take_little_memory(codec, claim, kind):
 
 
 def test_a_host_longer_than_any_name_is_refused():
-    frame = STREAM.encode([AddressUpdate(0, (Address("x" * 253, 1),), None)])
+    frame = SESSION.encode([AddressUpdate(0, (Address("x" * 253, 1),), None)])
     longer = frame[4:].replace(b"\xd9\xfd", b"\xd9\xfex")
-    refuse(STREAM, HEADER.pack(15 << 24 | len(longer)) + longer, "too long")
+    refuse(SESSION, HEADER.pack(frame[0] << 24 | len(longer)) + longer, "too long")
 
 
 def test_the_padding_around_an_id_is_not_remembered():
@@ -49,9 +50,9 @@ def test_the_padding_around_an_id_is_not_remembered():
 
 
 @pytest.mark.virtual
-async def test_an_oversized_frame_ends_only_its_own_stream(world):
+async def test_an_oversized_frame_ends_only_its_own_session(world):
     server = await serve(await world.endpoint())
-    link, _ = await Rogue(world.network.machine(), server).open("echo")
-    link.send([bytearray(HEADER.pack(2**24 - 1))])
-    assert (await expect(link, Abort)).reason is Reason.PROTOCOL_ERROR
+    session = await Rogue(world.network.machine(), server).open("echo")
+    session.link.send([bytearray(HEADER.pack(2**24 - 1))])
+    assert (await session.ended()).reason is Reason.PROTOCOL_ERROR
     assert await echo_time(await world.endpoint(), server) < 0.1

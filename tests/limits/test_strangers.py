@@ -1,19 +1,35 @@
 """What anyone who reaches the port can take: handshakes, and lines of the log."""
 
 import asyncio
+import contextlib
 import logging
 
 import pytest
 
 from mobistream import Reason, log
 from mobistream.discovery import messages as m
-from mobistream.links.acceptor import HANDSHAKE_TIMEOUT, MAX_WAITING
+from mobistream.links.acceptor import FAILURE_RATE
+from mobistream.links.limits import max_strangers
+from mobistream.links.link import HANDSHAKE_TIMEOUT
+from mobistream.peers import table
 from mobistream.protocol import frames as f
-from tests.limits.rogue import MIB, Rogue, Tap, echo, echo_time, holding_at_most, now, serve
+from mobistream.protocol import mux_frames as mux
+from tests.limits.rogue import (
+    MIB,
+    Rogue,
+    Tap,
+    echo,
+    echo_time,
+    fresh_state,
+    holding_at_most,
+    now,
+    serve,
+)
 from tests.nameserver.support import ask, dial
 
 pytestmark = pytest.mark.virtual
 
+MAX_WAITING = max_strangers()
 TLS_HEADER = b"\x16\x03\x01\x3f\xff"  # of a record that takes long to complete
 
 
@@ -36,7 +52,7 @@ async def test_a_flood_of_handshakes_crowds_out_only_its_own_source(world, serve
     assert await echo_time(await world.endpoint(), server) < 0.1
 
 
-async def test_the_nameserver_has_the_same_gate(world):
+async def test_the_nameserver_has_the_same_limit_on_handshakes(world):
     contact = world.nameserver.contact
     flood = await crowd(world.network.machine(), contact.partition("@")[2], MAX_WAITING + 10)
     link = await dial(contact, host=world.network.machine())
@@ -53,19 +69,65 @@ async def test_a_drip_does_not_prolong_a_handshake(world, server):
     assert now() - start == pytest.approx(HANDSHAKE_TIMEOUT, abs=1)
 
 
-async def test_empty_frames_do_not_stand_for_a_greeting(world, server):
-    link, start = await Rogue(world.network.machine(), server).dial(), now()
-    while not link.error:
-        link.send([b""] * 100)
+async def test_an_empty_frame_does_not_stand_for_a_greeting(world, server):
+    _, answer = await Rogue(world.network.machine(), server).ask(b"")
+    assert answer.reason is Reason.PROTOCOL_ERROR
+
+
+async def test_a_session_without_a_stream_does_not_prolong_a_strangers_time(world, server):
+    await server.start_server(echo, "private", allow=[])
+    session, start = await Rogue(world.network.machine(), server).start(), now()
+    while not session.link.error:
+        session.request("private")
         await asyncio.sleep(0.5)
     assert now() - start == pytest.approx(HANDSHAKE_TIMEOUT, abs=1)
+
+
+async def test_strangers_get_only_so_many_handshakes_a_second_and_others_take_turns(world, server):
+    async def knock(rogue):
+        nonlocal handshakes
+        while True:
+            with contextlib.suppress(ConnectionError):
+                (await rogue.dial()).drop()
+                handshakes += 1
+
+    handshakes, stranger = 0, Rogue(world.network.machine(), server)
+    flood = [asyncio.create_task(knock(stranger)) for _ in range(50)]
+    await asyncio.sleep(2)
+    before, start = handshakes, now()
+    assert await echo_time(await world.endpoint(), server) < 0.15
+    await asyncio.sleep(start + 3 - now())
+    assert handshakes - before == pytest.approx(3 * FAILURE_RATE, rel=0.05)
+    for task in flood:
+        task.cancel()
+
+
+async def test_clients_that_are_let_in_do_not_count_against_that_rate(world, server):
+    rogue, start = Rogue(world.network.machine(), server), now()
+    for _ in range(5):
+        await asyncio.gather(*(rogue.open("ignore") for _ in range(100)))
+    assert now() - start < 5 * 4 * world.network.round_trip
+
+
+async def test_strangers_cannot_make_an_endpoint_forget_a_start(world, server, monkeypatch):
+    """If it did, a client whose answer was lost could have its first bytes taken twice."""
+    monkeypatch.setattr(table, "MAX_REMEMBERED", 3)
+    client, stranger = (Rogue(world.network.machine(), server) for _ in range(2))
+    session = await client.open("ignore", patience=1)
+    session.link.drop()
+    await asyncio.sleep(2)
+    for _ in range(5):
+        await (other := await stranger.start()).sync()
+        other.link.drop()
+    _, answer = await client.ask(f.Start(session.id, f.MAX_WRAP, fresh_state(2)))
+    assert answer == f.Close(Reason.PATIENCE)
 
 
 async def test_a_peer_that_is_refused_in_a_loop_hides_no_other_from_the_log(world, server, caplog):
     await server.start_server(echo, "private", allow=[])
     noisy, quiet = (Rogue(world.network.machine(), server) for _ in range(2))
     for rogue in [noisy] * 20 + [quiet]:
-        assert (await rogue.try_open("private"))[1] == f.Refuse(Reason.NOT_ALLOWED)
+        assert await rogue.try_open("private") == mux.Refuse(Reason.NOT_ALLOWED)
     assert caplog.text.count(noisy.identity.id) == log.LINES_A_MINUTE_PER_PEER
     assert caplog.text.count(quiet.identity.id) == 1
 

@@ -49,7 +49,7 @@ async def test_a_thousand_behind_one_nat_return_and_a_live_stream_does_not_notic
 @pytest.fixture
 def few_handshakes(monkeypatch):
     """With it, 32 endpoints press as hard as a thousand."""
-    monkeypatch.setattr("mobistream.links.acceptor.MAX_WAITING", 8)
+    monkeypatch.setattr("mobistream.links.acceptor.max_strangers", lambda: 8)
 
 
 @pytest.mark.parametrize("one_address", [False, True])

@@ -19,6 +19,14 @@ table inet usage {
     chain sent { type filter hook postrouting priority raw; oif != lo counter name traffic; }
 }
 """
+_LOSS_RULES = """
+table inet loss {
+    chain received {
+        type filter hook prerouting priority raw
+        iif != lo numgen random mod 10000 < %d drop
+    }
+}
+"""
 
 
 class Host(Namespace):
@@ -100,6 +108,10 @@ class Host(Namespace):
         """Let it receive `rate` bytes a second, through a queue of a tenth of a second."""
         bucket = "tbf", "rate", f"{rate}bps", "burst", "4k", "latency", "100ms"
         self._lab.router.run("tc", "qdisc", "add", "dev", self._ports[interface], "root", *bucket)
+
+    def lose(self, share):
+        """Drop this share of the packets that it is sent."""
+        self.nft(_LOSS_RULES % round(share * 10_000))
 
     def meter(self):
         """Start counting. Gives a function for the bytes of IP packets since, in and out."""

@@ -5,8 +5,8 @@
     pair.link.cut()
     pair.run_until(lambda: pair.server.got == b"hello")
 
-Each `End` stands in for the application, the driver and admission. What must always hold is
-checked after every input, so each test checks that too.
+Each `End` stands in for the driver and whatever is above it. What must always hold is checked after
+every input, so each test checks that too.
 """
 
 import heapq
@@ -15,45 +15,61 @@ import random
 from math import inf
 
 from mobistream.protocol import frames as f
-from mobistream.protocol.codec import ProtocolError, VersionMismatch
-from mobistream.protocol.lifecycle import State
+from mobistream.protocol.checkpoints import largest_window
+from mobistream.protocol.codec import Chunk, ProtocolError
 from mobistream.protocol.parameters import Parameters
 from mobistream.protocol.rates import Backoff
-from mobistream.protocol.reasons import Reason
-from mobistream.protocol.session import Session
-from mobistream.protocol.windows import Budget
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.session import Dropped, Phase, Session, State
+from mobistream.protocol.windows import Budget, Share, Window
 from tests.protocol.wires import Link
 
-STREAM_ID = b"\x55" * f.TOKEN_SIZE
+SESSION_ID = b"\x55" * f.TOKEN_SIZE
 BUDGET = 1 << 30
 MAX_STEPS = 200_000
+SHUTDOWN = Loss(Reason.SHUTDOWN, by_peer=False)
 
 
 def payload(size, seed=0):
     return random.Random(seed).randbytes(size)
 
 
+class WatchedSession(Session):
+    """It remembers what it was given."""
+
+    def __init__(self, parameters, window, written):
+        super().__init__(parameters, window)
+        self.written = written
+        self.needed = 0  # the end of the last write that was not lazy
+
+    def write(self, chunks, *, lazily=False):
+        assert all(chunks), "a session takes no empty chunk"
+        self.written += b"".join(chunks)
+        self.needed = self.needed if lazily else len(self.written)
+        super().write(chunks, lazily=lazily)
+
+
 class End:
     def __init__(self, pair, name):
         self.pair, self.name = pair, name
-        self.session = None
-        self.instance = name.encode().ljust(f.TOKEN_SIZE)
+        self.session = self.window = None
         self.budget = Budget(BUDGET)
+        self.share = Share(self.budget)
         # For tests to set
-        self.hello = f.STREAM.hello
+        self.hello = f.SESSION.hello
         self.patience, self.heartbeat = 3600.0, None
-        self.reading = self.diallable = True
+        self.diallable = True
         self.refusal = None  # its answer to every greeting
         self.cut_at, self.cut_noticed_by = inf, None  # once `carried` gets this far
         # For tests to look at
         self.written, self.got = bytearray(), bytearray()
         self.sent = []  # frames
+        self.events = []  # other than data
         self.carried = 0  # bytes of ours that the wire has delivered, on all links
-        self.states = [State.OPENING]
         self._dialling, self._backoff = False, Backoff()
 
     def __repr__(self):
-        return f"<{self.name} {self.session and self.state.name}>"
+        return f"<{self.name} {self.session and (self.state.name, self.phase.name)}>"
 
     @property
     def other(self):
@@ -64,16 +80,21 @@ class End:
         return self.session.state
 
     @property
+    def phase(self):
+        return self.session.phase
+
+    @property
     def loss(self):
         return self.session.loss
 
     @property
     def link(self):
-        return self.session.links.current
+        """The one that has had its handshake."""
+        return self.session.link if self.session and self.phase is not Phase.RESUMING else None
 
     @property
-    def at_eof(self):
-        return self.session.inbox.at_eof
+    def data_sent(self):
+        return [bytes(frame) for frame in self.frames(Chunk)]
 
     def frames(self, kind):
         return [frame for frame in self.sent if isinstance(frame, kind)]
@@ -81,35 +102,27 @@ class End:
     def count(self, kind):
         return len(self.frames(kind))
 
-    # As the application
+    # From above
 
-    def write(self, data):
-        self.written += data
-        self._do(Session.write, data)
-
-    def write_eof(self):
-        self._do(Session.write_eof)
+    def write(self, data, *, lazily=False):
+        self.session.write([data], lazily=lazily)
+        self.pump()
 
     def flush(self):
         self._do(Session.flush)
 
-    def close(self):
-        self._do(Session.close)
+    def drain(self):
+        self.close(drain=True)
 
-    def abort(self, detail=""):
-        self._do(Session.abort, Reason.ABORTED, detail)
+    def close(self, loss=SHUTDOWN, **options):
+        self.session.close(loss, **options)
+        self.pump()
+
+    def give_up(self, loss=SHUTDOWN):
+        self._do(Session.give_up, loss)
 
     def probe(self):
-        self._do(Session.probe)
-
-    def read(self):
-        """Take one piece, even if not `reading`."""
-        self._take()
-        self.pump()
-
-    def resume_reading(self):
-        self.reading = True
-        self.pump()
+        self._do(Session.probe, self.pair.now)
 
     def inject(self, *frames):
         """Send frames, behind the session's back."""
@@ -117,50 +130,66 @@ class End:
 
     # As the driver
 
-    def start(self, wrap, open_by=inf):
+    def start(self, wrap):
         pair, initiator = self.pair, self is self.pair.client
-        terms = Parameters(
-            STREAM_ID, "test", initiator, wrap, self.instance, self.patience, self.heartbeat
-        )
-        self.session = Session.create(
-            terms,
-            window=pair.window,
-            max_window=pair.max_window,
-            budget=self.budget,
-            open_by=open_by,
-        )
+        parameters = Parameters(SESSION_ID, initiator, wrap, self.patience, self.heartbeat)
+        ceiling = min(pair.max_window, largest_window(wrap))
+        self.window = Window.create(pair.window, ceiling, self.share, pair.now)
+        self.session = WatchedSession(parameters, self.window, self.written)
 
     def dial(self):
         """Make a link at once, wanted or not."""
         link = Link(self, self.other)
         self.pair.links.append(link)
-        link.out_of(self).send(self.session.dialled(link, self.pair.now, 2 * self.pair.delay))
+        link.out_of(self).send([self.session.dialled(link, self.pair.now, 2 * self.pair.delay)])
         self.pump()
         return link
 
+    @property
+    def deadline(self):
+        return self.session.deadline if self.session else inf
+
+    def expire(self):
+        self._do(Session.expire, self.pair.now)
+
     def pump(self):
-        session, now = self.session, self.pair.now
+        session = self.session
         if session is None:
             return
-        while self.reading and self._take():
-            pass
-        if link := self.link:
+        self.take_events()
+        if (link := session.link) and self in link.open_at:
             wire = link.out_of(self)
-            while (frames := session.transmit(now, wire.room)) and self in link.open_at:
+            while frames := self.pull(wire.room):
                 wire.send(frames)
-        while session.links.dropped:
-            session.links.dropped.pop().close(self)
-        if link and self.state is State.CLOSED:
-            link.close(self)
+            if self.state is State.CLOSED:
+                link.close(self)
         if not session.wants_link:
             self._backoff = Backoff()
         elif not self._dialling:
             self._dialling = True
             # TCP and TLS take a round trip each.
-            self.pair.at(max(now, self._backoff.due) + 4 * self.pair.delay, self._dial_ends)
-        if self.state is not self.states[-1]:
-            self.states.append(self.state)
-        self._check()
+            self.pair.at(
+                max(self.pair.now, self._backoff.due) + 4 * self.pair.delay, self._dial_ends
+            )
+        if self.pair.honest and session.is_settled and self.other.session and not self.other.loss:
+            assert len(self.other.got) >= session.needed
+
+    def pull(self, room):
+        return self.session.transmit(self.pair.now, room)
+
+    def take_events(self):
+        for event in self.session.events():
+            if isinstance(event, bytes):
+                self.on_data(event)
+                continue
+            self.events.append(event)
+            if isinstance(event, Dropped):
+                event.link.close(self)
+
+    def on_data(self, data):
+        if self.pair.honest:
+            assert data == self.other.written[len(self.got) : len(self.got) + len(data)]
+        self.got += data
 
     def on_bytes(self, link, parser, data):
         if self not in link.open_at:
@@ -183,23 +212,28 @@ class End:
 
     def _on_garbage(self, link, error):
         if self is link.dialler or link.greeted:
-            reason = Reason.VERSION if type(error) is VersionMismatch else Reason.PROTOCOL_ERROR
-            self._do(Session.give_up, reason, str(error))
+            self.give_up(Loss.of_error(error))
         else:
             link.out_of(self).send([])  # our hello, so that the dialler can tell why
         link.close(self)
 
     def _on_greeting(self, link, greeting):
         link.greeted = True
-        unknown = self.state is State.CLOSED if self.session else isinstance(greeting, f.Resume)
-        if refusal := self.refusal or (unknown and Reason.UNKNOWN_STREAM):
-            link.out_of(self).send([f.Refuse(refusal)])
+        if refusal := self.refusal or self._why_unknown(greeting):
+            link.out_of(self).send([f.Close(refusal)])
             link.close(self)
             return False
         if self.session is None:
             self.start(greeting.wrap)
         self._do(Session.accepted, link, greeting, self.pair.now, 2 * self.pair.delay)
         return True
+
+    def _why_unknown(self, greeting):
+        if self.session is None:
+            return isinstance(greeting, f.Resume) and Reason.UNKNOWN_STREAM
+        if self.state is State.CLOSED:
+            return Reason.UNKNOWN_STREAM if self.loss.by_peer else self.loss.reason
+        return None
 
     def _dial_ends(self):
         self._dialling = False
@@ -213,25 +247,10 @@ class End:
         method(self.session, *arguments)
         self.pump()
 
-    def _take(self):
-        data = self.session.read(self.pair.now)
-        if self.pair.honest:
-            assert data == self.other.written[len(self.got) : len(self.got) + len(data)]
-        self.got += data
-        return data
-
-    def _check(self):
-        session, peer = self.session, self.other.session
-        inbox, outbox = session.inbox, session.outbox
-        assert inbox.received - inbox.ended - inbox.consumed <= inbox.window.size
-        assert outbox.furthest - outbox.freed <= outbox.window.size + 1 < session.terms.wrap
-        if self.pair.honest and peer:
-            assert outbox.delivered <= peer.inbox.received
-            if inbox.ended:
-                assert peer.outbox.ended and inbox.received == len(self.other.written) + 1
-
 
 class Pair:
+    End = End
+
     def __init__(self, *, wrap=11, window=8, max_window=None, delay=0.01, rate=inf, room=1000):
         self.wrap, self.window, self.max_window = wrap, window, max_window or window
         self.delay, self.rate, self.room = delay, rate, room  # one way; bytes a second; a frame
@@ -240,7 +259,7 @@ class Pair:
         self.dice = random.Random(0)
         self.links = []
         self.transcript = []  # every frame, with its sender
-        self.client, self.server = self.ends = End(self, "client"), End(self, "server")
+        self.client, self.server = self.ends = self.End(self, "client"), self.End(self, "server")
         self._events, self._order = [], itertools.count()
 
     @classmethod
@@ -253,16 +272,17 @@ class Pair:
         assert self.client.link and self.client.link is self.server.link
         return self.client.link
 
-    def open(self, timeout=inf):
-        self.client.start(self.wrap, self.now + timeout)
+    def start(self):
+        self.client.start(self.wrap)
         self.client.pump()
 
     def connect(self):
-        self.open()
+        self.start()
         self.reconnect()
         self.run(2 * self.delay)
         for end in self.ends:
             end.sent.clear()
+            end.events.clear()
         return self
 
     def outage(self):
@@ -284,25 +304,24 @@ class Pair:
     def reconnect(self, within=60.0):
         client, server = self.ends
         self.run_until(
-            lambda: client.session.connected and client.link.greeted and client.link is server.link,
-            within,
+            lambda: client.phase is Phase.CONNECTED and client.link is server.link, within
         )
 
     def deliver(self, within=60.0):
-        """Run until each end has read all that the other wrote."""
+        """Run until each end has got all that the other wrote."""
         self.run_until(lambda: all(len(e.got) == len(e.other.written) for e in self.ends), within)
 
+    def settle(self, within=60.0):
+        """Run until each end knows that too."""
+        self.deliver(within)
+        self.run_until(lambda: all(end.session.is_settled for end in self.ends), within)
+
     def finish(self, within=60.0):
+        """Run until both ends are closed, by when they must have repaid their budgets."""
         self.run_until(
             lambda: all(end.session and end.state is State.CLOSED for end in self.ends), within
         )
-
-    def assert_complete(self):
-        for end in self.ends:
-            assert (end.state, end.loss) == (State.CLOSED, None)
-            assert end.got == end.other.written and end.at_eof
-            assert end.session.outbox.delivered == len(end.written)
-            assert end.budget.left == BUDGET
+        assert [end.budget.left for end in self.ends] == [BUDGET, BUDGET]
 
     def _run(self, condition, until):
         for _ in range(MAX_STEPS):
@@ -316,15 +335,26 @@ class Pair:
     def _step(self, until):
         due, end = until, None
         for candidate in self.ends:
-            if candidate.session and (deadline := candidate.session.deadline) <= due:
+            if (deadline := candidate.deadline) <= due:
                 due, end = deadline, candidate
         if self._events and self._events[0][0] <= due:
             self.now, _, action = heapq.heappop(self._events)
             action()
         elif end:
             self.now = max(self.now, due)
-            end.session.expire(self.now)
-            end.pump()
+            end.expire()
         else:
             return False
         return True
+
+
+def cuts(prepare, side):
+    """Pairs that are to be cut at each offset in turn, until the cut falls beyond the end."""
+    for offset in itertools.count(1):
+        pair = prepare()
+        end = getattr(pair, side)
+        end.cut_at = cut_at = end.carried + offset
+        yield pair, end
+        if end.carried < cut_at:
+            assert offset > 50
+            return

@@ -1,4 +1,4 @@
-"""Whatever an authenticated peer sends, the worst outcome is a stream lost for a named reason."""
+"""Whatever an authenticated peer sends, the worst outcome is a session lost for a named reason."""
 
 import random
 from dataclasses import replace
@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 
 from mobistream.protocol import frames as f
+from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.codec import Hello
 from mobistream.protocol.frames import Checkpoint
-from mobistream.protocol.lifecycle import State
 from mobistream.protocol.reasons import Reason
-from tests.protocol.pair import STREAM_ID, Pair
+from mobistream.protocol.session import NOTICE_BURST, NOTICE_RATE, State
+from tests.protocol.pair import SESSION_ID, Pair, payload
 
-STANDING = f.ResumeState(b"client".ljust(16), 99, Checkpoint(0, 0, 0), 0, None, 10**6, None)
+STATE = f.ResumeState(99, Checkpoint(0, 0, 0), 0, 10**6, None)
 
 
 @pytest.fixture
@@ -29,97 +30,150 @@ def assert_told_why(pair, cause):
     assert pair.client.loss.by_peer and not pair.server.loss.by_peer
 
 
-def resume_with(pair, standing):
-    """The client's next link begins with a forged `resume`."""
+def resume_with(pair, state, *frames):
+    """The client's next link begins with a forged `resume`, and these frames behind it."""
     pair.outage()
     link = pair.client.dial()
     link.hold()
-    greeting = f.Resume(STREAM_ID, "test", True, pair.server.instance, standing)
-    pair.server.session.accepted(link, greeting, pair.now, 0.02)
+    pair.server.session.accepted(link, f.Resume(SESSION_ID, True, state), pair.now, 0.02)
+    pair.server.session.received(link, frames, pair.now)
     pair.server.pump()
-    return link
 
 
 @pytest.mark.parametrize(
     ("frames", "cause"),
     [
-        ([bytes(9)], "data beyond the credit"),
-        ([f.Eof(), b"x"], "data after end of file"),
-        ([f.Eof(), f.Eof()], "a second end of file"),
         ([f.Request(Checkpoint(2, 0, 0))], "out of turn"),
         ([f.Request(Checkpoint(4, 0, 0))], "out of turn"),
         ([f.Request(Checkpoint(1, 1, 0))], "impossible position 1"),
         ([f.Request(Checkpoint(1, 0, 1))], "impossible position 1"),
         ([f.Request(Checkpoint(1, 11, 0))], "impossible position 11"),
-        ([f.Reply(1)], "not requested"),
-        ([f.Credit(10)], "impossible position 10"),
-        ([f.Credit(2**64 - 1)], "impossible position"),
-        ([f.Stop(1)], "impossible position 1"),
-        ([f.Closed()], "closed before end of file"),
-        ([f.ResumeOk(STANDING)], "ResumeOk in the middle of a link"),
-        ([f.Refuse(Reason.BUSY)], "Refuse in the middle of a link"),
-        ([f.STREAM.hello], "hello must be the first frame"),
+        ([b"ab", f.Request(Checkpoint(1, 1, 0))], "impossible position 1"),
+        ([f.Request(Checkpoint(1, 0, 0)), f.Request(Checkpoint(2, 0, 0))], "2 out of turn"),
+        ([f.Reply(1, idle=False)], "not requested"),
+        ([f.Seek(1)], "impossible position 1"),
+        ([f.Seek(2**64 - 1)], "impossible position"),
+        ([b""], "empty data in the middle of a link"),
+        ([f.ResumeOk(STATE)], "ResumeOk in the middle of a link"),
+        ([f.Resume(SESSION_ID, True, STATE)], "Resume in the middle of a link"),
+        ([f.Start(SESSION_ID, 11, STATE)], "Start in the middle of a link"),
+        ([f.SESSION.hello], "hello must be the first frame"),
     ],
 )
-def test_an_impossible_frame_ends_the_stream_and_the_peer_is_told_why(pair, frames, cause):
+def test_an_impossible_frame_ends_the_session_and_the_peer_is_told_why(pair, frames, cause):
     pair.client.inject(*frames)
     assert_told_why(pair, cause)
 
 
-def test_a_second_request_before_the_reply_ends_the_stream(pair):
-    pair.client.inject(f.Request(Checkpoint(1, 0, 0)), f.Request(Checkpoint(2, 0, 0)))
-    pair.finish()
-    assert pair.server.loss.detail == "a request for checkpoint 2 out of turn"
-
-
-def test_garbage_ends_the_stream_and_the_peer_is_told_why(pair):
+def test_garbage_ends_the_session_and_the_peer_is_told_why(pair):
     pair.link.out_of(pair.client).send_raw(b"GET / HTTP/1.1\r\n")
     assert_told_why(pair, "unknown frame type 71")
+
+
+def test_no_data_is_taken_after_a_protocol_error(pair):
+    pair.client.inject(b"good", f.Reply(1, idle=False), b"bad")
+    pair.finish()
+    assert pair.server.got == b"good"
 
 
 @pytest.mark.parametrize(
     ("lie", "cause"),
     [
         ({"received": 1}, "impossible position 1"),
-        ({"stopped_at": 1}, "impossible position 1"),
         ({"acked": Checkpoint(3, 0, 0)}, "impossible checkpoint id 3"),
         ({"acked": Checkpoint(0, 1, 0)}, "disagree about checkpoint 0"),
         ({"acked": Checkpoint(1, 1, 0)}, "impossible position 1"),
         ({"acked": Checkpoint(1, 0, 1)}, "impossible position 1"),
     ],
 )
-def test_an_impossible_standing_ends_the_stream(pair, lie, cause):
-    resume_with(pair, replace(STANDING, **lie))
-    assert [type(frame) for frame in pair.server.sent] == [f.ResumeOk, f.Abort, f.Ping]
+def test_an_impossible_resume_ends_the_session(pair, lie, cause):
+    resume_with(pair, replace(STATE, **lie))
+    assert [type(frame) for frame in pair.server.sent] == [f.ResumeOk, f.Close, f.Ping]
     assert pair.server.loss.reason is Reason.PROTOCOL_ERROR and cause in pair.server.loss.detail
 
 
-def test_a_resume_from_another_instance_only_loses_its_link(pair):
-    link = resume_with(pair, replace(STANDING, instance=b"x" * 16))
-    assert pair.server not in link.open_at
-    assert (pair.server.state, pair.server.sent) == (State.ESTABLISHED, [])
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [(b"x", "data before seek"), (f.Request(Checkpoint(1, 0, 0)), "out of turn")],
+)
+def test_nothing_that_needs_a_position_may_come_before_seek(pair, frame, cause):
+    resume_with(pair, STATE, frame)
+    assert cause in pair.server.loss.detail
 
 
-def test_anything_but_an_answer_to_a_resume_ends_the_stream(pair):
-    pair.outage()
-    pair.client.dial().out_of(pair.server).send([f.Credit(1)])
+def test_seeking_back_cannot_change_or_repeat_what_was_delivered(pair):
+    pair.client.inject(b"abc", f.Seek(1), b"XYd")
     pair.run(pair.delay)
-    assert str(pair.client.loss) == "this end saw a protocol error (Credit instead of an answer)"
+    assert pair.server.got == b"abcd"
+
+
+def test_anything_but_an_answer_to_a_resume_ends_the_session(pair):
+    pair.outage()
+    pair.client.dial().out_of(pair.server).send([f.Seek(0)])
+    pair.run(pair.delay)
+    assert str(pair.client.loss) == "this end saw a protocol error (Seek instead of an answer)"
 
 
 def test_a_version_mismatch_names_both_versions():
     pair = Pair()
-    pair.server.hello = Hello("mobistream", 2)
-    pair.open()
+    pair.server.hello = Hello("mobistream", 1)
+    pair.start()
     pair.run(1)
     assert (pair.client.state, pair.client.loss.reason) == (State.CLOSED, Reason.VERSION)
-    assert "'mobistream' version 2, and we speak 'mobistream' version 1" in str(pair.client.loss)
+    assert "'mobistream' version 1, and we speak 'mobistream' version 2" in str(pair.client.loss)
 
 
-def test_the_peers_text_cannot_drive_a_terminal(pair):
-    pair.client.inject(f.Abort(Reason.ABORTED, "\x1b[2J\n" + "x" * 3000, 0))
+def test_the_peer_s_text_cannot_drive_a_terminal(pair):
+    pair.client.inject(f.Close(Reason.ABORTED, "\x1b[2J\n" + "x" * 3000))
     pair.finish()
     assert pair.server.loss.detail == "?[2J?" + "x" * 195
+
+
+NOTICES = [f.Ping(), f.Pong(), f.Seek(0), AddressUpdate(1, (), None), f.Query(()), f.Dead(())]
+
+
+@pytest.mark.parametrize("frame", NOTICES, ids=lambda frame: type(frame).__name__)
+def test_a_flood_of_pings_or_notices_is_refused_at_once(pair, frame):
+    pair.client.inject(*[frame] * (NOTICE_BURST + 1))
+    assert_told_why(pair, f"more than {NOTICE_RATE} pings and notices a second")
+
+
+def test_pings_within_the_rate_are_answered_for_ever(pair):
+    for _ in range(3 * NOTICE_BURST // NOTICE_RATE):
+        pair.client.inject(*[f.Ping()] * NOTICE_RATE)
+        pair.run(1)
+    assert pair.server.loss is None
+
+
+def test_a_peer_that_never_commits_is_sent_one_window_and_one_request(pair):
+    client, server = pair.ends
+    link = pair.link
+    link.out_of(server).hold()
+    client.diallable = server.diallable = False
+    server.write(payload(100))
+    for _ in range(600):
+        server.session.received(link, [f.Pong()], pair.now)
+        pair.run(0.5)
+    assert (len(b"".join(server.data_sent)), server.count(f.Request)) == (pair.window, 1)
+    assert server.session.room == 0
+
+
+def test_a_peer_that_requests_and_never_reads_is_refused(pair):
+    pair.room = 0
+    for checkpoint_id in 1, 2:
+        pair.client.inject(f.Request(Checkpoint(checkpoint_id, 0, 0)))
+        pair.run(1)
+    assert_told_why(pair, "out of turn")
+    assert pair.server.count(f.Reply) == 0
+
+
+@pytest.mark.parametrize("value", [0, 2**64 - 1])
+def test_any_patience_and_heartbeat_that_a_peer_offers_are_safe(pair, value):
+    resume_with(pair, replace(STATE, patience_ms=value, heartbeat_ms=value), f.Seek(0))
+    pair.run(60)
+    assert pair.server.count(f.Ping) <= 1
+    assert pair.server.deadline > pair.now
+    pair.run_until(lambda: pair.server.state is State.CLOSED, within=2 * pair.server.patience)
 
 
 def test_well_formed_nonsense_raises_nothing():
@@ -131,29 +185,19 @@ def test_well_formed_nonsense_raises_nothing():
     def checkpoint():
         return Checkpoint(position(), position(), position())
 
-    forgeries = [
-        lambda: bytes(1 + position()),
-        lambda: f.Request(checkpoint()),
-        lambda: f.Reply(position()),
-        lambda: f.Credit(position()),
-        lambda: f.Stop(position()),
-        f.Eof,
-        f.Closed,
-    ]
+    def forgeries():
+        data, reply = bytes(1 + position()), f.Reply(position(), idle=False)
+        return dice.choices([data, reply, f.Request(checkpoint()), f.Seek(position())], k=3)
+
     for _ in range(400):
         pair = Pair.connected(wrap=4)
         pair.honest = False
         for end in pair.ends:
-            end.write(bytes(dice.randrange(12)))
-            end.write_eof()
+            end.write(bytes(dice.randrange(1, 12)))
         pair.run(dice.uniform(0, 0.1))
-        if any(end.session.over for end in pair.ends):
-            continue
         if dice.random() < 0.5:
-            dice.choice(pair.ends).inject(dice.choice(forgeries)(), dice.choice(forgeries)())
+            dice.choice(pair.ends).inject(*forgeries())
         else:
-            stopped_at = dice.choice([None, position()])
-            lie = replace(STANDING, acked=checkpoint(), received=position(), stopped_at=stopped_at)
-            resume_with(pair, lie)
+            resume_with(pair, replace(STATE, acked=checkpoint(), received=position()), *forgeries())
         pair.run(1)
         assert {end.loss.reason for end in pair.ends if end.loss} <= {Reason.PROTOCOL_ERROR}

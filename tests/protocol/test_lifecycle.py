@@ -1,197 +1,194 @@
-"""Opening, the ways to end, and the timers behind them."""
+"""How a session starts and ends, and the timers behind that."""
 
 import pytest
 
 from mobistream.protocol import frames as f
-from mobistream.protocol.lifecycle import State
-from mobistream.protocol.reasons import TRY_AGAIN, Loss, Reason
-from tests.protocol.pair import BUDGET, End, Pair, payload
+from mobistream.protocol.addresses import AddressUpdate
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.session import Dropped, Phase, Resumed, State
+from tests.protocol.pair import BUDGET, SHUTDOWN, End, Pair, payload
+
+PEER_SHUT_DOWN = Loss(Reason.SHUTDOWN, by_peer=True)
 
 
-def history(end):
-    return " ".join(state.name for state in end.states)
-
-
-def open_unanswered(pair):
-    """The server takes the stream, but its answer never arrives."""
+def start_unanswered(pair):
+    """The server takes the session, but its answer never arrives."""
     pair.server.cut_at = 1
-    pair.open()
+    pair.start()
+    pair.client.write(b"early")
     pair.run_until(lambda: pair.server.carried)
 
 
-def test_an_open_repeated_after_a_lost_answer_yields_one_stream():
+def test_a_start_repeated_after_a_lost_answer_yields_one_session():
     pair = Pair()
     pair.client.diallable = False
-    open_unanswered(pair)
+    start_unanswered(pair)
     pair.server.write(b"hello")
     pair.deliver()
-    assert [frame.standing.number for frame in pair.client.frames(f.Open)] == [1, 2]
+    assert [frame.state.number for frame in pair.client.frames(f.Start)] == [1, 2]
+    assert (pair.client.data_sent, pair.server.got) == ([b"early"] * 2, b"early")
 
 
 def test_a_resume_that_overtakes_the_answer_stands_for_it():
     pair = Pair()
-    open_unanswered(pair)
+    start_unanswered(pair)
     pair.server.diallable = False
     pair.reconnect()
-    assert (pair.client.state, pair.client.count(f.Open)) == (State.ESTABLISHED, 1)
+    pair.client.dial()
+    assert (pair.client.count(f.Start), pair.client.count(f.Resume)) == (1, 1)
 
 
 @pytest.mark.parametrize("reason", Reason)
-def test_a_refusal_is_final_unless_it_is_worth_trying_again(reason):
+def test_a_refusal_is_final(reason):
     pair = Pair()
     pair.server.refusal = reason
-    pair.open()
+    pair.start()
     pair.run(1)
-    pair.server.refusal = None
-    pair.run(2)
-    expected = (State.CLOSED, Loss(reason, by_peer=True))
-    if reason in TRY_AGAIN:
-        expected = (State.ESTABLISHED, None)
-    assert (pair.client.state, pair.client.loss) == expected
+    assert (pair.client.state, pair.client.loss) == (State.CLOSED, Loss(reason, by_peer=True))
+    assert len(pair.links) == 1
 
 
-def test_opening_gives_up_at_its_own_timeout():
-    pair = Pair()
-    pair.client.patience, pair.server.diallable = 1, False
-    pair.open(timeout=30)
-    pair.run(29.9)
-    assert pair.client.state is State.OPENING
-    pair.run(0.2)
-    assert (pair.client.state, pair.client.loss.reason) == (State.CLOSED, Reason.PATIENCE)
-
-
-def test_the_opening_timeout_means_nothing_once_answered():
-    pair = Pair()
-    pair.open(timeout=30)
-    pair.reconnect()
-    pair.outage()
-    pair.run(60)
-    assert pair.client.state is State.ESTABLISHED
-
-
-def test_an_opening_aborted_before_any_dial_is_closed_at_once():
-    pair = Pair()
-    pair.open()
-    pair.client.abort()
-    assert history(pair.client) == "OPENING CLOSED"
-
-
-def test_an_opening_aborted_after_a_lost_answer_tells_the_peer():
-    pair = Pair()
-    open_unanswered(pair)
-    pair.client.abort()
-    pair.finish(within=1)
-    assert pair.server.loss == Loss(Reason.ABORTED, by_peer=True)
-
-
-def test_an_aborted_opening_without_a_timeout_does_not_dial_for_ever():
-    pair = Pair()
-    pair.client.patience = 100
-    open_unanswered(pair)
-    pair.client.diallable = pair.server.diallable = False
-    pair.client.abort()
-    pair.finish(within=101)
-    assert pair.client.loss.reason is Reason.ABORTED
-
-
-def test_a_half_close_leaves_the_other_direction_open():
+def test_a_refusal_means_nothing_once_another_link_carries_the_session():
     pair = Pair.connected()
     client, server = pair.ends
-    client.write_eof()
-    pair.run(60)
-    server.write(payload(50))
-    server.write_eof()
+    pair.outage()
+    refused = client.dial()
+    refused.hold()
+    server.dial()
+    pair.reconnect()
+    client.session.received(refused, [f.Close(Reason.UNKNOWN_STREAM)], pair.now)
+    client.write(b"hello")
+    pair.deliver()
+    assert client not in refused.open_at
+
+
+def test_each_change_of_link_and_phase_is_an_event():
+    pair = Pair.connected()
+    old = pair.link
+    pair.outage()
+    new = pair.client.dial()
+    pair.reconnect()
+    pair.client.give_up()
+    assert pair.client.events == [
+        Dropped(old),
+        Phase.DISCONNECTED,
+        Phase.RESUMING,
+        Resumed(new),
+        Phase.CONNECTED,
+        Phase.CLOSED,
+    ]
+
+
+def test_notices_are_passed_on_unread():
+    pair = Pair.connected()
+    notices = [AddressUpdate(1, (), 7401), f.Query((bytes(16),)), f.Dead(())]
+    pair.client.inject(*notices)
+    pair.run(pair.delay)
+    assert pair.server.events == notices
+
+
+def test_a_session_closed_after_a_lost_answer_tells_the_peer():
+    pair = Pair()
+    start_unanswered(pair)
+    pair.client.close()
     pair.finish(within=1)
-    pair.assert_complete()
-    assert history(client) == "OPENING ESTABLISHED FIN_WAIT_1 FIN_WAIT_2 TIME_WAIT CLOSED"
-    assert history(server) == "OPENING ESTABLISHED CLOSE_WAIT LAST_ACK CLOSED"
+    assert pair.server.loss == PEER_SHUT_DOWN
 
 
-@pytest.mark.parametrize("goodbye", [End.write_eof, End.close])
+def test_a_session_closed_after_a_lost_answer_does_not_dial_for_ever():
+    pair = Pair()
+    pair.client.patience = 100
+    start_unanswered(pair)
+    pair.client.diallable = pair.server.diallable = False
+    pair.client.close()
+    pair.finish(within=101)
+    assert pair.client.loss == SHUTDOWN
+
+
+def test_a_close_with_a_time_limit_stops_trying_then():
+    pair = Pair.connected()
+    pair.outage()
+    pair.client.close(by=pair.now + 30)
+    pair.run(29.9)
+    assert pair.client.state is State.CLOSING
+    pair.run(0.2)
+    assert (pair.client.state, pair.client.loss) == (State.CLOSED, SHUTDOWN)
+
+
+@pytest.mark.parametrize("goodbye", [End.drain, End.close])
 def test_both_ends_may_close_at_once(goodbye):
     pair = Pair.connected()
     for end in pair.ends:
+        end.write(payload(50))
         goodbye(end)
-    pair.finish(within=0.1)
-    for end in pair.ends:
-        assert State.CLOSING in end.states
-        assert (end.loss, end.count(f.Closed)) == (None, 1)
-
-
-@pytest.mark.parametrize("cut", [False, True])
-def test_closing_with_data_unread_delivers_our_bytes_and_fails_the_peers(cut):
-    pair = Pair.connected()
-    client, server = pair.ends
-    client.reading = False
-    server.write(b"abc")
-    pair.run(pair.delay)
-    server.write(payload(50))
-    client.write(payload(50))
-    client.close()
-    if cut:
-        pair.link.cut()
     pair.finish(within=1)
-    assert (server.got, server.at_eof, client.loss) == (client.written, True, None)
-    assert (server.session.outbox.abandoned, server.session.outbox.delivered) == (True, 3)
+    for end in pair.ends:
+        assert (end.loss, end.count(f.Close), end.got) == (SHUTDOWN, 1, b"")
 
 
 @pytest.mark.parametrize("during_outage", [False, True])
-def test_an_abort_reaches_the_peer_and_is_no_end_of_file(during_outage):
+def test_draining_delivers_all_that_was_written_before_the_close(during_outage):
     pair = Pair.connected()
     client, server = pair.ends
     if during_outage:
         pair.outage()
     client.write(payload(50))
-    client.write_eof()
-    client.abort("enough")
+    client.drain()
+    assert (client.state, client.session.room) == (State.DRAINING, 0)
     pair.run(60)
     pair.heal()
     pair.finish()
-    assert client.loss == Loss(Reason.ABORTED, by_peer=False, detail="enough")
-    assert str(server.loss) == "the peer aborted the stream (enough)"
-    assert not server.at_eof
+    assert (server.got, server.loss, client.loss) == (client.written, PEER_SHUT_DOWN, SHUTDOWN)
 
 
-def test_a_loss_after_end_of_file_leaves_the_reader_every_byte():
+def test_a_close_during_an_outage_reaches_the_peer_with_no_data_before_it():
     pair = Pair.connected()
     client, server = pair.ends
-    server.reading = False
-    client.write(b"whole")
-    client.write_eof()
-    client.abort()
-    pair.finish()
-    server.resume_reading()
-    assert (server.got, server.at_eof, server.loss.reason) == (b"whole", True, Reason.ABORTED)
-
-
-def lose_the_last_reply(pair):
-    client, server = pair.ends
-    client.write_eof()
-    pair.run(1)
-    server.write(b"last")
-    server.write_eof()
-    pair.run_until(lambda: client.at_eof)
     pair.outage()
-    assert (client.state, server.state) == (State.TIME_WAIT, State.LAST_ACK)
+    client.write(payload(50))
+    client.close(Loss(Reason.NOT_ALLOWED, False, "revoked"))
+    pair.run(60)
+    pair.heal()
+    pair.finish()
+    assert str(server.loss) == "the peer does not allow that identity (revoked)"
+    assert client.data_sent == []
+
+
+def test_a_close_cuts_draining_short_and_the_first_reason_stays():
+    pair = Pair.connected()
+    client, server = pair.ends
+    client.write(payload(50))
+    client.drain()
+    client.close(Loss(Reason.LINGER, by_peer=False))
+    pair.finish()
+    assert (len(server.got), server.loss) == (pair.window, PEER_SHUT_DOWN)
+
+
+def test_giving_up_says_why_once_and_waits_for_nothing():
+    pair = Pair.connected()
+    pair.client.give_up()
+    assert (pair.client.state, pair.client.sent) == (State.CLOSED, [f.Close(Reason.SHUTDOWN)])
+    pair.finish(within=2 * pair.delay)
+    assert pair.server.loss == PEER_SHUT_DOWN
 
 
 @pytest.mark.parametrize("side", ["client", "server"])
-def test_a_lost_last_reply_does_not_spoil_a_complete_transfer(side):
+def test_a_close_that_is_lost_is_said_again_on_the_next_link(side):
     pair = Pair.connected()
-    lose_the_last_reply(pair)
+    pair.client.write(b"last")
+    pair.client.drain()
+    pair.outage()
     pair.run(600)
     getattr(pair, side).diallable = True
     pair.finish()
-    pair.assert_complete()
-    assert pair.client.count(f.Closed) == 2
+    assert (pair.server.got, pair.client.count(f.Close)) == (b"last", 2)
 
 
-def test_time_wait_ends_with_patience_and_without_a_loss():
-    pair = Pair()
-    pair.client.patience = 100
-    lose_the_last_reply(pair.connect())
-    pair.finish(within=101)
-    assert (pair.client.loss, pair.server.loss.reason) == (None, Reason.PATIENCE)
+def test_a_close_that_falls_into_a_black_hole_is_missed_within_seconds():
+    pair = Pair.connected()
+    pair.link.hold()
+    pair.client.close()
+    pair.finish(within=2)
 
 
 @pytest.mark.parametrize("side", ["client", "server"])
@@ -204,7 +201,7 @@ def test_the_shorter_patience_wins_and_counts_from_the_latest_outage(side):
     pair.reconnect()
     pair.outage()
     pair.run(99)
-    assert [end.state for end in pair.ends] == [State.ESTABLISHED] * 2
+    assert [end.state for end in pair.ends] == [State.OPEN] * 2
     pair.finish(within=2)
     assert [end.loss for end in pair.ends] == [Loss(Reason.PATIENCE, by_peer=False)] * 2
 
@@ -218,11 +215,10 @@ def test_patience_runs_out_on_a_black_hole_too():
     assert [end.loss.reason for end in pair.ends] == [Reason.PATIENCE] * 2
 
 
-def test_a_stream_that_ends_gives_back_what_its_windows_borrowed():
+def test_a_session_that_ends_gives_back_what_its_window_borrowed():
     pair = Pair.connected(wrap=1000, max_window=500)
     pair.client.write(payload(5000))
     pair.deliver()
-    assert all(end.budget.left < BUDGET for end in pair.ends)
-    pair.client.abort()
-    pair.finish()
-    assert all(end.budget.left == BUDGET for end in pair.ends)
+    assert pair.client.budget.left < BUDGET
+    pair.client.close()
+    assert pair.client.budget.left == BUDGET

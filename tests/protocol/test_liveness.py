@@ -36,14 +36,25 @@ def test_sender_and_receiver_each_find_a_black_hole_under_a_flow_within_seconds(
     assert len(pair.links) == 2
 
 
-def test_a_doubt_about_a_live_link_costs_one_ping():
+def test_the_end_of_lazy_data_raises_no_question():
+    pair = Pair.connected(wrap=43, window=40)
+    pair.client.write(b"hi")
+    pair.run(pair.delay)
+    pair.server.write(b"ho", lazily=True)
+    pair.run(0.2)
+    pair.client.sent.clear()
+    pair.run(10)
+    assert pair.client.count(f.Ping) == 0
+
+
+def test_a_probe_of_a_live_link_costs_one_ping():
     pair = Pair.connected()
     pair.client.probe()
     pair.run(5)
     assert (pair.client.sent, len(pair.links)) == ([f.Ping()], 1)
 
 
-def test_a_doubt_about_a_dead_link_waits_for_no_timer():
+def test_a_probe_of_a_dead_link_waits_for_no_timer():
     pair = Pair.connected()
     pair.link.hold()
     pair.client.probe()
@@ -59,10 +70,10 @@ def test_the_wait_for_an_answer_grows_until_a_slow_peer_gets_through():
         link = client.dial()
         link.out_of(server).hold()
         pair.at(pair.now + 2, link.out_of(server).release)
-        pair.run_until(lambda: client.session.links.dialled is None)
-        if client.session.connected:
+        pair.run_until(lambda: not client.session.is_dialling)
+        if client.link:
             break
-    assert client.session.connected and client.count(f.Resume) == 3
+    assert client.link and client.count(f.Resume) == 3
 
 
 def test_a_peer_that_asks_and_never_reads_is_not_answered_into_a_full_link():

@@ -1,29 +1,28 @@
-"""What networks do to streams, and what must come of it."""
-
-import itertools
+"""What networks do to sessions, and what must come of it."""
 
 import pytest
 
 from mobistream.protocol import frames as f
-from mobistream.protocol.lifecycle import State
-from mobistream.protocol.reasons import Reason
-from mobistream.protocol.resume import Phase
-from tests.protocol.pair import End, Pair, payload
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.session import Phase, State
+from tests.protocol.pair import Pair, cuts, payload
 
 
-def test_ten_buffers_written_during_an_outage_wait_and_then_all_arrive():
+def test_ten_windows_written_during_an_outage_wait_and_then_all_arrive():
     pair = Pair.connected()
     pair.outage()
     pair.client.write(payload(10 * pair.window))
     pair.run(600)
-    assert pair.client.session.outbox.unsent == 10 * pair.window  # what holds `drain()` back
+    assert pair.client.session.has_unsent and not pair.client.session.room
     pair.heal()
     pair.deliver()
     assert pair.server.got == pair.client.written
 
 
-def test_a_backlog_crosses_a_slow_link_that_never_lasts_for_a_checkpoint():
+@pytest.mark.parametrize("side", ["client", "server"])
+def test_a_backlog_crosses_a_slow_link_that_never_lasts_for_a_checkpoint(side):
     pair = Pair.connected(wrap=60_000, window=50_000, rate=2000)
+    getattr(pair, side).diallable = False
     pair.client.write(payload(100_000))
     for _ in range(25):
         pair.run(3)
@@ -32,58 +31,45 @@ def test_a_backlog_crosses_a_slow_link_that_never_lasts_for_a_checkpoint():
     assert pair.client.carried < 1.1 * 100_000
 
 
-def converse(pair, goodbye):
-    """From the first byte of the opening to the last of the close."""
+def converse(pair):
+    """From the first byte of the start to the last of the close."""
     client, server = pair.ends
-    pair.open()
-    pair.run_until(lambda: client.state is not State.OPENING)
+    pair.start()
     client.write(payload(25, seed=1))
-    client.write_eof()
     pair.run_until(lambda: server.got)
     server.write(payload(25, seed=2))
-    if goodbye is End.close:
-        pair.run_until(lambda: server.at_eof)
-    goodbye(server)
+    pair.run_until(lambda: server.got == client.written)
+    server.drain()
     pair.finish()
-    pair.assert_complete()
-
-
-def cuts(prepare, side):
-    """Pairs that are to be cut at each offset in turn, until the cut falls beyond the end."""
-    for offset in itertools.count(1):
-        pair = prepare()
-        end = getattr(pair, side)
-        end.cut_at = cut_at = end.carried + offset
-        yield pair, end
-        if end.carried < cut_at:
-            assert offset > 100
-            return
+    assert (client.got, client.loss) == (server.written, Loss(Reason.SHUTDOWN, by_peer=True))
 
 
 @pytest.mark.parametrize("side", ["client", "server"])
-@pytest.mark.parametrize(
-    ("noticed", "goodbye"), [(True, End.write_eof), (True, End.close), (False, End.write_eof)]
-)
-def test_a_cut_at_any_byte_from_opening_to_close_loses_nothing(side, noticed, goodbye):
+@pytest.mark.parametrize("noticed", [True, False])
+def test_a_cut_at_any_byte_from_start_to_close_loses_nothing(side, noticed):
     for pair, end in cuts(Pair, side):
         end.cut_noticed_by = None if noticed else []
-        converse(pair, goodbye)
+        converse(pair)
 
 
 @pytest.mark.parametrize("side", ["client", "server"])
-def test_a_cut_at_any_byte_of_a_resume_and_what_follows_loses_nothing(side):
-    def just_cut():
+@pytest.mark.parametrize("diallers", ["client", "server", "client server"])
+def test_a_cut_at_any_byte_of_a_resume_and_the_data_behind_it_loses_nothing(side, diallers):
+    def just_dialled():
         pair = Pair.connected()
         for seed, end in enumerate(pair.ends):
-            end.write(payload(20, seed))
-            end.write_eof()
+            end.write(payload(3, seed))
         pair.run(1.5 * pair.delay)
         pair.link.cut()
+        for seed, end in enumerate(pair.ends):
+            end.write(payload(20, seed))
+        for name in diallers.split():
+            getattr(pair, name).dial()
         return pair
 
-    for pair, _ in cuts(just_cut, side):
-        pair.finish()
-        pair.assert_complete()
+    for pair, _ in cuts(just_dialled, side):
+        pair.settle()
+        assert [end.loss for end in pair.ends] == [None, None]
 
 
 @pytest.mark.parametrize("both_ways", [False, True])
@@ -97,23 +83,13 @@ def test_a_saturated_slow_link_is_left_alone(both_ways):
     assert len(pair.links) == 1
 
 
-def test_a_stalled_reader_causes_no_resume():
-    pair = Pair.connected()
-    pair.server.reading = False
-    pair.client.write(payload(100))
-    pair.run(600)
-    pair.server.resume_reading()
-    pair.deliver()
-    assert len(pair.links) == 1
-
-
 def test_a_link_that_recovers_from_a_delay_spike_before_any_dial_succeeds_is_kept():
     pair = Pair.connected()
     pair.client.diallable = pair.server.diallable = False
     pair.link.hold()
     pair.client.write(payload(100))
     pair.run(5)
-    assert pair.client.session.phase is Phase.USER_RESUME
+    assert pair.client.phase is Phase.SILENT
     pair.link.release()
     pair.run(2 * pair.delay)
     pair.heal()
@@ -123,7 +99,7 @@ def test_a_link_that_recovers_from_a_delay_spike_before_any_dial_succeeds_is_kep
 
 
 @pytest.mark.parametrize("reason", [Reason.RESTARTED, Reason.UNKNOWN_STREAM])
-def test_a_restart_of_the_server_is_a_loss_and_not_an_end_of_file(reason):
+def test_a_restart_of_the_server_is_a_loss(reason):
     pair = Pair.connected()
     client, server = pair.ends
     client.write(b"held")
@@ -132,8 +108,7 @@ def test_a_restart_of_the_server_is_a_loss_and_not_an_end_of_file(reason):
     link, server.session, server.refusal = pair.link, None, reason
     link.cut(noticed_by=[])
     pair.run_until(lambda: client.state is State.CLOSED, within=2)
-    assert (client.loss.reason, client.at_eof) == (reason, False)
-    assert client.session.outbox.delivered == 4
+    assert (client.loss.reason, client.session.is_settled) == (reason, False)
 
 
 def test_a_resume_wins_over_a_link_that_looks_alive_and_its_late_failure_is_ignored():
@@ -144,7 +119,7 @@ def test_a_resume_wins_over_a_link_that_looks_alive_and_its_late_failure_is_igno
     client.write(payload(20))
     new = client.dial()
     pair.reconnect()
-    server.session.received(old, [b"late", f.Abort(Reason.ABORTED, "", 0)], pair.now)
+    server.session.received(old, [b"late", f.Close(Reason.ABORTED)], pair.now)
     server.on_broken(old)
     pair.deliver()
     assert pair.link is new and server.loss is None
@@ -160,17 +135,3 @@ def test_an_error_at_one_end_leads_to_a_resume_whichever_end_can_dial(noticed_by
     pair.server.write(payload(30, seed=2))
     pair.deliver(within=3)
     assert pair.link.dialler.name == undiallable
-
-
-def test_a_long_reply_follows_a_request_a_half_close_and_a_cut():
-    pair = Pair.connected()
-    client, server = pair.ends
-    client.write(b"GET")
-    client.write_eof()
-    pair.run_until(lambda: server.at_eof)
-    pair.link.cut()
-    server.write(payload(1000))
-    server.close()
-    pair.finish()
-    pair.assert_complete()
-    assert server.count(f.Eof) == client.count(f.Eof) == 1

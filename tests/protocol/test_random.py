@@ -1,24 +1,16 @@
-"""Seeded runs of writes, reads and faults. Then the network heals, and the stream must end well."""
+"""Seeded runs of streams and faults. Then the network heals, and every stream must end well."""
 
 import random
 
 import pytest
 
-from mobistream.protocol.lifecycle import State
+from mobistream.protocol.frames import MAX_WRAP
 from mobistream.protocol.reasons import Reason
-from tests.protocol.pair import BUDGET, End, Pair
+from mobistream.protocol.session import State
+from tests.protocol.pair import BUDGET, Pair
+from tests.protocol.streams import FullPair, Stream
 
-SEEDS = range(150)
-
-
-def write(pair, end, dice):
-    if not end.session.outbox.ended:
-        end.write(dice.randbytes(dice.randint(1, 2 * pair.window)))
-
-
-def read(pair, end, dice):
-    end.reading = dice.random() < 0.6
-    end.read()
+SEEDS = range(100)
 
 
 def cut(pair, end, dice):
@@ -58,46 +50,103 @@ def flush(pair, end, dice):
     end.flush()
 
 
-ACTIONS = [write] * 6 + [read] * 2 + [cut, cut_soon, hold, dial, cross, hide, probe, flush]
+FAULTS = [cut, cut_soon, hold, dial, cross, hide, probe, flush]
 
 
-def storm(seed, endings):
-    dice = random.Random(seed)
-    window = dice.choice([1, 2, 5, 16])
-    pair = Pair.connected(
-        wrap=window + dice.choice([2, 2, 3, 40]),
-        window=window,
-        max_window=dice.choice([window, 1000]),
-        rate=dice.choice([2e4, 1e9]),
-        room=dice.choice([3, 1000]),
-    )
-    for end in pair.ends:
-        pair.at(pair.now + dice.uniform(0, 3), lambda end=end: dice.choice(endings)(end))
+def storm(pair, dice, actions):
     for _ in range(60):
-        dice.choice(ACTIONS)(pair, dice.choice(pair.ends), dice)
+        dice.choice(dice.choice([FAULTS, actions]))(pair, dice.choice(pair.ends), dice)
         pair.run(dice.choice([0, 0, 0.004, 0.01, 0.03, 0.2]))
     reachable = dice.choice(pair.ends)
     for end in pair.ends:
         end.diallable = end is reachable
-        end.resume_reading()
-    pair.run_until(lambda: all(end.session.over for end in pair.ends), within=600)
-    pair.heal()  # an end that has closed dials no more, even if its last word was lost
-    pair.finish()
-    return pair
+
+
+def path(dice):
+    return {"rate": dice.choice([2e4, 1e9]), "room": dice.choice([3, 1000])}
+
+
+def write_to_session(pair, end, dice):
+    end.write(dice.randbytes(dice.randint(1, 2 * pair.window)), lazily=dice.random() < 0.2)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_byte_arrives_once_and_in_order(seed):
-    storm(seed, [End.write_eof]).assert_complete()
+def test_a_session_delivers_every_byte_once_and_in_order(seed):
+    dice = random.Random(seed)
+    window = dice.choice([2, 5, 16])
+    wrap, max_window = window + dice.choice([1, 1, 2, 40]), dice.choice([window, 1000])
+    pair = Pair.connected(wrap=wrap, window=window, max_window=max_window, **path(dice))
+    storm(pair, dice, [write_to_session])
+    pair.settle(within=600)
+    assert [end.loss for end in pair.ends] == [None, None]
+
+
+def open_stream(pair, end, dice):
+    end.open(dice.choice(["test"] * 5 + ["none"]))
+
+
+def on_a_stream(action):
+    def act(pair, end, dice):
+        if end.streams:
+            action(dice.choice(list(end.streams.values())), dice)
+
+    return act
+
+
+@on_a_stream
+def write(stream, dice):
+    if not stream.state.ending:
+        stream.write(dice.randbytes(dice.choice([1, 5, 60])))
+
+
+@on_a_stream
+def stall(stream, dice):
+    stream.resume_reading()
+    stream.reading = dice.random() < 0.5
+
+
+def streams_through_a_storm(seed, endings):
+    dice = random.Random(seed)
+    pair = FullPair.connected(
+        wrap=dice.choice([9, 100, MAX_WRAP]),
+        window=dice.choice([8, 1000]),
+        max_window=10_000,
+        stream_window=dice.choice([1, 16, 1000]),
+        max_stream_window=1000,
+        **path(dice),
+    )
+    for end in pair.ends:
+        end.refusals = {"none": Reason.NO_SERVICE}
+    ending = on_a_stream(lambda stream, dice: dice.choice(endings)(stream))
+    storm(pair, dice, [open_stream, open_stream, stall, ending, *[write] * 5])
+    for near in [each for end in pair.ends for each in end.streams.values() if each.state.opener]:
+        pair.run_until(lambda near=near: near.far or near.loss, within=600)
+    pair.run(60)
+    streams = [stream for end in pair.ends for stream in end.streams.values()]
+    for stream in streams:
+        stream.resume_reading()
+    # Rule 13, before an end of file would acknowledge everything anyway.
+    pair.run_until(lambda: all(s.is_flushed or s.state.abandoned for s in streams), within=600)
+    for stream in streams:
+        stream.write_eof()
+    pair.run_until(lambda: all(stream.state.over for stream in streams), within=600)
+    pair.run(60)
+    assert [(end.loss, end.budget.left) for end in pair.ends] == [(None, BUDGET)] * 2
+    return [stream for stream in streams if stream.state.service == "test"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_streams_deliver_every_byte_once_and_in_order(seed):
+    for stream in streams_through_a_storm(seed, [Stream.write_eof]):
+        assert stream.is_finished and stream.is_flushed
+        assert stream.got == stream.far.written and stream.at_eof
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_closing_and_aborting_at_any_moment_ends_both_ends_truthfully(seed):
-    pair = storm(seed, [End.write_eof, End.close, End.close, End.abort])
-    for end in pair.ends:
-        assert end.loss is None or end.loss.reason is Reason.ABORTED
-        assert end.budget.left == BUDGET
-        if end.loss is None:
-            stopped_at = end.other.session.inbox.stopped_at
-            held = len(end.written) if stopped_at is None else stopped_at
-            assert end.session.outbox.delivered == held
+    endings = [Stream.write_eof, Stream.close, Stream.close, Stream.abort]
+    for stream in streams_through_a_storm(seed, endings):
+        if stream.loss:
+            assert stream.loss.reason is Reason.ABORTED
+        else:
+            assert stream.state.delivered == stream.far.state.stopped_at

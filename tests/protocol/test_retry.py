@@ -34,7 +34,7 @@ def test_jitter_takes_off_up_to_half():
 def test_a_write_makes_retries_quick_again_but_never_puts_one_off():
     retry = Backoff()
     delays(retry, 0, 3600)
-    retry.hope(3600)
-    retry.hope(3600.5)
+    retry.reset(3600)
+    retry.reset(3600.5)
     assert retry.due == 3600 + QUICK_DELAY
     assert max(delays(retry, retry.due, 3650)) == pytest.approx(QUICK_DELAY)

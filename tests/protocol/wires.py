@@ -4,7 +4,7 @@ from collections import deque
 from math import inf
 
 from mobistream.protocol.codec import Parser
-from mobistream.protocol.frames import STREAM
+from mobistream.protocol.frames import SESSION
 
 PACKET = 1000
 RESET = None  # in place of a packet: the sender closed the link
@@ -15,7 +15,7 @@ class Wire:
 
     def __init__(self, link, sender, receiver):
         self.link, self.sender, self.receiver = link, sender, receiver
-        self.parser = Parser(STREAM)
+        self.parser = Parser(SESSION)
         self.held = False
         self._pair = sender.pair
         self._packets = deque()
@@ -31,7 +31,7 @@ class Wire:
         if not self._greeted:
             self._greeted, frames = True, [self.sender.hello, *frames]
         self._pair.transcript += [(self.sender, frame) for frame in frames]
-        self.send_raw(STREAM.encode(frames))
+        self.send_raw(SESSION.encode(frames))
 
     def send_raw(self, data):
         pair = self._pair

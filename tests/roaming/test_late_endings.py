@@ -37,7 +37,7 @@ async def test_aborting_a_finished_stream_gives_its_reader_no_early_end_of_file(
 
 
 @pytest.mark.parametrize("open_timeout", [None, 10 * MINUTE])
-async def test_an_opening_that_outlasts_the_peer_s_patience_is_refused(world, open_timeout):
+async def test_an_opening_that_outlasts_the_peer_s_patience_is_made_anew(world, open_timeout):
     client = await world.endpoint(settings=Settings(open_timeout=open_timeout))
     server = await world.endpoint(settings=Settings(patience=10))
     accepted = asyncio.Queue()
@@ -47,6 +47,35 @@ async def test_an_opening_that_outlasts_the_peer_s_patience_is_refused(world, op
     with world.machine_of(client).outage():  # which swallows the answer
         await asyncio.sleep(MINUTE)
     assert writer.get_extra_info("stream").state is State.LOST
+    _, near = await opening
+    near.write(b"hello")
+    reader, _writer = await accepted.get()
+    assert await reader.readexactly(5) == b"hello"
+
+
+async def test_an_opening_whose_first_bytes_may_have_arrived_is_never_made_anew(world):
+    client = await world.endpoint(settings=Settings(open_timeout=None))
+    server = await world.endpoint(settings=Settings(patience=10))
+    accepted = asyncio.Queue()
+    await server.start_server(lambda *end: accepted.put_nowait(end), "slow", allow=ANYONE)
+    reader, writer = await client.open_connection(server.id, "slow", wait=False)
+    writer.write(b"fire")
+    far, _writer = await accepted.get()
+    assert await far.readexactly(4) == b"fire"
+    with world.machine_of(client).outage():
+        await asyncio.sleep(MINUTE)
     with pytest.raises(PeerRefused) as caught:
-        await opening
+        await reader.read()
     assert caught.value.reason is Reason.PATIENCE
+    assert accepted.empty()
+
+
+async def test_an_abort_during_a_long_outage_keeps_its_reason(world):
+    pair = await connected(world, nameserver=[])
+    with pair.outage():
+        pair.server.machine.cut()
+        pair.server.stream.abort()
+        await asyncio.sleep(3 * MINUTE)
+    with pytest.raises(StreamLost) as caught:
+        await pair.client.reader.read()
+    assert caught.value.reason is Reason.ABORTED

@@ -135,15 +135,16 @@ async def test_a_bulk_stream_does_not_starve_a_keystroke(world):
     assert cable.near.opened == cable.far.opened == [DEVICE]
 
 
-async def test_streams_fall_back_one_handshake_at_a_time(world):
+async def test_all_streams_fall_back_with_one_handshake(world):
     cable = Cable(world.network, 9600)
     ends = await with_tcp(world, cable)
     pairs = [await world.connect(*ends) for _ in range(10)]
     with pairs[0].outage():
         times = await asyncio.gather(*(one_way(p.client, p.server) for p in pairs))
-        assert min(times) < 10 and max(times) < 60
+        assert max(times) < 10
+        await one_way(pairs[0].server, pairs[0].client)
         assert [pair.client.stream.stats.resumes for pair in pairs] == [1] * 10
-        assert cable.carried < 10 * 6000
+        assert cable.carried < 7000
 
 
 @pytest.mark.parametrize(("seconds", "resumes"), [(20, 0), (600, 1)])
@@ -156,6 +157,7 @@ async def test_unplugging_is_an_outage(world, seconds, resumes):
     assert pair.client.stream.state == "resuming"
     cable.near.socket.is_plugged = True
     assert await waiting < seconds + 12
+    await one_way(pair.server, pair.client)
     assert pair.client.stream.stats.resumes >= resumes
 
 

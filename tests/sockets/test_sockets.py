@@ -13,10 +13,10 @@ import trio
 import trio.testing
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, StreamLost
-from mobistream.links.host import TCP_NOTSENT_LOWAT
+from mobistream.links.flow import TCP_NOTSENT_LOWAT
 from mobistream.streams import local
 from tests.loopback import Wire, contact, endpoint
-from tests.traffic import echo, echoed, payload, round_trip, settle, small, stream_of, until
+from tests.traffic import echo, echoed, payload, round_trip, small, stream_of, until
 
 
 @pytest.fixture
@@ -225,7 +225,9 @@ async def test_clients_that_come_and_abort_during_an_outage_leave_nothing_behind
         endpoint(listen=None, host=wire) as client,
         client.forward(contact(server), "echo") as address,
     ):
-        await settle()  # the status socket opens in the background
+        first = await client.open_connection(contact(server), "echo")  # whose session stays
+        assert await echoed(*first, b"first") == b"first"
+        await until(lambda: not client.streams and not server.streams)
         before = usage()
         early = [await asyncio.open_connection(*address) for _ in range(10)]
         for end in early:
@@ -234,7 +236,7 @@ async def test_clients_that_come_and_abort_during_an_outage_leave_nothing_behind
             late = [await asyncio.open_connection(*address) for _ in range(40)]
             for number, (_, writer) in enumerate(early + late):
                 writer.write(bytes(number % 2 * 2_000_000))
-            await until(lambda: any(stream.stats.unacked > 100_000 for stream in client.streams))
+            await until(lambda: any(stream.stats.unacked > 10_000 for stream in client.streams))
             wire.cut([writer for _, writer in early + late])
             await until(lambda: not client.streams)
         await until(lambda: usage() <= before and not server.streams)

@@ -8,7 +8,7 @@ from mobistream.links.host import Host
 from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
-from mobistream.protocol.frames import STREAM, Ping
+from mobistream.protocol.frames import SESSION, Ping
 
 
 async def closing_of(link):
@@ -22,9 +22,9 @@ async def two_ends():
     host, identity, accepted = Host(), Identity.generate(), asyncio.Queue()
     listener = await host.listen(
         Address("127.0.0.1", 0),
-        lambda: Link(TlsContext(identity), STREAM, on_connected=accepted.put_nowait),
+        lambda: Link(TlsContext(identity), SESSION, on_connected=accepted.put_nowait),
     )
-    theirs = Link(TlsContext(Identity.generate()), STREAM, expect=identity.id)
+    theirs = Link(TlsContext(Identity.generate()), SESSION, expect=identity.id)
     await host.connect(listener.address, theirs)
     await theirs.secured()
     theirs.send([Ping()])

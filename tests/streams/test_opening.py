@@ -15,7 +15,7 @@ from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, Hello
-from mobistream.protocol.frames import STREAM, Refuse
+from mobistream.protocol.frames import SESSION, Close
 from tests.loopback import connect, contact, endpoint
 from tests.traffic import echo, round_trip, settle, stream_of, until
 
@@ -174,15 +174,15 @@ async def test_bad_arguments_name_their_cause(server, client):
 
 
 async def test_another_protocol_version_is_a_clear_error(client):
-    future = Codec(Hello("mobistream", 2), STREAM.messages)
+    older = Codec(Hello("mobistream", 1), SESSION.messages)
     identity, links = Identity.generate(), []
 
     def accept():
-        links.append(Link(TlsContext(identity), future))
+        links.append(Link(TlsContext(identity), older))
         return links[-1]
 
     listener = await Host().listen(Address("127.0.0.1", 0), accept)
-    with pytest.raises(PeerRefused, match=r"version 2.*version 1") as caught:
+    with pytest.raises(PeerRefused, match=r"version 1.*version 2") as caught:
         await client.open_connection(f"{identity.id}@{listener.address}", "echo")
     assert caught.value.reason is Reason.VERSION
     listener.close()
@@ -200,10 +200,10 @@ async def test_nonsense_on_the_port_disturbs_nobody(server, client):
         await reader.read()
     writer.close()
 
-    link = Link(TlsContext(Identity.generate()), STREAM, expect=server.id)
+    link = Link(TlsContext(Identity.generate()), SESSION, expect=server.id)
     await Host().connect(Address("127.0.0.1", server.port), link)
     await link.secured()
     link.send([b"data before any handshake"])
-    assert await link.receive() == Refuse(Reason.PROTOCOL_ERROR, "expected open or resume")
+    assert await link.receive() == Close(Reason.PROTOCOL_ERROR, "expected start or resume")
     link.drop()
     await round_trip(*end)

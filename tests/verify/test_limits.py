@@ -8,14 +8,15 @@ from mobistream import Settings
 from mobistream.testing import World
 from tests.limits import crowd
 from tests.limits.rogue import serve
-from tests.limits.test_killed_clients import kill_clients
+from tests.limits.test_killed_clients import kill_clients, redial, return_after_a_lock_out
+from tests.verify.simulation.plain_tls import in_place_of_tls
 
 pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.mark.one_loop
 async def test_one_peer_that_fills_all_its_streams_stays_under_the_cap():
-    streams = min(Settings().max_streams_per_peer, crowd.allow_descriptors() - 200)
+    streams = Settings().max_streams_per_peer
     cap = crowd.allowance(streams)
     assert await crowd.crowd(streams, cap) < cap
 
@@ -37,3 +38,18 @@ async def test_one_peer_can_use_ten_thousand_streams_at_once():
 async def test_a_thousand_killed_clients_leave_an_idle_server_and_then_nothing(monkeypatch):
     async with World() as world:
         await kill_clients(world, 1000, monkeypatch)
+
+
+@pytest.mark.virtual
+async def test_twelve_thousand_killed_clients_do_not_lock_their_identity_out():
+    with in_place_of_tls():
+        async with World() as world:
+            await return_after_a_lock_out(world, Settings().max_streams_per_peer)
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("refused", [True, False], ids=["refused", "silent"])
+async def test_three_thousand_killed_clients_are_redialled_at_a_bounded_rate(refused):
+    with in_place_of_tls():
+        async with World() as world:
+            await redial(world, 3000, refused=refused)

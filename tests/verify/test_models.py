@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from mobistream.protocol.lifecycle import TRANSITIONS, Event, State
+from mobistream.protocol.frames import SESSION
+from mobistream.protocol.mux_frames import MESSAGES
+from mobistream.protocol.session import State
 from tests import needs
 
 MODELS = Path(__file__).parents[2] / "models"
@@ -39,7 +41,7 @@ def run(folder, *command):
 
 
 def search(folder, case, *, depth=MAX_DEPTH, megabytes=MAX_MEGABYTES, optimise=True):
-    """Visit every state of a case such as "transfer FAULTS=2". Return pan's report, or raise."""
+    """Visit every state of a case such as "session FAULTS=2". Return pan's report, or raise."""
     name, *bounds = case.split()
     model = [*(f"-D{bound}" for bound in bounds), f"{name}.pml"]
     run(folder, "spin", "-a", *model)
@@ -67,12 +69,19 @@ def story(folder, model):
 @pytest.mark.parametrize(
     "case",
     [
-        "transfer FORTH=3 BACK=0 WRAP=3 FAULTS=2",
-        "transfer FORTH=2 BACK=2 WRAP=3 FAULTS=2 CREDIT=0",
-        "transfer FORTH=0 BACK=4 WRAP=4 FAULTS=1 CREDIT=0",
-        "transfer FORTH=2 BACK=1 WRAP=3 FAULTS=2 STALLED=1",
-        "lifecycle FORTH=1 BACK=0 FAULTS=2",
-        "lifecycle FORTH=0 BACK=1 FAULTS=1",
+        "session FORTH=2 BACK=1 WRAP=3 FAULTS=2",
+        "session FORTH=3 BACK=1 WRAP=3 FAULTS=1",
+        "session FORTH=1 BACK=0 WRAP=3 FAULTS=3",
+        "session FORTH=0 BACK=5 WRAP=4 FAULTS=1",
+        "session FORTH=1 BACK=0 WRAP=3 FAULTS=2 CLOSE",
+        "session FORTH=0 BACK=3 WRAP=3 FAULTS=1 CLOSE",
+        "mux FORTH=2 BACK=2 FAULTS=3 IDLE",
+        "mux FORTH=2 BACK=1 FAULTS=2 BRIDGE",
+        "mux FORTH=4 BACK=1 GROWTH=2 FLUSH",
+        "mux FORTH=3 BACK=0 GROWTH=2 FAULTS=2",
+        "mux STREAMS=2 FORTH=2 BACK=1 SECOND=3 STALLED FLUSH",
+        "mux STREAMS=2 FORTH=1 BACK=0 SECOND=0 FAULTS=1 MAX_UNANSWERED=1",
+        "mux STREAMS=2 FORTH=1 BACK=0 SECOND=1 FAULTS=1 SECOND_OPENER=1 IDLE",
     ],
 )
 def test_every_property_holds_in_every_state(models, case):
@@ -80,108 +89,219 @@ def test_every_property_holds_in_every_state(models, case):
     print(case, *re.findall(r"depth reached \d+|\d+ states, stored|\S+\stotal actual.*", report))
 
 
-def test_the_model_has_the_transitions_of_the_code():
-    arrows = re.findall(
-        r"arrow\(([A-Z_12]+), +([A-Z_]+), +([A-Z_12]+)\)", (MODELS / "lifecycle.pml").read_text()
-    )
-    modelled = [(State[old], Event[event], State[new]) for old, event, new in arrows]
-    built = [(old, *move) for old, moves in TRANSITIONS.items() for move in moves.items()]
-    assert sorted(modelled, key=str) == sorted(built, key=str)
+def names_in(file, kind):
+    declaration = re.search(rf"{kind} = {{(.*?)}}", (MODELS / file).read_text())
+    return re.findall(r"\w+", declaration[1])
 
 
-STUCK = "acceptance cycle"  # how pan reports that `progress` or `phi3` fails
+def test_the_models_have_the_states_and_frames_of_the_code():
+    assert names_in("session.pml", "mtype:State") == [state.name for state in State]
+    assert names_in("mux.pml", "mtype") == ["Data", *(m.__name__ for m in MESSAGES.values())]
+    left_out = ["Hello", "Ping", "Pong", "AddressUpdate", "Query", "Dead"]
+    built = [message.__name__ for message in SESSION.messages.values()]
+    assert sorted(names_in("parts/links.pml", "mtype") + left_out) == sorted(["Data", *built])
+
+
+STUCK = "acceptance cycle"  # how pan reports that `progress` fails
 
 # A mistake, the search, the text to replace, its replacement, and what must notice.
 MISTAKES = {
-    "a resume skips nothing": (
-        "transfer FORTH=2 BACK=0 CREDIT=0",
-        "unwrap(outbox.cursor, theirs.received, ours.acked.sent, furthest);",
-        "outbox.cursor = (theirs.acked.id == next_id(ours.acked.id) -> theirs.acked.received"
-        " : ours.acked.sent);",
-        "once_and_in_order",
-    ),
-    "a crossing request is taken for the reply": (
-        "transfer CREDIT=0",
-        ":: ours.pending && me == INITIATOR",
-        ":: ours.pending -> commit(ours.pend.id, ours.pend.sent, ours.pend.received)",
-        "ends_agree",
+    "a request covers what is not yet sent": (
+        "session",
+        "ours.pend.sent = ours.cursor;",
+        "ours.pend.sent = ours.cursor + 1;",
+        "no_protocol_error",
     ),
     "the requester commits without a reply": (
-        "transfer CREDIT=0",
+        "session",
         "ours.pending = true;",
-        "commit(next_id(ours.acked.id), outbox.cursor, inbox.received);",
+        "commit(next_id(ours.acked.id), ours.cursor, ours.received);",
         "nothing_is_freed_early",
     ),
     "both ends give way when requests cross": (
-        "transfer CREDIT=0",
+        "session",
         ":: ours.pending && me == INITIATOR",
         ":: false",
         "ends_agree",
     ),
-    "a request covers what is not yet sent": (
-        "transfer CREDIT=0",
-        "ours.pend.sent = outbox.cursor;",
-        "ours.pend.sent = outbox.cursor + 1;",
-        "no_protocol_error",
-    ),
-    "the window is as large as wrap": (
-        "transfer FORTH=3 BACK=0 CREDIT=0",
-        "WINDOW (WRAP - 2)",
-        "WINDOW WRAP",
-        "positions_are_unambiguous",
-    ),
-    "data ignores credit": (
-        "transfer FORTH=2 BACK=0 FAULTS=0",
-        "data_is_next && has_credit",
-        "data_is_next",
-        "buffer_never_overflows",
+    "only the initiator dials": (
+        "session BACK=0",
+        "wants_link && reachable",
+        "wants_link && reachable && me == INITIATOR",
+        STUCK,
     ),
     "a stale handshake is taken": (
-        "transfer FORTH=1 BACK=0 FAULTS=2 CREDIT=0",
+        "session BACK=0 FAULTS=2",
         "(number > links[end].highest_taken)",
         "true",
         "positions_are_unambiguous",
     ),
-    "both ends drop their own dial when resumes cross": (
-        "transfer FORTH=0 BACK=0",
+    "both ends drop their own dial when dials cross": (
+        "session BACK=0",
         " && me == NONINITIATOR -> drop",
         " -> drop",
         STUCK,
     ),
-    "only the initiator dials": (
-        "transfer FORTH=0 BACK=0",
-        "may_dial && reachable",
-        "may_dial && reachable && me == INITIATOR",
-        STUCK,
-    ),
-    "a checkpoint overtakes stop": (
-        "lifecycle FAULTS=0",
-        "!= NONE && !self.told_stop",
-        "!= NONE && !self.told_stop && over",
-        "delivered_is_true",
-    ),
-    "an abort is taken for a clean end": (
-        "lifecycle",
-        "abandon(field[0]); lose(GONE)",
-        "abandon(field[0]); happened(GONE)",
-        "clean_end_has_every_byte",
-    ),
-    "closed does not stand for a lost reply": (
-        "lifecycle FORTH=0",
-        ":: outbox.cursor > outbox.written -> abandon",
-        ":: false -> abandon",
+    "a checkpoint whose reply was lost is not adopted": (
+        "session FORTH=2 BACK=0",
+        ":: theirs.acked.id == next_id(ours.acked.id) ->",
+        ":: false ->",
         "no_protocol_error",
     ),
-    "there is no TIME_WAIT": (
-        "lifecycle FORTH=0",
-        ":: self.state == CLOSED -> drop",
-        ":: over -> happened(GONE); drop",
-        "no_loss_from_links_alone",
+    "the receiver keeps what is repeated behind resume": (
+        "session BACK=0",
+        ":: ours.incoming == ours.received ->",
+        ":: true ->",
+        "once_and_in_order",
     ),
-    "the last word is never said": (
-        "lifecycle FORTH=0 FAULTS=0",
-        "ACTIVE && over && !self.told_last_word",
-        "false",
+    "the dialler skips without a seek": (
+        "session FORTH=2 BACK=0",
+        "running && ours.cursor != early",
+        "running && early == NONE",
+        "no_protocol_error",
+    ),
+    "the dialler rolls back over what it sent early": (
+        "session",
+        "ours.cursor = max(ours.reported, at_least);",
+        "ours.cursor = ours.reported;",
+        "no_protocol_error",
+    ),
+    "crossing dials make the initiator forget what it sent early": (
+        "session FAULTS=2",
+        "early = (link == links[me].dialled ->",
+        "early = (link == links[me].dialled && ours.sends_early ->",
+        "no_protocol_error",
+    ),
+    "a request states received and not the link's position": (
+        "session FAULTS=2",
+        "ours.pend.received = link_position;",
+        "ours.pend.received = ours.received;",
+        "no_protocol_error",
+    ),
+    "the window is as large as wrap": (
+        "session FORTH=3 BACK=0",
+        "WINDOW (WRAP - 1)",
+        "WINDOW WRAP",
+        "positions_are_unambiguous",
+    ),
+    "a draining end says close before its data": (
+        "session FAULTS=0 CLOSE",
+        "owes_close && drained",
+        "owes_close",
+        "drain_delivers",
+    ),
+    "an end does not wait for its close to be heard": (
+        "session FORTH=0 BACK=0 CLOSE",
+        "self.said_close = true; send(Close, 0)",
+        "send(Close, 0); enter(CLOSED)",
+        "close_is_heard",
+    ),
+    "a closing end does not dial": (
+        "session FORTH=0 BACK=0 CLOSE",
+        "self.state != CLOSED && may_dial",
+        "running && may_dial",
+        STUCK,
+    ),
+    "a stream that sent data is reopened when its session is lost": (
+        "mux FAULTS=1",
+        "(mux.ended == WAS_IDLE || it.sent == 0)",
+        "true",
+        "no_byte_reaches_two",
+    ),
+    "a number is used again after a refusal": (
+        "mux FAULTS=1",
+        "-> reopen(UNOPENED)",
+        "-> mux.opens--; reopen(UNOPENED)",
+        "no_protocol_error",
+    ),
+    "a reopened stream goes on where it was": (
+        "mux FORTH=2 FAULTS=1",
+        "-> reopen(UNOPENED)",
+        "-> amount = it.sent; reopen(UNOPENED); it.sent = amount",
+        "once_and_in_order",
+    ),
+    "a session closes as idle before its frames are acked": (
+        "mux IDLE",
+        "!has_streams && is_settled",
+        "!has_streams",
+        "idle_loses_nothing",
+    ),
+    "an accept and a reset are written lazily": (
+        "mux FAULTS=1 IDLE",
+        "(frame == WindowUpdate)",
+        "(frame == WindowUpdate || frame == Accept || frame == Reset)",
+        "(idle_loses_nothing|no_byte_reaches_two)",
+    ),
+    "an open that races the idle close is not tried again": (
+        "mux IDLE",
+        "mux.ended == WAS_IDLE || it.sent == 0",
+        "it.sent == 0",
+        "idle_loses_nothing",
+    ),
+    "data ignores credit": (
+        "mux FORTH=2",
+        " && it.credit > 0",
+        "",
+        "no_protocol_error",
+    ),
+    "credit is given for what is not yet read": (
+        "mux FORTH=2",
+        "max(it.consumed + it.window",
+        "max(it.received + it.window",
+        "buffer_never_overflows",
+    ),
+    "a receiver still counts on credit that was released": (
+        "mux FORTH=4 GROWTH=1",
+        "it.granted = it.granted - field[1];",
+        "",
+        STUCK,
+    ),
+    "a full buffer stops the session being read": (
+        "mux STREAMS=2 STALLED",
+        "may_receive (len(queue[me]) > 0)",
+        "may_receive (len(queue[me]) > 0 && first.received - first.consumed < first.window)",
+        STUCK,
+    ),
+    "streams are acknowledged before a reply but not before a request": (
+        "mux STREAMS=2 STALLED FLUSH",
+        "inline request() { acknowledge(); ",
+        "inline request() { ",
+        STUCK,
+    ),
+    "an acknowledgement overtakes stop": (
+        "mux FAULTS=1",
+        "!= NONE && !it.said_stop ->",
+        "!= NONE && !it.said_stop && it.heard_eof ->",
+        "delivered_is_true",
+    ),
+    "stop is answered with stop": (
+        "mux BACK=1",
+        ":: it.heard_eof && (!confirms",
+        ":: (it.heard_eof || it.heard_stop) && (!confirms",
+        "clean_end_has_every_byte",
+    ),
+    "a bridge's stop may not count less than its updates did": (
+        "mux FAULTS=1 BRIDGE",
+        "on_count(0)",
+        "on_count(it.delivered)",
+        "no_protocol_error",
+    ),
+    "eof is not answered": (
+        "mux",
+        "-> stop_at(it.received)",
+        "-> skip",
+        STUCK,
+    ),
+    "a frame for a forgotten stream is an error": (
+        "mux FAULTS=1",
+        ":: !is_addressed(it) ",
+        ":: !is_addressed(it) -> require(no_protocol_error, false) ",
+        "no_protocol_error",
+    ),
+    "the answer for a forgotten stream is ignored": (
+        "mux STREAMS=2 FAULTS=1 MAX_UNANSWERED=1",
+        ":: kind == Accept || kind == Refuse ->",
+        ":: (kind == Accept || kind == Refuse) && is_addressed(it) ->",
         STUCK,
     ),
 }
@@ -195,8 +315,11 @@ def test_a_mistake_in_a_model_is_caught(models, mistake):
         for path in (models / f"{case.split()[0]}.pml", *models.glob("parts/*.pml"))
         if right in path.read_text()
     ]
+    assert file.read_text().count(right) == 1
     file.write_text(file.read_text().replace(right, wrong))
-    with pytest.raises(SearchFailed, match=f"(?s)pan:1: [^\n]*{complaint}.*end 0 sends Open"):
+    with pytest.raises(
+        SearchFailed, match=f"(?s)pan:1: [^\n]*{complaint}.*end 0 sends (Start|Open)"
+    ):
         search(models, case, optimise=False)
 
 
@@ -206,4 +329,4 @@ def test_a_mistake_in_a_model_is_caught(models, mistake):
 )
 def test_a_search_that_hits_a_limit_fails(models, limit, complaint):
     with pytest.raises(SearchFailed, match=complaint):
-        search(models, "transfer FAULTS=0", optimise=False, **limit)
+        search(models, "session FAULTS=2", optimise=False, **limit)

@@ -1,4 +1,4 @@
-"""The search can fail: it finds each of these bugs in a copy of the core."""
+"""The search can fail: it finds each of these bugs in a copy of the package."""
 
 import pytest
 

@@ -1,8 +1,9 @@
-"""Every run of two real sessions, within each scenario's bounds, is safe and finishes."""
+"""Every run of two real sessions or multiplexers, within bounds, is safe and finishes."""
 
 import pytest
 
-from mobistream.protocol.lifecycle import State
+from mobistream.protocol import mux_frames
+from mobistream.protocol.session import State
 from tests.verify.search.command import run_search
 from tests.verify.search.scenarios import SCENARIOS
 
@@ -14,13 +15,30 @@ def test_every_run_is_safe_and_finishes(scenario):
     assert search.returncode == 0
 
 
-def test_the_search_passes_through_the_whole_life_cycle():
-    search = run_search("opening", "--set", "faults=0")
+def met_in(*arguments):
+    search = run_search(*arguments)
     assert search.returncode == 0, search.stdout
-    assert {state.name for state in State} <= set(search.stdout.split())
+    return set(search.stdout.splitlines()[-1].split())
+
+
+def test_the_search_meets_every_state_of_a_session_and_every_frame_but_the_notices():
+    frames = {"bytes", "Start", "Resume", "ResumeOk", "Seek", "Request", "Reply", "Close"}
+    assert {*State.__members__, *frames, "Ping", "Pong"} <= met_in("starting-closed") | met_in(
+        "timers"
+    )
+
+
+def test_the_search_meets_every_frame_of_a_stream():
+    frames = {kind.__name__ for kind in [bytes, *mux_frames.MESSAGES.values()]}
+    assert frames <= met_in("reopening", "--set", "max_window=4", "sends=at once", "faults=1")
 
 
 def test_a_search_that_hits_its_limit_fails():
     search = run_search("both-ways", "--max-states", "100")
     assert search.returncode == 1
     assert "unfinished: more than 100 states" in search.stdout
+
+
+def test_a_bound_that_a_scenario_lacks_is_refused():
+    search = run_search("credit", "--set", "wrap=5")
+    assert search.returncode == 2 and "'wrap=5' is no bound of Streams" in search.stdout

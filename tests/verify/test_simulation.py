@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from mobistream.links.tasks import Timer
-from mobistream.peers.peer import Peer
-from mobistream.protocol.buffers import SendBuffer
+from mobistream.peers.resumer import Resumer
+from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.streams.protocols import ReaderProtocol, Writer
 from mobistream.testing import Machine
 from tests.verify.simulation.run import simulate
@@ -58,6 +58,10 @@ def test_a_seed_replays_its_run_in_another_process(seed):
         assert replay.stdout == expected, replay.stderr
 
 
+def _ignore_repeats(checkpoints, position):
+    checkpoints.incoming = checkpoints.received
+
+
 async def _return_at_once(writer):
     pass
 
@@ -65,10 +69,10 @@ async def _return_at_once(writer):
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "complaint"),
     [
-        (SendBuffer, "skip_to", lambda self, position: None, "wrong bytes|without cause"),
+        (Checkpoints, "on_seek", _ignore_repeats, "wrong bytes|without cause"),
         (ReaderProtocol, "connection_lost", lambda self, _: self.reader.feed_eof(), "end of file"),
         (Writer, "wait_closed", _return_at_once, "returned with"),
-        (Peer, "_on_records", lambda self: None, "unfinished"),
+        (Resumer, "_on_records", lambda self: None, "unfinished"),
         (Machine, "is_dead", lambda *_: False, "unfinished"),
         (Timer, "cancel", lambda self: None, "has left, but not"),
     ],

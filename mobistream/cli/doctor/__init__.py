@@ -13,7 +13,7 @@ from mobistream.config import Config, Home
 from mobistream.links.host import Host
 from mobistream.process import run
 from mobistream.protocol.codec import printable
-from mobistream.protocol.frames import check_service
+from mobistream.protocol.mux_frames import check_service
 
 COLOURS = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "red"}
 STEP_WIDTH, LONGEST_TEXT = 14, 2000

@@ -16,97 +16,103 @@ from mobistream.cli.doctor.routes import PeerLinks, cure_for_refusal
 from mobistream.links.link import Link
 from mobistream.links.routes import Path
 from mobistream.protocol import frames as f
-from mobistream.protocol.codec import ProtocolError, printable
-from mobistream.protocol.counters import MAX_WRAP
+from mobistream.protocol import mux_frames as m
+from mobistream.protocol.checkpoints import START
+from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.reasons import Loss, Reason
 
 TIME_LIMIT = 2.5
 TARGET_TIME = 0.5
-PATIENCE_MS = 5000  # so that the peer soon forgets our stream even if it misses the abort
+PATIENCE_MS = 5000  # so that the peer soon forgets our stream even if it misses our `close`
+
+
+class _Conversation:
+    """A session that is never resumed, and so needs none of the machinery."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._parser = m.MuxParser()
+        self._frames: list[m.Control | bytes] = []
+
+    async def open(self, token: bytes, service: str | None) -> m.Control | bytes:
+        """Give the answer. Without a service, no application is bothered."""
+        start = f.Start(token, f.MAX_WRAP, f.ResumeState(1, START, 0, PATIENCE_MS, None))
+        request = [f.Seek(0), m.encode(1, m.Open(service, 1, token))] if service else []
+        self._link.send([start, *request])
+        if not isinstance(answer := await self._link.receive(), f.ResumeOk):
+            raise ProtocolError(f"{type(answer).__name__} instead of an answer")
+        return await self._next() if service else m.Accept(0)
+
+    async def hear_reset(self) -> m.Reset | None:
+        """A stream is accepted before its target is tried. Data shows that the target is there."""
+        with contextlib.suppress(OSError, ProtocolError):
+            async with asyncio.timeout(TARGET_TIME + self._link.round_trip):
+                if isinstance(frame := await self._next(), m.Reset):
+                    return frame
+        return None
+
+    async def close(self, deadline: float) -> None:
+        """After a clean end, the application could take our silence for an empty upload."""
+        closed = asyncio.Event()
+        self._link.when_closed(lambda _: closed.set())
+        if not self._link.error:
+            self._link.send([f.Close(Reason.ABORTED, "it was a check by `mobistream doctor`")])
+            self._link.finish()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await closed.wait()
+
+    async def _next(self) -> m.Control | bytes:
+        while not self._frames:
+            if isinstance(data := await self._link.receive(), bytes):
+                self._frames += (frame for _, frame in self._parser.feed(data))
+        return self._frames.pop(0)
 
 
 async def check_handshake(probe: Probe, ways: PeerLinks, service: str | None, say: Report) -> bool:
     deadline = probe.deadline(TIME_LIMIT + max((link.slowness for link in ways.links), default=0))
     trails: list[Check] = []
-    answer = ending = None
+    answer = reset = None
     for link in ways.links:
         trails.append(trail := Check(deadline))
         where = link.remote or ("the relay" if link.path is Path.RELAY else "the line")
-        reply = await trail.attempt("handshake", where, _greet(probe, link, service), _cure)
-        if reply:
+        conversation = _Conversation(link)
+        opening = conversation.open(probe.links.host.token(), service)
+        if reply := await trail.attempt("handshake", where, opening, _cure):
             answer = reply
             trail.ok("handshake", f"protocol version {f.VERSION}, by way of {where}")
-            if isinstance(reply, f.ResumeOk):
-                ending = await _hear_abort(link)
-                await _abort(link, deadline)
+            if service and isinstance(reply, m.Accept):
+                reset = await conversation.hear_reset()
+            await conversation.close(deadline)
             # Another of the peer's endpoints may serve the name.
-            if isinstance(reply, f.ResumeOk) or reply.reason is not Reason.NO_SERVICE:
+            if not (isinstance(reply, m.Refuse) and reply.reason is Reason.NO_SERVICE):
                 break
     report_checks(trails, say)
     if answer is None:
         return False
     say(finding := _judge(answer, service, ways.declined, probe.id))
-    if ending:
-        loss = Loss(ending.reason, by_peer=True, detail=printable(ending.detail))
+    if reset:
+        loss = Loss.told(reset.reason, reset.detail)
         cure = f"on the peer, start the program behind {service}, or correct the service's target"
         say(finding := Finding(Verdict.FAIL, "target", f"{service}: {loss}", cure))
     return finding.verdict is not Verdict.FAIL
 
 
-async def _greet(probe: Probe, link: Link, service: str | None) -> f.ResumeOk | f.Refuse:
-    """With no service, resume a stream that never was: the refusal bothers no application."""
-    links = probe.links
-    stream = links.host.token()
-    standing = f.ResumeState(links.instance, 1, f.Checkpoint(0, 0, 0), 0, None, PATIENCE_MS, None)
-    if service:
-        link.send([f.Open(stream, service, MAX_WRAP, standing)])
-    else:
-        link.send([f.Resume(stream, "doctor", True, None, standing)])
-    answer = await link.receive()
-    if not isinstance(answer, f.ResumeOk | f.Refuse):
-        raise ProtocolError(f"{type(answer).__name__} instead of an answer")
-    return answer
-
-
-async def _hear_abort(link: Link) -> f.Abort | None:
-    """A stream is accepted before its target is tried. Data shows that the target is there."""
-    with contextlib.suppress(OSError, ProtocolError):
-        async with asyncio.timeout(TARGET_TIME + link.round_trip):
-            while not isinstance(frame := await link.receive(), bytes | f.Eof):
-                if isinstance(frame, f.Abort):
-                    return frame
-    return None
-
-
-async def _abort(link: Link, deadline: float) -> None:
-    """After a clean end, the application could take our silence for an empty upload."""
-    closed = asyncio.Event()
-    link.when_closed(lambda _: closed.set())
-    if not link.error:
-        link.send([f.Abort(Reason.ABORTED, "it was a check by `mobistream doctor`", 0)])
-        link.finish()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                await closed.wait()
-
-
-def _judge(
-    answer: f.ResumeOk | f.Refuse, service: str | None, declined: bool, own_id: str
-) -> Finding:
+def _judge(answer: m.Control | bytes, service: str | None, declined: bool, own_id: str) -> Finding:
     step = "allowed"
     if not service:
         if declined:  # an endpoint takes a relay from whoever may use any of its services
             outcome = "the peer allows our id none of its services"
             return Finding(Verdict.FAIL, step, outcome, cure_for_refusal(own_id))
         return Finding(Verdict.SKIP, step, "name a SERVICE to check this")
-    if isinstance(answer, f.ResumeOk):
+    if not isinstance(answer, m.Refuse):
         return Finding(Verdict.OK, step, f"the peer accepted a stream to {service}")
     cures = {
         Reason.NOT_ALLOWED: cure_for_refusal(own_id),
         Reason.NO_SERVICE: f"check the name, or run `mobistream serve {service}=TARGET` there",
         Reason.BUSY: "end some of the peer's streams: `mobistream status` there lists them",
     }
-    refusal = Loss(answer.reason, by_peer=True, detail=printable(answer.detail))
+    refusal = Loss.told(answer.reason, answer.detail)
     cure = cures.get(answer.reason, "see the peer's log")
     return Finding(Verdict.FAIL, step, f"{service}: {refusal}", cure)
 

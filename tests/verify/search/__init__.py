@@ -1,14 +1,15 @@
-"""An exhaustive search of two real `Session`s and the frames between them.
+"""An exhaustive search of the real code: of two `Session`s, or of two `Mux`es.
+
+The two together have too many states, so the simulation covers that.
 
     scenarios   the bounds of each search
-    snapshot    a session as a value, so that it can be compared and restored
-    end         one end: its application, driver and timers, and what each input does to it
-    links       the links, and the frames in flight on them
-    world       both ends and the links, and every move that can come next
-    checks      what must hold in every state, and wherever things come to rest
-    explore     breadth first through all of it, and then a look for cycles
-    words       a failure as a trace
-    bugs        mistakes to plant in the core, to show that the search can fail
+    snapshot    objects as a value, so that they can be compared and restored
+    moves       the kinds of move, and how an end runs one
+    explore     breadth first through all states, and then a look for cycles
+    session/    two sessions, and the links between them
+    mux/        two multiplexers, and a reliable queue each way
+    bugs        mistakes to plant in the protocol, to show that the search can fail
 
+Only the two `end` modules touch private attributes, which they need to stop the clock.
 Run `python -m tests.verify.search --help` to search with other bounds.
 """

@@ -1,137 +1,262 @@
-"""Mistakes that the protocol's rules exist to prevent, as edits to a copy of the core."""
+"""Mistakes that the protocol's rules exist to prevent, as edits to a copy of its code."""
 
 import shutil
 from pathlib import Path
-from typing import NamedTuple
 
 import mobistream
 
+PACKAGE = Path(mobistream.__file__).parent
 
-class Bug(NamedTuple):
-    scenario: str  # one whose search finds it
-    complaint: str  # and part of what that says
-    edits: list  # of (module, old text, new text)
+
+class Bug:
+    def __init__(self, scenario, complaint, *edits):
+        self.scenario = scenario  # one whose search finds it
+        self.complaint = complaint  # and part of what that says
+        self._edits = edits  # each is (module, old text, new text)
+
+    def sources(self):
+        """The modules that it changes, by their paths inside the package."""
+        sources = {}
+        for module, old, new in self._edits:
+            path = Path("protocol", f"{module}.py")
+            source = sources.get(path) or (PACKAGE / path).read_text()
+            assert source.count(old) == 1, f"{path} no longer has {old!r} exactly once"
+            sources[path] = source.replace(old, new)
+        return sources
 
     def plant(self, folder):
         """Copy the package into `folder`, with this bug in it."""
-        package = shutil.copytree(Path(mobistream.__file__).parent, folder / "mobistream")
-        for module, old, new in self.edits:
-            path = package / "protocol" / f"{module}.py"
-            source = path.read_text()
-            assert source.count(old) == 1, f"{path.name} no longer has {old!r} exactly once"
-            path.write_text(source.replace(old, new))
+        package = shutil.copytree(PACKAGE, folder / "mobistream")
+        for path, source in self.sources().items():
+            (package / path).write_text(source)
 
 
-IS_STALE = "not self.links.is_fresh(peer.number)"
+IS_STALE = "not self._links.is_fresh(peer.number)"
 DROPS_OWN_DIAL = "if not self.initiator:"
-CROSSING = "if self.pend and self.initiator:"
-ON_REQUEST = '"""Rule 2: the replier commits first."""'
 
-# With no credit, a full reader can only leave its link unread. Here the session holds the frames.
-LEAVE_UNREAD = """
-    _backlog: list = field(default_factory=list)
-
-    def _arrived(self, frames, now):
-        self._backlog += frames
-        while self._backlog and self.links.current:
-            frame = self._backlog[0]
-            if type(frame) is bytes and self.inbox.received + len(frame) > self.inbox.limit:
-                return
-            self._on_frame(self._backlog.pop(0), now)
-
-    @classmethod
-"""
-
-BUGS = {
+CHECKPOINTS_AND_RESUME = {
     "handshakes are not numbered": Bug(
         "resumes",
         "impossible position",
-        [("resume", "return number > self.highest_taken", "return True")],
+        ("resume", "return number > self.highest_taken", "return True"),
     ),
     "only resume is numbered": Bug(
         "resumes",
         "impossible position",
-        [
-            ("session", IS_STALE, f"(link != self.links.dialled and {IS_STALE})"),
-            (
-                "resume",
-                "self.highest_taken, self._backoff = number, 1",
-                "self.highest_taken = self.highest_taken if link == self.dialled else number"
-                "; self._backoff = 1",
-            ),
-        ],
+        ("session", IS_STALE, f"(link != self._links.dialled and {IS_STALE})"),
+        (
+            "resume",
+            "self.highest_taken, self._backoff = number, 1",
+            "self.highest_taken = self.highest_taken if link == self.dialled else number"
+            "; self._backoff = 1",
+        ),
     ),
     "the initiator refuses a resume while it dials": Bug(
         "hidden-server",
         "livelock",
-        [
-            (
-                "session",
-                "if stranger or",
-                "dialling = self.wants_link or self.links.dialled not in (None, link)\n"
-                "        if (self.terms.initiator and dialling) or stranger or",
-            )
-        ],
+        (
+            "session",
+            f"if {IS_STALE}",
+            "dialling = self.wants_link or self._links.dialled not in (None, link)\n"
+            f"        if (self._parameters.initiator and dialling) or {IS_STALE}",
+        ),
     ),
     "both ends drop their own dial": Bug(
-        "resumes", "livelock", [("resume", DROPS_OWN_DIAL, "if True:")]
+        "resumes", "livelock", ("resume", DROPS_OWN_DIAL, "if True:")
     ),
     "both ends keep their own dial": Bug(
-        "resumes", "out of turn", [("resume", DROPS_OWN_DIAL, "if False:")]
+        "resumes", "impossible position", ("resume", DROPS_OWN_DIAL, "if False:")
     ),
     "a crossing request counts as the reply": Bug(
         "both-ways",
-        "delivered that its peer lacks",
-        [
-            (
-                "checkpoints",
-                CROSSING,
-                "if pend := self.pend:\n"
-                "            self._commit(Checkpoint(pend.id, pend.sent, self.inbox.received))",
-            )
-        ],
-    ),
-    "a request names the furthest position, not the cursor": Bug(
-        "both-ways",
-        "impossible position",
-        [("checkpoints", "acked.id), cursor,", "acked.id), self.outbox.furthest,")],
-    ),
-    "a replay skips nothing": Bug(
-        "both-ways",
-        "impossible position",
-        [("checkpoints", "self.outbox.skip_to(self.sent_position(peer.received))", "pass")],
-    ),
-    "the dialler goes on reading its old link": Bug(
-        "timers",
-        "impossible position",
-        [("resume", 'count."""\n        self.drop(self.current)', 'count."""')],
-    ),
-    "there is no credit, and a full reader stops reading": Bug(
-        "stalled-client",
-        "deadlock",
-        [
-            ("buffers", "min(self.written, self.limit,", "min(self.written,"),
-            ("buffers", "if self.ended or self.stopped_at is not None:", "if True:"),
-            ("session", "import dataclass", "import dataclass, field"),
-            ("session", "\n    @classmethod\n", LEAVE_UNREAD),
-            ("session", "self._on_frame(frame, now)", "self._arrived([frame], now)"),
-            (
-                "session",
-                "data = self.inbox.read()",
-                "self._arrived([], now); data = self.inbox.read()",
-            ),
-            ("session", "self.handshakes += 1", "self.handshakes += 1; self._backlog.clear()"),
-        ],
+        "freed a byte that its peer lacks",
+        (
+            "checkpoints",
+            "if self.pend and self.initiator:",
+            "if pend := self.pend:\n"
+            "            self._commit(Checkpoint(pend.id, pend.sent, self.received))",
+        ),
     ),
     "the noninitiator commits its own request when requests cross": Bug(
         "both-ways",
         "out of turn",
-        [
-            (
-                "checkpoints",
-                ON_REQUEST,
-                "if self.pend and not self.initiator:\n            self._commit(self.pend)",
-            )
-        ],
+        (
+            "checkpoints",
+            '"""Rule 2: the replier commits first."""',
+            "if self.pend and not self.initiator:\n            self._commit(self.pend)",
+        ),
+    ),
+    "a request names the furthest position, not the cursor": Bug(
+        "congested",
+        "impossible position",
+        ("checkpoints", "self.buffer.cursor, received)", "self.buffer.furthest, received)"),
+    ),
+    "a rollback skips nothing": Bug(
+        "both-ways",
+        "impossible position",
+        ("checkpoints", "self.buffer.advance(max(self.reported, self.acked.sent))", "pass"),
+    ),
+    "the dialler goes on reading its old link": Bug(
+        "timers",
+        "data before seek",
+        ("resume", 'checkpoint."""\n        self.drop(self.current)', 'checkpoint."""'),
     ),
 }
+
+EARLY_DATA_AND_CLOSE = {
+    "repeated bytes are passed on": Bug(
+        "both-ways", "was written", ("checkpoints", "return data[repeated:]", "return data")
+    ),
+    "early data starts where the old link stopped": Bug(
+        "both-ways", "impossible position", ("session", "self._checkpoints.roll_back()", "pass")
+    ),
+    "early data ignores the window": Bug(
+        "wrapping",
+        "beyond its window",
+        ("session", "min(limit, self._early_limit)", "self._early_limit"),
+    ),
+    "no seek follows an answer that skips": Bug(
+        "early-limit",
+        "impossible position",
+        ("session", "self._buffer.cursor != sent_early", "sent_early is None"),
+    ),
+    "a request names all that was received, not the link's position": Bug(
+        "crossing-congested",
+        "impossible position",
+        ("checkpoints", "max(self.incoming or 0, self.acked.received)", "self.received"),
+    ),
+    "the initiator forgets its early data once another link has carried it": Bug(
+        "crossing-congested",
+        "impossible position",
+        (
+            "session",
+            "self._sent_early if link == self._links.dialled",
+            "self._sent_early if link == self._links.sending",
+        ),
+    ),
+    "close overtakes the data that is draining": Bug(
+        "draining",
+        "close before the last byte",
+        ("session", "if drained and not", "if not"),
+    ),
+    "close is not said again on the next link": Bug(
+        "closing", "deadlock", ("session", "        self._said_close = False\n", "")
+    ),
+}
+
+# With no credit, a full reader can only leave the pipe unread. Here the multiplexer holds it.
+LEAVE_UNREAD = """self._held += self._parser.feed(data)
+        frames = []
+        while self._held:
+            number, frame = self._held[0]
+            stream = self._streams.get(number)
+            if stream and type(frame) is bytes and stream.has_unread:
+                break
+            frames.append(self._held.pop(0))"""
+
+MULTIPLEXER = {
+    "there is no credit, and a full reader stops reading": Bug(
+        "stalled",
+        "deadlock",
+        ("stream", "self.sent, self.credit, room)", "self.sent, room)"),
+        ("stream", "self.credit > 0 if self._unsent", "True if self._unsent"),
+        ("stream", "if self.received > self.granted:", "if False:"),
+        ("mux", "self._their_highest = 0", "self._their_highest, self._held = 0, []"),
+        ("mux", "frames = self._parser.feed(data)", LEAVE_UNREAD),
+    ),
+    "accept grants the first credit a second time": Bug(
+        "early-data",
+        "beyond the credit",
+        ("mux", "number, True, FIRST_CREDIT", "number, True, 0"),
+    ),
+    "new credit wakes no writer": Bug(
+        "credit",
+        "deadlock",
+        (
+            "mux",
+            "        self.review(stream)\n\n    def _on_any",
+            "        isinstance(frame, m.WindowUpdate) or self.review(stream)\n\n    def _on_any",
+        ),
+    ),
+    "a sender keeps the credit that it releases": Bug(
+        "releasing", "protocol error", ("stream", "self.credit -= surplus", "pass")
+    ),
+    "released credit is granted again": Bug(
+        "releasing",
+        "livelock",
+        (
+            "stream",
+            "self.window.shrink(min(self.granted - self.consumed, self.window.size))",
+            "pass",
+        ),
+    ),
+    "a half-closed stream keeps its window": Bug(
+        "releasing",
+        "never repays",
+        (
+            "stream",
+            "self.window.shrink(min(self.received - self.consumed, self.window.size))",
+            "pass",
+        ),
+    ),
+    "a refused stream forgets its early data": Bug(
+        "reopening",
+        "was written",
+        ("stream", "self._unsent.extendleft(reversed(self._early))", "pass"),
+    ),
+    "a refused stream does not say end of file again": Bug(
+        "reopening",
+        "never gets end of file",
+        ("stream", "self.said_eof = self.said_stop = False", "self.said_stop = False"),
+    ),
+    "an open that is aborted stops counting as unanswered": Bug(
+        "waiting",
+        "opens without an answer",
+        (
+            "mux",
+            "len(self._unanswered) < MAX_UNANSWERED",
+            "len(self._unanswered & self._streams.keys()) < MAX_UNANSWERED",
+        ),
+    ),
+    "an open that is aborted before its answer sends no reset": Bug(
+        "early-data",
+        "never ends",
+        (
+            "mux",
+            "if loss and not loss.by_peer:",
+            "if loss and not loss.by_peer and stream.accepted:",
+        ),
+    ),
+    "end of file overtakes data that waits for credit": Bug(
+        "credit",
+        "end of file before the last byte",
+        ("mux", "if stream.has_output and stream.sent == stream.written:", "if stream.ending:"),
+    ),
+    "a stream has finished once it has heard stop": Bug(
+        "endings",
+        "finished without end of file",
+        ("stream", "(self.said_stop and self.heard_stop)", "self.heard_stop"),
+    ),
+    "bytes that come after a stop are acknowledged": Bug(
+        "endings",
+        "WindowUpdate out of turn",
+        ("mux", "            if not stream.said_stop:", "            if True:"),
+    ),
+    "only bytes that were read are acknowledged": Bug(
+        "stalled",
+        "never ends its flush",
+        ("mux", "m.WindowUpdate(stream.received,", "m.WindowUpdate(stream.consumed,"),
+    ),
+    "a bridge answers end of file at once": Bug(
+        "bridges",
+        "confirmed for its application",
+        ("stream", "not self.confirms or", "True or"),
+    ),
+    "a frame for a forgotten stream is an error": Bug(
+        "endings",
+        "never opened",
+        ("mux", "if not 0 < number <= highest:", "if isinstance(frame, bytes):"),
+    ),
+}
+
+BUGS = CHECKPOINTS_AND_RESUME | EARLY_DATA_AND_CLOSE | MULTIPLEXER

@@ -1,4 +1,4 @@
-"""The search in a process of its own, which can have its own copy of the core."""
+"""The search in a process of its own, which can have its own copy of the package."""
 
 import os
 import subprocess

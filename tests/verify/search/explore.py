@@ -5,14 +5,14 @@ move is due, then every run finishes once its faults stop. That assumes no fairn
 """
 
 from array import array
-from functools import cache
 from itertools import pairwise
 from time import process_time
 from typing import NamedTuple
 
-from tests.verify.search.checks import NAMES, Violation, check_rest, check_safety
-from tests.verify.search.words import describe
-from tests.verify.search.world import DUE, Worlds
+from tests.verify.search.moves import DUE, NAMES, Violation
+from tests.verify.search.mux.world import MuxWorlds
+from tests.verify.search.scenarios import Sessions
+from tests.verify.search.session.world import SessionWorlds
 
 MAX_STATES = 1_000_000
 
@@ -27,7 +27,7 @@ class Result(NamedTuple):
     states: int
     moves: int
     seconds: float
-    life_cycle: set  # the states that either session was seen in
+    seen: set  # the names of states and frames that it met
 
 
 def search(scenario, max_states=MAX_STATES):
@@ -36,8 +36,8 @@ def search(scenario, max_states=MAX_STATES):
 
 class Search:
     def __init__(self, scenario, max_states):
-        self._scenario, self._max_states = scenario, max_states
-        self._worlds = Worlds(scenario)
+        self._max_states = max_states
+        self._worlds = (SessionWorlds if isinstance(scenario, Sessions) else MuxWorlds)(scenario)
         self._found = [self._worlds.first()]
         self._parents = array("i", [0])
         # World n leads to targets[starts[n] : starts[n + 1]].
@@ -50,19 +50,20 @@ class Search:
             way_in = self._path_to(cycle[0])
             complaint = f"livelock: the steps from {len(way_in)} on can repeat for ever"
             raise Failure(complaint, self._trace(way_in + cycle[1:]))
-        seen = {end.facts.state for world in self._found for end in world[:2]}
+        seen = self._worlds.seen(self._found)
         return Result(len(self._found), len(self._targets), process_time() - began, seen)
 
     def _visit_all(self):
-        found = self._found
-        numbers, check_ends = {found[0]: 0}, cache(check_safety)
+        found, worlds = self._found, self._worlds
+        numbers = {found[0]: 0}
         for number, world in enumerate(found):
             if len(found) > self._max_states:
                 raise Failure(f"unfinished: more than {self._max_states:,} states")
             at_rest = True
-            for kind, side, action, step, after in self._worlds.moves(world):
+            for kind, side, action, step, after in worlds.moves(world):
                 if step.error:
-                    trace = [*self._trace(self._path_to(number)), describe(side, action, step)]
+                    trace = self._trace(self._path_to(number))
+                    trace.append(worlds.describe(side, action, step))
                     raise Failure(f"at the {NAMES[side]}, {step.error}", trace)
                 at_rest &= kind is not DUE
                 target = numbers.setdefault(after, len(found))
@@ -72,9 +73,9 @@ class Search:
                     self._parents.append(number)
             self._starts.append(len(self._targets))
             try:
-                check_ends(*world[:2])
+                worlds.check_safety(*world[:2])
                 if at_rest:
-                    check_rest(self._scenario, world[:2], world[2])
+                    worlds.check_rest(world)
             except Violation as violation:
                 raise Failure(str(violation), self._trace(self._path_to(number))) from None
 
@@ -103,7 +104,7 @@ class Search:
     def _trace(self, path):
         return [
             next(
-                describe(side, action, step)
+                self._worlds.describe(side, action, step)
                 for _, side, action, step, after in self._worlds.moves(self._found[source])
                 if after == self._found[target]
             )

@@ -54,7 +54,7 @@ def _run_for(seeds, seconds):
 
 
 def _summarise(counts, failures, seconds):
-    for heading in ("seeds", "fault", "opening", "stream end", "leaving", "work"):
+    for heading in ("seeds", "fault", "opening", "retry", "stream end", "leaving", "work"):
         print(heading)
         for (group, kind), count in counts.most_common():
             if group == heading:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from mobistream import StreamLost
+from mobistream import PeerRefused, PeerUnreachable, Reason, State, StreamLost
 from tests.verify.simulation.scenario import spread
 
 MOST_BYTES = 300_000
@@ -21,44 +21,55 @@ class HandlerBug(Exception):
 
 
 class End:
-    def __init__(self, life, reader, writer):
+    """It looks behind the stream at its state, to know what has really happened."""
+
+    def __init__(self, life, reader, writer, opening=None):
         self.life, self.run = life, life.node.run
         self.reader, self.writer = reader, writer
+        self.opening = opening  # None at the end that accepted
         self.stream = writer.get_extra_info("stream")
-        self._session = self.stream.transport.driver.session
-        self.terms = self._session.terms
-        self.initiator = self.terms.initiator
+        self.channel = self.stream.transport.channel
+        self.state = self.channel.state
         self.name = f"{life.name}/{self.stream.id[:4]}"
-        self.began_at = self.run.loop.now
+        self.began_at = opening.began_at if opening else self.run.loop.now
+        self.over_at = self.released_at = None  # the latter once its bytes have been read too
         self.written = self.read = 0
         self.did = set()  # of "write_eof", "close", "abort", "raise" and "stall"
-        self.got_eof = self.done = False
+        self.got_eof = self.refused = self.done = False
         self.errors = []  # each with its time
-        self.run.flowing.set()
-        self.run.ends[self.stream.id, self.terms.instance, self.terms.peer_instance] = self
+        self.run.ends.append(self)
+        self.namesakes = self.run.ends_by_id[self.stream.id]  # an opening may be accepted twice
+        self.namesakes.append(self)
+        self.run.start(self._follow(), life.machine.program)
+        if not opening and (self.channel.peer_id, self.stream.service) in life.node.revoked:
+            self._fail("was accepted from a peer that is not allowed")
 
     @property
     def peer(self):
-        """The other end, if a program ever had it. Two may have accepted one retried opening."""
-        return self.run.ends.get((self.stream.id, self.terms.peer_instance, self.terms.instance))
+        """The other end, if a program has it and the opener has not gone elsewhere."""
+        others = (end for end in self.namesakes if end.state.opener != self.state.opener)
+        return next((end for end in others if end._place == self._place), None)
+
+    @property
+    def _place(self):
+        return self.channel.driver and (self.channel.driver.id, self.state.number)
 
     @property
     def peer_life(self):
-        lives = (life for node in self.run.endpoints for life in node.lives)
-        return next(life for life in lives if life.machine.instance == self.terms.peer_instance)
+        """None while an opening is on no session."""
+        if driver := self.channel.driver:
+            return next(life for life in self.run.lives if life.machine.instance == driver.instance)
+        return None
 
     @property
-    def resumes(self):
-        return self._session.handshakes - 1
-
-    @property
-    def is_open(self):
-        return not self._session.over
+    def patience(self):
+        lives = filter(None, [self.life, self.peer_life])
+        return min(life.node.place.settings.patience for life in lives)
 
     @property
     def closed(self):
         """By the program, or for it by its leaving."""
-        whole = self.initiator or "write_eof" in self.did
+        whole = self.opening or "write_eof" in self.did
         return "close" in self.did or (whole and self.life.ending == "leave")
 
     @property
@@ -66,12 +77,26 @@ class End:
         """How many of our bytes the peer's process really took."""
         if self.peer is None:
             return 0
-        inbox = self.peer._session.inbox  # `stats` would make the peer send, even in its sleep
-        return inbox.received - inbox.ended if inbox.stopped_at is None else inbox.stopped_at
+        state = self.peer.state  # `stats` would make the peer send, even in its sleep
+        return state.received if state.stopped_at is None else state.stopped_at
+
+    async def _follow(self):
+        async for state in self.stream.changes():
+            if state is State.CONNECTED:
+                self.run.flowing.set()
+        self.over_at = self.run.loop.now
+        read = self.channel.until(lambda: not self.state.has_unread)
+        await self._until_gone(read)
+        self.released_at = self.run.loop.now
+
+    async def _until_gone(self, waiting):
+        task = asyncio.ensure_future(waiting)
+        await asyncio.wait([task, self.life.gone], return_when=asyncio.FIRST_COMPLETED)
+        task.cancel()
 
     async def work(self):
         dice = self.run.dice
-        ending = dice.choice(ENDINGS if self.initiator else HANDLER_ENDINGS)
+        ending = dice.choice(ENDINGS if self.opening else HANDLER_ENDINGS)
         size = self._pick_size()
         self._tell(f"will write {size} bytes, then {ending}")
         reading = self.run.start(self._noting_loss(self._read()), self.life.machine.program)
@@ -94,10 +119,10 @@ class End:
             self.done = True
 
     def _pick_size(self):
-        rate, window = self.run.scenario.rate, self.run.smallest_window(self.terms.wrap)
+        rate, window = self.run.scenario.rate, self.run.scenario.smallest_window
         most = min(MOST_BYTES, MOST_WINDOWS * window, MOST_SECONDS * (rate or MOST_BYTES))
         dice = self.run.dice
-        return dice.choice([dice.randint(0, most), int(spread(dice, 0.5, most))])
+        return dice.choice(4 * [dice.randint(0, most), int(spread(dice, 0.5, most))] + [0])
 
     async def _write(self, size):
         dice, writer = self.run.dice, self.writer
@@ -105,7 +130,7 @@ class End:
         cuts = sorted(dice.randint(0, size) for _ in range(dice.randrange(10)))
         for cut in [*cuts, size]:
             if not writer.is_closing():
-                writer.write(self._noise(self.initiator, self.written, cut))
+                writer.write(self._noise(self.state.opener, self.written, cut))
                 self.written = cut
             if dice.random() < 0.2:
                 await self.stream.flush()
@@ -126,7 +151,7 @@ class End:
             if not (data := await self.reader.read(dice.choice([1, 100, 1 << 16, 1 << 20]))):
                 break
             start, self.read = self.read, self.read + len(data)
-            if data != self._noise(not self.initiator, start, self.read):
+            if data != self._noise(not self.state.opener, start, self.read):
                 self._fail(f"read wrong bytes between {start} and {self.read}")
             if not self.peer or self.read > self.peer.written:
                 self._fail(f"read {self.read} bytes, which is more than was written")
@@ -161,12 +186,19 @@ class End:
                 self.errors.append((self.run.loop.now, error))
             if error.acked > self.delivered:
                 self._fail(f"was told of {error.acked} bytes acked, but {self.delivered} arrived")
+            if not self.state.accepted and error.reason is not Reason.SHUTDOWN:
+                self._fail(f"was never accepted, and got {error!r}")
+        except (PeerRefused, PeerUnreachable) as error:
+            self._tell(f"could not be opened: {error}")
+            self.refused = True
+            if self.state.accepted:
+                self._fail(f"was accepted, and got {error!r}")
 
     async def _pause(self, seconds):
         await asyncio.wait([self.life.gone], timeout=seconds)
 
-    def _noise(self, from_initiator, start, end):
-        offset = int.from_bytes(self.terms.stream[2 * from_initiator :][:2])
+    def _noise(self, from_opener, start, end):
+        offset = int.from_bytes(self.state.id[2 * from_opener :][:2])
         return NOISE[offset + start : offset + end]
 
     def _do(self, deed, action=lambda: None):

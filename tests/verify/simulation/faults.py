@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import errno
+from dataclasses import dataclass
+from math import inf
 
 from mobistream.links.events import SLEPT_AFTER
+from tests.verify.simulation.nodes import SERVICES
 from tests.verify.simulation.scenario import spread
 
 
@@ -75,6 +78,47 @@ async def freeze(node, seconds):
         await asyncio.sleep(seconds)
 
 
+async def stop_serving(node, seconds):
+    """One name is not served, so opens come back and are tried again."""
+    service = node.run.dice.choice([each for each in SERVICES if each not in node.paused])
+    node.paused.add(service)
+    node.update_services()
+    await asyncio.sleep(seconds)
+    node.paused.remove(service)
+    node.update_services()
+
+
+async def revoke(node, seconds):
+    """One peer may not use some names. The program says so at once, or leaves it to a resume."""
+    run, began_at = node.run, node.run.loop.now
+    peer = run.dice.choice([each for each in run.endpoints if each.identity is not node.identity])
+    services = run.dice.choice([SERVICES, SERVICES[:1]])
+    node.revoked = {(peer.identity.id, service) for service in services}
+    run.revocations.append(revocation := Revocation(node, node.revoked, began_at))
+    run.tell(f"{node.name} does not allow {peer.name} to use {services}")
+    accepted = (end for end in run.ends if end.life.node is node and not end.opening)
+    resumes = {
+        end: end.channel.resumes
+        for end in accepted
+        if (end.channel.peer_id, end.stream.service) in node.revoked
+    }
+    if run.dice.random() < 0.5:
+        node.check_access()
+    await asyncio.sleep(seconds)
+    for end, before in resumes.items():
+        if end.channel.resumes > before and not end.state.over:
+            run.fail(f"{end.name} was resumed for a peer that is not allowed")
+    node.revoked, revocation.ended_at = set(), run.loop.now
+
+
+@dataclass
+class Revocation:
+    node: object
+    revoked: set
+    began_at: float
+    ended_at: float = inf
+
+
 def _restart(how):
     async def restart(node, seconds):
         node.busy = True
@@ -92,19 +136,19 @@ RESTARTS = [_restart(how) for how in ("leave", "exception", "kill", "power cut")
 INSTANT = [move, move_of_all, rebind, reset, one_sided_reset]
 OUTAGES = [black_hole, black_hole_out, black_hole_in, unplug, suspend, freeze]
 EXCLUSIVE = [suspend, freeze, *RESTARTS]
-USUAL = 2 * [move] + 3 * INSTANT + 2 * OUTAGES + 3 * [delay_spike] + RESTARTS
+USUAL = 2 * [move, revoke, *OUTAGES, *RESTARTS] + 3 * [*INSTANT, delay_spike, stop_serving]
 
 
 async def strike(run, *, long=False):
     """Wait for a moment, do one thing to one node, and record the trouble that it made."""
     dice, scenario = run.dice, run.scenario
-    if dice.random() < 0.85:  # or most would only keep streams from opening
+    if dice.random() < 0.8:  # or most would only keep streams from opening
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(run.flowing.wait(), scenario.span + scenario.handshakes)
-    await asyncio.sleep(dice.uniform(0, scenario.span))
-    if dice.random() < 0.4:  # aim at a handshake
-        await asyncio.wait([run.next_dial()], timeout=scenario.span / 2)
-        await asyncio.sleep(dice.uniform(0, 4 * scenario.round_trip))
+    await asyncio.sleep(dice.uniform(0, scenario.span) * dice.choice([0.1, 1, 1]))
+    if aim := dice.choice([None, None, "dial", "dial", "open"]):
+        await asyncio.wait([run.next(aim)], timeout=scenario.span / 2)
+        await asyncio.sleep(dice.uniform(0, scenario.round_trip * (4 if aim == "dial" else 1)))
     node = dice.choice(run.endpoints if long or dice.random() < 0.8 else run.nodes)
     fault = dice.choice([f for f in (OUTAGES if long else USUAL) if _can_suffer(node, f)])
     seconds = spread(dice, 0.01, dice.choice([scenario.span, 3, 20, 200]))
@@ -122,6 +166,10 @@ async def strike(run, *, long=False):
 
 
 def _can_suffer(node, fault):
+    if fault is revoke:
+        return node in node.run.endpoints and not node.revoked
+    if fault is stop_serving:
+        return node in node.run.endpoints and len(node.paused) < len(SERVICES)
     if fault is rebind:
         return node.place.nat
     if fault in (move, move_of_all, unplug):

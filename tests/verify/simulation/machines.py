@@ -99,7 +99,7 @@ class Computer(Machine):
         self.program.call_soon(super().wake)
 
     async def connect(self, address, link, source=None):
-        self._run.dialled()
+        self._run.happened("dial")
         if (ip := self.source_for(address.host)) is None:
             raise os_error(errno.ENETUNREACH)
         network, public, wait = self.network, self._public[ip], 1.0

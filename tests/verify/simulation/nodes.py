@@ -4,12 +4,13 @@ import asyncio
 from dataclasses import dataclass, field
 
 from mobistream import ANYONE, Endpoint, PeerRefused, PeerUnreachable, StreamLost
+from mobistream.streams.server import Server
 from nameserver.daemon import Nameserver
 from tests.verify.simulation.application import End
 from tests.verify.simulation.machines import Computer, Line
 from tests.verify.simulation.scenario import FAMILIES
 
-SERVICE = "service"
+SERVICES = "one", "two"
 
 
 @dataclass(eq=False)
@@ -24,8 +25,9 @@ class Life:
     endpoint: Endpoint | None = None
     ending: str | None = None  # "leave", "exception", "kill" or "power cut"
     ended_at: float | None = None
-    leaving_error: StreamLost | None = None
+    leaving_error: OSError | None = None
     openings: list["Opening"] = field(default_factory=list)
+    servers: dict[str, Server] = field(default_factory=dict)
 
     @property
     def name(self):
@@ -40,9 +42,16 @@ class Life:
 class Opening:
     life: Life
     target: "Node"
+    service: str
+    wait: bool
     began_at: float
     ended_at: float | None = None
     error: OSError | None = None
+
+    @property
+    def targets(self):
+        """The nodes that may answer."""
+        return [n for n in self.life.node.run.endpoints if n.identity is self.target.identity]
 
 
 class Node:
@@ -113,31 +122,68 @@ class NameserverNode(Node):
 
 
 class EndpointNode(Node):
+    def __init__(self, run, place, identity):
+        super().__init__(run, place, identity)
+        self.revoked = set()  # of ids, each with a service
+        self.paused = set()  # services
+
     @property
     def contact(self):
         return self.identity.id + (f"@{self.name}.test" if self.place.fixed else "")
 
     def open_to(self, target):
-        if not self.life.ending:
-            self.life.openings.append(opening := Opening(self.life, target, self.run.loop.now))
-            self.run.start(self._open(opening), self.machine.program)
+        run, life = self.run, self.life
+        if not life.ending:
+            service, wait = run.dice.choice([SERVICES[0], *SERVICES]), run.dice.random() < 0.5
+            life.openings.append(opening := Opening(life, target, service, wait, run.loop.now))
+            run.start(self._open(opening), self.machine.program)
+
+    def update_services(self):
+        self.run.start(self._serve(self.life), self.life.machine.program)
+
+    def check_access(self):
+        self.life.machine.program.call_soon(self._check_access, self.life)
 
     async def _open(self, opening):
-        life, run = opening.life, self.run
-        run.tell(f"{life.name} opens a stream to {opening.target.name}")
+        life, run, target = opening.life, self.run, opening.target
+        how = "" if opening.wait else ", without waiting"
+        run.tell(f"{life.name} opens {opening.service!r} on {target.name}{how}")
+        run.happened("open")
+        opening.began_at = run.loop.now  # it may have slept since it was asked to
         try:
-            if life.ending:  # since it was asked to
+            if life.ending:
                 return
             pair = await life.endpoint.open_connection(
-                opening.target.contact, SERVICE, limit=self._limit()
+                target.contact, opening.service, limit=self._limit(), wait=opening.wait
             )
+            end = End(life, *pair, opening)
+            run.start(end.work(), life.machine.program)
+            if (error := await end.channel.answer()) and "abort" not in end.did:
+                raise error
         except (PeerRefused, PeerUnreachable) as error:
             opening.error = error
             run.tell(f"{life.name} could not open it: {error}")
-            return
         finally:
             opening.ended_at = run.loop.now
-        await End(life, *pair).work()
+
+    async def _serve(self, life):
+        for service in () if life.ending else SERVICES:
+            if service in self.paused and service in life.servers:
+                life.servers.pop(service).close()
+            elif service not in self.paused and service not in life.servers:
+                life.servers[service] = await life.endpoint.start_server(
+                    lambda *pair: End(life, *pair).work(),
+                    service,
+                    allow=lambda id, service=service: (id, service) not in self.revoked,
+                    limit=self._limit(),
+                )
+
+    def _check_access(self, life):
+        for server in life.servers.values():
+            server.check_access()
+            for stream in server.streams:
+                if (stream.peer_id, stream.service) in self.revoked:
+                    self.run.fail(f"{life.name}/{stream.id[:4]} outlived check_access()")
 
     async def _live(self, life):
         place, nameserver = self.place, self.run.nameserver
@@ -150,14 +196,9 @@ class EndpointNode(Node):
         )
         try:
             async with life.endpoint:
-                await life.endpoint.start_server(
-                    lambda *pair: End(life, *pair).work(),
-                    SERVICE,
-                    allow=ANYONE,
-                    limit=self._limit(),
-                )
+                await self._serve(life)
                 await life.told_to_leave
-        except StreamLost as error:
+        except (StreamLost, PeerRefused, PeerUnreachable) as error:
             life.leaving_error = error
             self.run.tell(f"{life.name}'s leaving raised: {error}")
 

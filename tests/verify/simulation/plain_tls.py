@@ -7,8 +7,9 @@ import contextlib
 from unittest import mock
 
 from mobistream.ids import ID_LENGTH
-from mobistream.links import tls
+from mobistream.links.flow import RateLimiter
 from mobistream.links.tls import RECORD_SIZE
+from mobistream.protocol.frames import TOKEN_SIZE
 
 HELLO, CERTIFICATE = 300, 600
 HEADER, TAG = 5, bytes(17)
@@ -23,10 +24,10 @@ def in_place_of_tls():
         yield
 
 
-class TlsContext(tls.TlsContext):
-    def __init__(self, identity):
-        super().__init__(identity)
-        self._certificate = identity.id.encode().ljust(CERTIFICATE)
+class TlsContext:
+    def __init__(self, identity, instance=bytes(TOKEN_SIZE)):
+        self.rate_limiter = RateLimiter()
+        self._certificate = (identity.id.encode() + instance).ljust(CERTIFICATE)
 
     def start(self, *, dialling):
         return Tls(self._certificate, dialling)
@@ -53,7 +54,7 @@ class Tls:
         if self._awaits_hello:
             self._awaits_hello = False
             return None
-        return flight[:ID_LENGTH].decode()
+        return flight[:ID_LENGTH].decode(), flight[ID_LENGTH:][:TOKEN_SIZE]
 
     def decrypt(self):
         return b"".join(iter(self._next_record, None))

@@ -4,21 +4,24 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import random
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from unittest import mock
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from mobistream import Identity, Settings, log
+from mobistream.peers.driver import IDLE_TIMEOUT
+from mobistream.protocol.stream import StreamState
 from mobistream.testing import Network
 from tests.verify.simulation import application, faults, verdict
 from tests.verify.simulation.loop import PROGRAM, Loop, Stuck
 from tests.verify.simulation.nodes import EndpointNode, NameserverNode
 from tests.verify.simulation.plain_tls import in_place_of_tls
-from tests.verify.simulation.scenario import HOUR, WEEK, Place, pick_scenario
+from tests.verify.simulation.scenario import HOUR, MOST_STREAMS, WEEK, Place, pick_scenario
 
 IDENTITIES = [Identity(Ed25519PrivateKey.from_private_bytes(bytes([n] * 32))) for n in range(4)]
 # An abandoned end with more patience than this is not waited for, except after a long outage.
@@ -44,6 +47,7 @@ def simulate(seed, *, with_log=False):
     with contextlib.ExitStack() as stack:
         if not run.scenario.real_tls:
             stack.enter_context(in_place_of_tls())
+        stack.enter_context(_counting_retries(run))
         if with_log:
             stack.enter_context(_logging_to(run))
         try:
@@ -65,24 +69,26 @@ class Run:
         self.network = Network(round_trip=scenario.round_trip, rate=scenario.rate, seed=seed)
         self.loop = Loop(self._on_loop_error)
         self.story, self.failures, self.counts = scenario.describe(), [], Counter()
-        self.ends = {}
+        self.ends, self.ends_by_id = [], defaultdict(list)
+        self.revocations = []
         self.troubles = []  # when each fault began and ended, and at which node
         self.left_waiting = []
         self.flowing = asyncio.Event()  # a stream has opened
-        self._next_dial = None
+        self._awaited = {}
+
+    @property
+    def lives(self):
+        return [life for node in self.endpoints for life in node.lives]
 
     async def main(self):
-        scenario, dice = self.scenario, self.dice
         self._populate()
-        chaos = [self._open_one() for _ in range(dice.randint(1, 4))]
-        chaos += [faults.strike(self) for _ in range(dice.choice([0, 1, 2, 3, 4, 5, 6, 8, 12]))]
-        if scenario.long_outage:
-            chaos.append(faults.strike(self, long=True))
-        await asyncio.gather(*chaos)
-        self.tell("the faults have stopped")
-        if dice.random() < 0.3:
-            await self._open_one()
-        await self._settle()
+        await self._wave()
+        for _ in range(1, self.scenario.waves):
+            await self._race_an_idle_close()
+            await self._wave()
+        if self.dice.random() < 0.15 and not self.left_waiting:
+            await asyncio.sleep(IDLE_TIMEOUT + self.time_to_finish())
+            verdict.judge_rest(self)
         for node in self.nodes:
             self.tell(f"{node.life.name} leaves")
             await node.stop("leave")
@@ -91,8 +97,9 @@ class Run:
 
     def _populate(self):
         scenario = self.scenario
+        identities = [*IDENTITIES[:2], IDENTITIES[0 if scenario.twins else 2]]
         self.endpoints = [
-            EndpointNode(self, *each) for each in zip(scenario.places, IDENTITIES, strict=False)
+            EndpointNode(self, *each) for each in zip(scenario.places, identities, strict=False)
         ]
         place = Place("ns", nat=False, fixed=True, listen=None, settings=Settings())
         self.nameserver = scenario.nameserver and NameserverNode(self, place, IDENTITIES[-1])
@@ -100,13 +107,50 @@ class Run:
         for node in reversed(self.nodes):
             node.start()
 
-    async def _open_one(self):
-        await asyncio.sleep(self.dice.uniform(0, self.scenario.span) * self.dice.random())
+    async def _wave(self):
+        scenario, dice = self.scenario, self.dice
+        self.flowing.clear()
+        chaos = [self._open_some() for _ in range(dice.randint(1, MOST_STREAMS // 3 - 1))]
+        chaos += [faults.strike(self) for _ in range(dice.choice([0, 1, 2, 3, 4, 5, 6, 8, 12]))]
+        if scenario.long_outage:
+            chaos.append(faults.strike(self, long=True))
+        await asyncio.gather(*chaos)
+        self.tell("the faults have stopped")
+        if dice.random() < 0.3:
+            await self._open_some()
+        await self._settle()
+
+    async def _open_some(self):
+        """Up to three between two nodes, from either end, at once or nearly so."""
+        dice = self.dice
+        await asyncio.sleep(dice.uniform(0, self.scenario.span) * dice.random())
         if self.nameserver:
-            opener, target = self.dice.sample(self.endpoints, 2)
+            one = dice.choice(self.endpoints)
+            other = dice.choice([n for n in self.endpoints if n.identity is not one.identity])
         else:
-            opener, target = self.dice.choice(self.endpoints[1:]), self.endpoints[0]
-        opener.open_to(target)
+            one, other = dice.choice(self.endpoints[1:]), self.endpoints[0]
+        for _ in range(dice.randint(1, 3)):
+            self._open_between(one, other)
+            if dice.random() < 0.3:
+                await asyncio.sleep(dice.uniform(0, 3 * self.scenario.round_trip))
+
+    def _open_between(self, one, other):
+        if self.nameserver and self.dice.random() < 0.5:
+            one, other = other, one
+        one.open_to(other)
+
+    async def _race_an_idle_close(self):
+        """Open streams around the moment when the last session that was used has been idle."""
+        finished = [end for end in self.ends if end.opening and end.peer and end.over_at]
+        if last := max(finished, key=lambda end: end.over_at, default=None):
+            round_trip = self.scenario.round_trip
+            # Long timers ring at the next eighth of a second.
+            closes_at = math.ceil(8 * (last.over_at + IDLE_TIMEOUT)) / 8
+            await asyncio.sleep(closes_at - self.loop.now + round_trip * self.dice.uniform(-1, 0.5))
+            if self.dice.random() < 0.3:  # so that the close goes unheard
+                await faults.one_sided_reset(last.peer_life.node, 0)
+                self.troubles.append((self.loop.now, self.loop.now, last.peer_life.node))
+            self._open_between(last.life.node, last.peer_life.node)
 
     async def _settle(self):
         calm_since, limit, gap = self.loop.now, self.time_to_finish(), self.scenario.span / 8
@@ -115,7 +159,7 @@ class Run:
                 self.fail(f"unfinished after {limit:.0f} s of calm: {', '.join(unfinished)}")
                 break
             await asyncio.sleep(gap + (self.loop.now - calm_since) / 8)
-        self.left_waiting = [end for end in self.ends.values() if not end.done]
+        self.left_waiting = [end for end in self.ends if not end.done]
 
     def _unfinished(self):
         """What has yet to finish, and how much patience each may use up first."""
@@ -125,13 +169,13 @@ class Run:
             for opening in node.life.openings
             if opening.ended_at is None
         }
-        for end in self.ends.values():
-            if end.done and not end.is_open:
+        for end in self.ends:
+            if end.done and end.state.over:
                 continue
             if not verdict.is_abandoned(end):
                 waiting[end.name] = 0
-            elif end.terms.patience <= WORTH_WAITING or self.scenario.long_outage == HOUR:
-                waiting[end.name] = end.terms.patience
+            elif end.patience <= WORTH_WAITING or self.scenario.long_outage == HOUR:
+                waiting[end.name] = end.patience
         return waiting
 
     def _count(self):
@@ -141,8 +185,17 @@ class Run:
         counts["seeds", "with a relay"] += scenario.relay
         counts["seeds", "with an outage of about an hour"] += scenario.long_outage == HOUR
         counts["seeds", "with an outage of about a week"] += scenario.long_outage == WEEK
-        counts["work", "bytes read and compared"] += sum(end.read for end in self.ends.values())
-        counts["work", "resumes"] += sum(end.resumes for end in self.ends.values() if end.initiator)
+        counts["seeds", "with two machines that hold one identity"] += scenario.twins
+        counts["work", "bytes read and compared"] += sum(end.read for end in self.ends)
+        sessions = defaultdict(list)
+        for end in self.ends:
+            if not end.opening:
+                sessions[end.channel.driver.id].append(end)
+        for ends in sessions.values():
+            counts["work", "sessions"] += 1
+            counts["work", "sessions with several streams"] += len(ends) > 1
+            counts["work", "sessions opened on from both ends"] += len({e.life for e in ends}) > 1
+            counts["work", "resumes"] += ends[0].channel.driver.session.handshakes - 1
         counts["work", "callbacks"] += self.loop.steps
         counts["work", "virtual seconds"] += round(self.loop.now)
 
@@ -151,22 +204,24 @@ class Run:
     def time_to_finish(self):
         """A bound on finding the peer again, sitting out the pauses, and sending everything."""
         scenario = self.scenario
-        windows = 2 * application.MOST_WINDOWS * 4 * scenario.round_trip
-        sending = windows + (8 * application.MOST_SECONDS if scenario.rate else 0)
-        return scenario.recovery(self.loop.now) + 8 * scenario.span + sending
+        streams = max(sum(not end.done for end in self.ends) / 2, 1)
+        # Each piece of data has a header, and an acknowledgement.
+        windows = 2 * application.MOST_WINDOWS * (1 + 20 / scenario.smallest_window)
+        sending = windows * 4 * scenario.round_trip
+        sending += 8 * application.MOST_SECONDS if scenario.rate else 0
+        waiting = scenario.recovery(self.loop.now) + 8 * scenario.span + scenario.queueing
+        return waiting + streams * sending
 
-    def smallest_window(self, wrap):
-        return min(wrap - 2, *(place.settings.window for place in self.scenario.places))
+    def next(self, event):
+        """A future for the next "dial" or "open"."""
+        if event not in self._awaited:
+            self._awaited[event] = self.loop.create_future()
+        return self._awaited[event]
 
-    def next_dial(self):
-        self._next_dial = self._next_dial or self.loop.create_future()
-        return self._next_dial
-
-    def dialled(self):
-        self.counts["work", "dials"] += 1
-        if self._next_dial:
-            self._next_dial.set_result(None)
-            self._next_dial = None
+    def happened(self, event):
+        self.counts["work", f"{event}s"] += 1
+        if future := self._awaited.pop(event, None):
+            future.set_result(None)
 
     def start(self, work, program):
         def finished(task):
@@ -191,6 +246,16 @@ class Run:
         if not isinstance(error, application.HandlerBug):
             trace = "".join(traceback.format_exception(error)) if error else ""
             self.fail(f"an error reached the event loop: {context['message']}\n{trace}")
+
+
+def _counting_retries(run):
+    def counted(state):
+        run.tell(f"    {state.id.hex()[:4]} is opened again, as {state.loss}")
+        run.counts["retry", f"{state.loss.reason}, with{'' if state.sent else 'out'} data"] += 1
+        rewind(state)
+
+    rewind = StreamState.rewind
+    return mock.patch.object(StreamState, "rewind", counted)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 
 from mobistream import Settings
+from mobistream.testing.pipe import SOCKET_BUFFER
 
 HOUR, DAY, WEEK = 3600, 86400, 7 * 86400
 REAL_TLS_EVERY = 20
 # Endpoints retry all through an outage, so a week costs as much as hundreds of other seeds.
 WEEK_EVERY = 5000
 HOUR_EVERY = 97
+MOST_STREAMS = 12  # in one wave
 FAMILIES = [(True, False), (True, False), (True, True), (False, True)]  # IPv4 and IPv6
 
 
@@ -44,6 +46,8 @@ class Scenario:
     span: float  # streams open and faults begin within this time, and writes are spread over it
     long_outage: float | None
     places: tuple[Place, ...]
+    twins: bool  # the first place and the third hold one identity, and serve the same names
+    waves: int  # of streams and faults. A later one begins as idle sessions are closing
 
     @property
     def heartbeat(self):
@@ -54,6 +58,19 @@ class Scenario:
         """Time enough to shake hands with the nameserver, the relay and the peer in turn."""
         return 1 + 20 * self.round_trip + (20_000 / self.rate if self.rate else 0)
 
+    @property
+    def smallest_window(self):
+        """Of any stream or session."""
+        every = [place.settings for place in self.places]
+        return min(min(settings.window, settings.wrap - 1) for settings in every)
+
+    @property
+    def queueing(self):
+        """How long a control frame may wait for the data and the frames before it."""
+        frames = MOST_STREAMS * 100
+        draining = (SOCKET_BUFFER + frames) / self.rate if self.rate else 0
+        return draining + 2 * (self.round_trip + 0.002) * frames / self.smallest_window
+
     def describe(self):
         rate = f"{self.rate} bytes a second" if self.rate else "no limit on rate"
         tls = "real TLS" if self.real_tls else "a stand-in for TLS"
@@ -61,6 +78,7 @@ class Scenario:
         return [
             f"A round trip of {self.round_trip} s, {rate}, {tls}, {helper}",
             *map(str, self.places),
+            *["a and c hold one identity"] * self.twins,
         ]
 
     def recovery(self, outage):
@@ -75,7 +93,7 @@ def pick_scenario(seed, dice):
     long_outage = WEEK if seed % WEEK_EVERY == 4999 else HOUR if seed % HOUR_EVERY == 2 else None
     nameserver, round_trip = dice.random() < 0.75, round(spread(dice, 0.001, 0.8), 4)
     relay = nameserver and dice.random() < 0.75
-    names = "abc"[: 2 if long_outage else dice.choice([2, 2, 2, 3])]
+    names = "abc"[: 2 if long_outage else dice.choice([2, 2, 3])]
     return Scenario(
         real_tls=seed % REAL_TLS_EVERY == 0,
         nameserver=nameserver,
@@ -86,29 +104,41 @@ def pick_scenario(seed, dice):
         long_outage=long_outage,
         places=tuple(
             _pick_place(
-                dice, name, name == "a" and not nameserver, nameserver and not relay, long_outage
+                dice,
+                name,
+                _pick_settings(dice, round_trip, long_outage),
+                fixed=name == "a" and not nameserver,
+                public=nameserver and not relay,
             )
             for name in names
         ),
+        twins=nameserver and len(names) == 3 and dice.random() < 0.5,
+        waves=1 if long_outage else dice.choice([1, 1, 2]),
     )
 
 
-def _pick_place(dice, name, fixed, public, long_outage):
+def _pick_settings(dice, round_trip, long_outage):
     if long_outage:
         patience, heartbeat = long_outage, long_outage / dice.choice([60, 240])
     else:
         patience = dice.choice([10, 40, 120, WEEK, WEEK, WEEK])
         heartbeat = dice.choice([None, None, None, 2, 5, 60])
-    window = dice.choice([round(spread(dice, 1, 20_000)), Settings.window])
-    settings = Settings(
+    least = 1 + 10 * round_trip  # or a first open could not pass in the time that a stranger has
+    window = dice.choice([round(spread(dice, least, 20_000)), Settings.window])
+    return Settings(
         patience=patience,
         heartbeat=heartbeat,
         open_timeout=dice.choice([30, 30, 3, None]),
         linger=dice.choice([30, 30, 2]),
         window=window,
         max_window=window * dice.choice([1, 4, 256]),
-        wrap=dice.choice([Settings.wrap, round(spread(dice, 3, 100_000))]),
+        window_budget=dice.choice([Settings.window_budget, 4 * window]),
+        max_streams_per_peer=dice.choice(5 * [Settings.max_streams_per_peer] + [2]),
+        wrap=dice.choice([Settings.wrap, round(spread(dice, 2 + least, 100_000))]),
     )
+
+
+def _pick_place(dice, name, settings, *, fixed, public):
     if fixed or public:
         return Place(name, False, fixed, ":7401" if fixed else ":0", settings)
     return Place(name, dice.random() < 0.5, False, dice.choice([":0", ":7401", None]), settings)

@@ -3,17 +3,15 @@
 from dataclasses import astuple
 
 from mobistream.protocol import frames as f
-from tests.verify.search.checks import NAMES
-from tests.verify.search.links import DROPPED, NEW, decode
+from tests.verify.search.moves import NAMES
+from tests.verify.search.session.links import DROPPED, NEW, Handshake, decode
 
 _PLAIN = {
-    "read": "reads",
     "flush": "flushes",
-    "write_eof": "writes end of file",
+    "drain": "closes once it has drained",
     "close": "closes",
-    "abort": "aborts",
     "dial": "dials",
-    "doubt": "doubts its link",
+    "probe": "probes its link",
     "send": "has room on its link",
     "despair": "runs out of patience",
     "miss": "loses a new link unread",
@@ -35,8 +33,8 @@ def describe(side, action, step):
 
 def _deed(action):
     match action:
-        case "write", count:
-            return f"writes {count} byte{'s' * (count > 1)}"
+        case "write", count, lazily:
+            return f"writes {count} byte{'s' * (count > 1)}{' lazily' * lazily}"
         case "accept", greeting:
             return f"gets {_frames([greeting])} on a new link"
         case "receive", role, *frames:
@@ -56,8 +54,8 @@ def _frame(frame):
     name = type(frame).__name__
     if isinstance(frame, bytes):
         return repr(frame.decode())
-    if isinstance(frame, f.Handshake):
-        at = frame.standing
+    if isinstance(frame, Handshake):
+        at = frame.state
         return f"{name}(number {at.number}, acked {astuple(at.acked)}, received {at.received})"
     if isinstance(frame, f.Request):
         return f"{name}{astuple(frame.checkpoint)}"

@@ -1,29 +1,29 @@
 """Every move that can come next. A world is (client, server, links, faults left).
 
-A move is DUE if it is bound to happen unless something else does, and a CHOICE if it need never
-happen. A FAULT is a choice too, and uses up one of the scenario's faults.
-
 A link is cut by one end losing it. The other goes on sending into the void, reads any prefix of
 what was under way, and notices when it likes. On a muted link, only timers tell either end.
 """
 
 from functools import cache
 
-from mobistream.protocol.lifecycle import OVER, State
-from tests.verify.search import links as wires
-from tests.verify.search.checks import NAMES
-from tests.verify.search.end import Runner, Step
-from tests.verify.search.links import CURRENT, DIALLED, DROPPED, NEW, SHUT, WAITING, Port
+from mobistream.protocol.session import State
+from tests.verify.search.moves import CHOICE, DUE, FAULT, NAMES, Step
+from tests.verify.search.session import checks, words
+from tests.verify.search.session import links as wires
+from tests.verify.search.session.end import SessionRunner
+from tests.verify.search.session.links import CURRENT, DIALLED, DROPPED, NEW, SHUT, WAITING, Port
 
-DUE, CHOICE, FAULT = "due", "choice", "fault"
 MAX_LINKS = 4  # at once, with the stale ones
 
 
-class Worlds:
+class SessionWorlds:
+    describe = staticmethod(words.describe)
+
     def __init__(self, scenario):
         self._scenario = scenario
-        self._runners = Runner(0, scenario), Runner(1, scenario)
+        self._runners = SessionRunner(0, scenario), SessionRunner(1, scenario)
         self._own_moves, self._link_moves = cache(self._own_moves), cache(self._link_moves)
+        self.check_safety = cache(checks.check_safety)
 
     def first(self):
         world = self._runners[0].first, self._runners[1].first, (), 0
@@ -49,11 +49,21 @@ class Worlds:
                 if step.error or after != world[:3]:
                     yield kind, side, action, step, (*after, faults - (kind is FAULT))
 
+    def check_rest(self, world):
+        checks.check_rest(world[:2], world[2])
+
+    def seen(self, worlds):
+        """The states that either session was in, and the frames that were under way."""
+        states = {end.facts.state.name for world in worlds for end in world[:2]}
+        ports = {port for world in worlds for link in world[2] for port in link}
+        return states | {type(wires.decode(f)).__name__ for port in ports for f in port.arriving}
+
     def _renumbered(self, client, server, links):
-        links, for_client, for_server = wires.renumber(links, client.counters, server.counters)
-        if for_client != client.counters:
+        counters = client.facts.counters, server.facts.counters
+        links, for_client, for_server = wires.renumber(links, *counters)
+        if for_client != counters[0]:
             client = self._runners[0].step(client, ("renumber", for_client)).end
-        if for_server != server.counters:
+        if for_server != counters[1]:
             server = self._runners[1].step(server, ("renumber", for_server)).end
         return client, server, links
 
@@ -61,7 +71,7 @@ class Worlds:
         """What might happen at one end, each with the links as that leaves them to the end."""
         arrivals, dial, muted = self._link_moves(side, links)
         offers = [(kind, action, links) for kind, action in self._own_moves(side, end, muted)]
-        first_link = end.facts.state is State.OPENING
+        first_link = not end.facts.answered
         if end.facts.wants_link and (first_link or self._scenario.undiallable != NAMES[1 - side]):
             offers += dial
         elif end.facts.wants_link and not end.facts.connected and peer.facts.state is State.CLOSED:
@@ -74,36 +84,30 @@ class Worlds:
         return [*self._application(side, end), *self._clock(end, muted)]
 
     def _application(self, side, end):
-        scenario, app, state = self._scenario, end.app, end.facts.state
-        may = scenario.may[side]
-        if scenario.reads[side] == "slowly":
-            yield DUE, ("read",)
-        if state in OVER:
-            return
-        if "abort" in may:
-            yield CHOICE, ("abort",)
-        if state is State.OPENING:
-            return
-        left = 0 if app.ended else scenario.writes[side] - app.written
-        for count in range(1, left + 1):
-            yield DUE, ("write", count)
-        if "flush" in may:
-            yield CHOICE, ("flush",)
-        if "write_eof" in may and not app.ended and not left:
-            yield DUE, ("write_eof",)
-        if "close" in may and not app.closed:
+        may, state = self._scenario.may[side], end.facts.state
+        if "close" in may and state < State.CLOSING:
             yield CHOICE, ("close",)
+        if state is not State.OPEN:
+            return
+        for count in range(1, self._scenario.writes[side] - end.app.written + 1):
+            yield DUE, ("write", count, False)
+            if "lazy" in may:
+                yield DUE, ("write", count, True)
+        for deed in "flush", "drain":
+            if deed in may:
+                yield CHOICE, (deed,)
 
     def _clock(self, end, muted):
-        """On a working link, no timer but the request's is due: progress can't rest on them."""
+        """On a working link, no timer of its liveness is due: progress can't rest on them."""
         kinds = self._scenario.kinds
-        for timer in end.timers:
-            if timer == "request" or (DIALLED if timer == "answer" else CURRENT) in muted:
+        for timer in end.facts.timers:
+            link = DIALLED if timer == "answer" else CURRENT
+            if timer in ("request", "trim") or link in muted:
                 yield DUE, ("expire", timer)
             elif "timer" in kinds:
                 yield FAULT, ("expire", timer)
-        if end.facts.connected and "doubt" in kinds:
-            yield FAULT, ("doubt",)
+        if end.facts.connected and "probe" in kinds:
+            yield FAULT, ("probe",)
         if end.facts.wants_link and not end.facts.connected and "patience" in kinds:
             yield FAULT, ("despair",)
         if self._scenario.congested:

@@ -8,13 +8,15 @@ from functools import cache
 from typing import NamedTuple
 
 from mobistream.protocol import frames as f
-from mobistream.protocol.codec import Parser
+from mobistream.protocol.codec import Chunk, Parser
 
 CURRENT, DIALLED = "current", "dialled"  # as the session has it
 NEW = "new"  # being given to the session
 WAITING = "waiting"  # for its first frame to be read
 DROPPED, REFUSED = "dropped", "refused"
 SHUT = (DROPPED, REFUSED)
+
+Handshake = f.Start | f.Resume | f.ResumeOk
 
 
 class Port(NamedTuple):
@@ -58,18 +60,18 @@ def mute(links, index):
 def encode(frames):
     pieces = []
     for frame in frames:
-        pieces += [bytes([byte]) for byte in frame] if type(frame) is bytes else [frame]
+        pieces += [bytes([byte]) for byte in frame] if isinstance(frame, Chunk) else [frame]
     return tuple(map(_encode, pieces))
 
 
 @cache
 def _encode(frame):
-    return f.STREAM.encode([frame])
+    return f.SESSION.encode([frame])
 
 
 @cache
 def decode(encoded):
-    return Parser(f.STREAM).feed(f.STREAM.encode([f.STREAM.hello]) + encoded)[0]
+    return Parser(f.SESSION).feed(f.SESSION.encode([f.SESSION.hello]) + encoded)[0]
 
 
 @cache
@@ -96,7 +98,7 @@ def renumber(links, *counters):
 @cache
 def _number(encoded):
     frame = decode(encoded)
-    return frame.standing.number if isinstance(frame, f.Handshake) else 0
+    return frame.state.number if isinstance(frame, Handshake) else 0
 
 
 def _ranked(encoded, ranks):
@@ -104,4 +106,4 @@ def _ranked(encoded, ranks):
     if ranks[number] == number:
         return encoded
     frame = decode(encoded)
-    return _encode(replace(frame, standing=replace(frame.standing, number=ranks[number])))
+    return _encode(replace(frame, state=replace(frame.state, number=ranks[number])))

@@ -1,0 +1,80 @@
+"""Asking an identity's instances about those of its machine that we can't reach (rule 18)."""
+
+import itertools
+from collections.abc import Collection
+
+from mobistream.links.instances import Origin
+from mobistream.links.tasks import Timer
+from mobistream.peers.driver import Driver, Period
+from mobistream.protocol.frames import MAX_QUERY, Query
+from mobistream.protocol.reasons import Loss, Reason
+
+INQUIRE_AFTER = 2.0  # seconds, within which most sessions resume by themselves
+
+
+class Inquiry:
+    """A new session is asked at once, and older ones a little after any link comes or goes."""
+
+    def __init__(self) -> None:
+        self._periods: dict[Driver, Period] = {}  # of all sessions, when we last looked
+        self._unreached: dict[bytes, dict[Driver, Origin]] = {}  # under each of their `_marks`
+        self._timer = Timer(self._ask_all)
+
+    def review(self, driver: Driver) -> None:
+        period, before = driver.period, self._periods.get(driver)
+        if period is before:
+            return
+        self._periods[driver] = period
+        if period.connected:
+            self._unlist(driver)
+        else:
+            origin = Origin.of(driver.instance)
+            for mark in _marks(origin):
+                self._unreached.setdefault(mark, {})[driver] = origin
+        if period.connected and period.handshakes == 1:
+            self._ask(driver)
+        elif self._unreached and len(self._periods) > 1:
+            self._timer.set(driver.loop.time() + INQUIRE_AFTER)
+
+    def remove(self, driver: Driver) -> None:
+        self._periods.pop(driver, None)
+        self._unlist(driver)
+        if not self._unreached:
+            self._timer.cancel()
+
+    def on_dead(self, witness: Driver, instances: Collection[bytes]) -> None:
+        dead = [each for each in self._suspects(witness) if each.instance in instances]
+        for driver in dead:
+            driver.give_up(Loss(Reason.RESTARTED, by_peer=True))
+        if dead:
+            self._ask(witness)
+
+    def _ask_all(self) -> None:
+        connected = (driver for driver in self._periods if driver.period.connected)
+        for witness in {Origin.of(driver.instance): driver for driver in connected}.values():
+            self._ask(witness)
+
+    def _ask(self, witness: Driver) -> None:
+        if suspects := self._suspects(witness):
+            witness.notify(Query(tuple(driver.instance for driver in suspects)))
+
+    def _suspects(self, witness: Driver) -> Collection[Driver]:
+        """As many as one question holds, of the sessions that `witness` can speak for."""
+        own = Origin.of(witness.instance)
+        suspects = (
+            driver
+            for mark in _marks(own)
+            for driver, origin in self._unreached.get(mark, {}).items()
+            if own.shares_machine_with(origin) and driver.instance != witness.instance
+        )
+        return dict.fromkeys(itertools.islice(suspects, MAX_QUERY))
+
+    def _unlist(self, driver: Driver) -> None:
+        for mark in _marks(Origin.of(driver.instance)):
+            if (listed := self._unreached.get(mark, {})).pop(driver, None) and not listed:
+                del self._unreached[mark]
+
+
+def _marks(origin: Origin) -> tuple[bytes, ...]:
+    """Instances that share a machine share one of these."""
+    return origin.hardware, origin.namespace, origin.folder

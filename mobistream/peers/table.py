@@ -1,0 +1,145 @@
+"""An endpoint's peers and sessions, and what becomes of an incoming link."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mobistream.links.acceptor import Acceptor
+from mobistream.links.link import Link
+from mobistream.links.tasks import Waiters
+from mobistream.peers.driver import Driver
+from mobistream.peers.finder import Finder, Network
+from mobistream.peers.peer import Environment, Peer
+from mobistream.protocol.frames import Close, Dead, Query, Resume, Start
+from mobistream.protocol.mux_frames import Open
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.session import Phase
+from mobistream.protocol.windows import Budget
+from mobistream.settings import Settings
+
+MAX_REMEMBERED = 4096  # sessions that have ended, and also sessions without streams
+
+# The peer's id and instance are part of the key, so nobody else can reach a session. Our role is
+# too, as an endpoint may open a stream to itself.
+Key = tuple[str, bytes, bytes, bool]
+
+
+class Table:
+    def __init__(
+        self,
+        network: Network,
+        settings: Settings,
+        name_of: Callable[[str], str],
+        on_open: Callable[[Peer, Driver, int, Open], None],
+    ) -> None:
+        self.drivers: dict[Key, Driver] = {}
+        self._links = links = network.links
+        self._name_of = name_of
+        budget = Budget(settings.window_budget)
+        self._environment = Environment(network, settings, budget, on_open, self._review)
+        self._peers: dict[str, Peer] = {}
+        # What a late link is told. Strangers can't crowd out what keeps a `start` from repeating.
+        self._ended: dict[Key, Reason] = {}
+        self._ended_strangers: dict[Key, Reason] = {}
+        self._without_streams: dict[Driver, None] = {}
+        self._acceptor = Acceptor(links.tasks, self._on_greeting)
+        self._waiters = Waiters()
+        links.on_accepted = self._acceptor.admit
+        links.monitor.on_moved.append(lambda: self._for_each(Driver.tell_address))
+        links.monitor.on_wake.append(lambda: self._for_each(Driver.probe))
+        links.monitor.on_event.append(self._hurry)
+        network.lines.on_answer = self._reconsider
+
+    def peer(self, id: str) -> Peer:
+        """Give it a session or an opener at once, or it is never forgotten."""
+        if id not in self._peers:
+            self._peers[id] = Peer(id, self._name_of(id), self._environment)
+        return self._peers[id]
+
+    async def close(self, loss: Loss) -> None:
+        """Return once every peer has heard."""
+        self._for_each(lambda driver: driver.close(loss))
+        await self._waiters.until(lambda: not self.drivers)
+
+    def give_up(self, loss: Loss) -> None:
+        self._for_each(lambda driver: driver.give_up(loss))
+
+    # Incoming links
+
+    def _on_greeting(self, link: Link, greeting: Any) -> None:
+        match greeting:
+            case Start() | Resume():
+                self._on_handshake(link, greeting)
+            case Query((instance,)):
+                _answer(link, Dead((instance,) if self._links.is_dead(instance) else ()))
+            case _:
+                _answer(link, Close(Reason.PROTOCOL_ERROR, "expected start or resume"))
+
+    def _on_handshake(self, link: Link, greeting: Start | Resume) -> None:
+        we_initiated = isinstance(greeting, Resume) and not greeting.from_initiator
+        key = link.peer_id, link.peer_instance, greeting.session, we_initiated
+        if driver := self.drivers.get(key):
+            driver.accepted(link, greeting)
+        elif reason := self._ended.get(key) or self._ended_strangers.get(key):
+            _answer(link, Close(reason))
+        elif isinstance(greeting, Resume):
+            _answer(link, Close(Reason.UNKNOWN_STREAM))
+        else:
+            peer = self.peer(link.peer_id)
+            driver = peer.add_session(link, greeting.session, greeting.wrap, initiator=False)
+            driver.accepted(link, greeting)
+
+    # Keeping track
+
+    def _review(self, peer: Peer, driver: Driver | None) -> None:
+        if driver and driver.session.phase is Phase.CLOSED:
+            self._remove(driver)
+        elif driver:
+            self._keep(driver)
+        if not (peer.resumers or peer.openers):
+            self._peers.pop(peer.id, None)
+
+    def _keep(self, driver: Driver) -> None:
+        self.drivers[_key_of(driver)] = driver
+        if driver.trusted and driver.link:
+            self._acceptor.release(driver.link)
+        if driver.streams:
+            self._without_streams.pop(driver, None)
+        else:
+            self._without_streams[driver] = None
+            if len(self._without_streams) > MAX_REMEMBERED:
+                next(iter(self._without_streams)).give_up(Loss(Reason.UNKNOWN_STREAM, False))
+
+    def _remove(self, driver: Driver) -> None:
+        key, loss = _key_of(driver), driver.session.loss
+        self._without_streams.pop(driver, None)
+        self.drivers.pop(key, None)
+        ended = self._ended if driver.trusted else self._ended_strangers
+        ended[key] = loss.reason if loss and not loss.by_peer else Reason.UNKNOWN_STREAM
+        if len(ended) > MAX_REMEMBERED:
+            del ended[next(iter(ended))]
+        self._waiters.check()
+
+    def _finders(self) -> Iterator[Finder]:
+        for peer in self._peers.values():
+            yield from filter(None, [*peer.resumers.values(), *peer.openers.values()])
+
+    def _hurry(self) -> None:
+        for finder in self._finders():
+            finder.dialler.hurry()
+
+    def _reconsider(self) -> None:
+        for finder in self._finders():
+            finder.dialler.update()
+
+    def _for_each(self, action: Callable[[Driver], None]) -> None:
+        for driver in list(self.drivers.values()):
+            action(driver)
+
+
+def _answer(link: Link, frame: Close | Dead) -> None:
+    link.send([frame])
+    link.finish()
+
+
+def _key_of(driver: Driver) -> Key:
+    return driver.peer_id, driver.instance, driver.id, driver.initiator

@@ -1,0 +1,289 @@
+"""The multiplexer: many streams through one reliable pipe of bytes (rules 11 to 16).
+
+The caller owns the pipe and the clock. It gives any of these inputs:
+
+    from the application   open, accept, refuse, and after changing a stream, wrote or review
+    from the pipe          receive, acknowledge, close
+    from the clock         expire
+
+and then writes `transmit()` to the pipe while that has room, tells the application of `news()`,
+and calls `expire()` at `deadline`. Streams keep their bytes until it is their turn.
+"""
+
+from collections.abc import Iterator
+from math import inf
+
+from mobistream.protocol import mux_frames as m
+from mobistream.protocol.codec import LARGE, MAX_DATA, Chunk, ProtocolError
+from mobistream.protocol.rates import TokenBucket
+from mobistream.protocol.reasons import Loss
+from mobistream.protocol.stream import FIRST_CREDIT, StreamState
+from mobistream.protocol.windows import idle_time
+
+MAX_UNANSWERED = 2048  # opens from one end
+# Opens that were refused, or reset before their answer left: how many a second, and at once.
+WASTE_RATE, WASTE_BURST = 2000, 4 * MAX_UNANSWERED
+DATA_COST, CONTROL_COST = 4, 12
+SHORT = 1024  # a stream with no more than this to send goes before the others
+
+Streams = dict[StreamState, None]  # a set that keeps its order
+
+
+class Mux:
+    def __init__(self, initiator: bool) -> None:
+        self.overhead = 0  # the cost of the frames received, in bytes. The caller resets it
+        self._streams: dict[int, StreamState] = {}
+        self._next_number = 1 if initiator else 2
+        self._their_highest = 0
+        self._parser = m.MuxParser()
+        self._news: Streams = {}
+        # Opening
+        self._waiting: Streams = {}  # for one of the unanswered to be answered
+        self._unanswered: set[int] = set()
+        self._answered: set[int] = set()  # by frames that are still in `_control`
+        self._waste = TokenBucket(WASTE_RATE, WASTE_BURST)
+        # We stay well within the peer's limit, even if all that are unanswered come to nothing.
+        self._own_waste = TokenBucket(WASTE_RATE / 2, MAX_UNANSWERED)
+        self._open_at = inf  # when opening may go on, while it is paused
+        # Sending, in this order
+        self._control = bytearray()
+        self._releases: Streams = {}
+        self._updates: Streams = {}
+        self._short: Streams = {}
+        self._long: Streams = {}
+        self._unacknowledged: Streams = {}
+        self._surplus: dict[StreamState, int] = {}  # with much credit, and what each had sent
+        self._release_at = inf
+
+    # Inputs from the application
+
+    @property
+    def can_open(self) -> bool:
+        """Rule 11: numbers are never used again."""
+        return self._next_number <= m.MAX_NUMBER
+
+    def open(self, stream: StreamState) -> None:
+        stream.number, self._next_number = self._next_number, self._next_number + 2
+        self._waiting[stream] = None
+        self._send_opens()
+
+    def accept(self, number: int, request: m.Open, stream: StreamState) -> None:
+        stream.number, stream.accepted, stream.granted = number, True, FIRST_CREDIT
+        stream.credit = stream.first_credit = request.credit
+        self._streams[number] = stream
+        self._control += m.encode(number, m.Accept(stream.grant()))
+
+    def refuse(self, number: int, loss: Loss, now: float) -> None:
+        self._control += m.encode(number, m.Refuse(loss.reason, loss.detail))
+        self._count_waste(now)
+
+    def wrote(self, stream: StreamState) -> None:
+        """Rule 16: the stream takes its place in a queue."""
+        if stream.has_output and stream not in self._long and stream.number in self._streams:
+            queue = self._short if stream.written - stream.sent <= SHORT else self._long
+            self._short.pop(stream, None)
+            queue[stream] = None
+
+    def review(self, stream: StreamState) -> None:
+        """Say whatever the stream now has to say."""
+        number, loss = stream.number, stream.loss
+        if number not in self._streams:
+            if loss and stream in self._waiting:
+                del self._waiting[stream]
+                self._news[stream] = None
+            return
+        if stream.stopped_at is not None and not stream.said_stop and not loss:
+            stream.said_stop = True
+            self._control += m.encode(number, m.Stop(stream.stopped_at))
+        if loss and not loss.by_peer:
+            self._control += m.encode(number, m.Reset(loss.reason, loss.detail, stream.received))
+        if stream.over:
+            self._forget(stream)
+            return
+        if stream.owes_credit and stream.stopped_at is None and not stream.heard_eof:
+            self._updates[stream] = None
+        self.wrote(stream)
+
+    # Inputs from the pipe
+
+    def receive(self, data: bytes, now: float, round_trip: float) -> Iterator[tuple[int, m.Open]]:
+        """Give each request for a stream. Accept or refuse it before taking the next."""
+        frames = self._parser.feed(data)
+        self.overhead += DATA_COST * len(frames)
+        for number, frame in frames:
+            stream = self._streams.get(number)
+            if stream and isinstance(frame, bytes):
+                stream.on_data(frame)
+                self._news[stream] = self._unacknowledged[stream] = None
+                continue
+            self.overhead += CONTROL_COST
+            if isinstance(frame, m.Open):
+                self._on_open(number)
+                yield number, frame
+                continue
+            if stream and not isinstance(frame, bytes):
+                self._on_control(stream, frame, now, round_trip)
+            self._on_any(number, frame, now)
+
+    def acknowledge(self) -> None:
+        """Rule 13: tell the peer how much each stream has taken."""
+        self._updates |= self._unacknowledged
+
+    def close(self, loss: Loss) -> None:
+        """The pipe has ended."""
+        for stream in [*self._streams.values(), *self._waiting]:
+            if stream.accepted:
+                stream.lose(loss)
+            else:
+                stream.loss = loss  # which keeps its bytes, as it may be opened elsewhere
+            self._forget(stream)
+        self._control.clear()
+        self._open_at = self._release_at = inf
+
+    # Input from the clock
+
+    def expire(self, now: float, round_trip: float) -> None:
+        if now >= self._open_at:
+            self._open_at = inf
+            self._send_opens()
+        if now >= self._release_at:
+            self._release_idle()
+            self._release_at = now + idle_time(round_trip) if self._surplus else inf
+
+    def _release_idle(self) -> None:
+        """Rule 12: streams that have sent little since last time give back their surplus."""
+        for stream, sent in list(self._surplus.items()):
+            self._surplus[stream] = stream.sent
+            if stream.sent - sent < stream.first_credit and not stream.unsent:
+                del self._surplus[stream]
+                self._releases[stream] = None
+
+    # Outputs
+
+    @property
+    def deadline(self) -> float:
+        return min(self._open_at, self._release_at)
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._short or self._long or self._control or self._updates or self._releases)
+
+    def news(self) -> Streams:
+        """The streams that have changed since the last call, other than by the application."""
+        news, self._news = self._news, {}
+        return news
+
+    def transmit(self, room: int) -> list[Chunk]:
+        """Rule 16: all control frames, and about `room` bytes of data from the streams in turn."""
+        if self._releases:
+            self._encode_releases()
+        if self._updates:
+            self._encode_updates()
+        small, chunks = self._control, list[Chunk]()
+        self._answered.clear()
+        # Short writes can't starve the others, which keep half of the room.
+        reserved = room // 2 if self._long else 0
+        room = self._take_turns(self._short, room - reserved, small, chunks) + reserved
+        self._take_turns(self._long, room, small, chunks)
+        if small:
+            chunks.append(bytes(small))
+            small.clear()
+        return chunks
+
+    # Sending
+
+    def _take_turns(self, queue: Streams, room: int, small: bytearray, chunks: list[Chunk]) -> int:
+        """Large data is a chunk of its own, and the rest is joined. Give the room that is left."""
+        while queue and room > 0:
+            del queue[stream := next(iter(queue))]
+            for data in stream.take(min(room, MAX_DATA)) if stream.has_output else ():
+                small += m.HEADER.pack(len(data), stream.number)
+                room -= len(data)
+                if len(data) < LARGE:
+                    small += data
+                else:
+                    chunks += bytes(small), data
+                    small.clear()
+            room -= m.HEADER.size
+            if stream.has_output and stream.sent == stream.written:
+                stream.said_eof = True
+                small += m.encode(stream.number, m.Eof())
+            self.wrote(stream)
+            self._news[stream] = None
+        return room
+
+    def _encode_releases(self) -> None:
+        for stream in self._releases:
+            if credit := stream.release():
+                self._control += m.encode(stream.number, m.Release(credit))
+        self._releases.clear()
+
+    def _encode_updates(self) -> None:
+        for stream in self._updates:
+            self._unacknowledged.pop(stream, None)
+            if not stream.said_stop:
+                credit = 0 if stream.heard_eof else stream.grant()
+                self._control += m.encode(stream.number, m.WindowUpdate(stream.received, credit))
+        self._updates.clear()
+
+    def _send_opens(self) -> None:
+        while self._waiting and len(self._unanswered) < MAX_UNANSWERED and self._open_at == inf:
+            del self._waiting[stream := next(iter(self._waiting))]
+            self._streams[stream.number] = stream
+            self._unanswered.add(stream.number)
+            stream.credit = stream.first_credit = FIRST_CREDIT
+            request = m.Open(stream.service, stream.grant(), stream.id)
+            self._control += m.encode(stream.number, request)
+            self.review(stream)
+
+    # Receiving
+
+    def _is_ours(self, number: int) -> bool:
+        return number % 2 == self._next_number % 2
+
+    def _on_open(self, number: int) -> None:
+        if self._is_ours(number) or number <= self._their_highest:
+            raise ProtocolError(f"an open with the number {number}, which is not its turn")
+        self._their_highest = number
+        self._answered.add(number)
+        if len(self._answered) > MAX_UNANSWERED:
+            raise ProtocolError(f"more than {MAX_UNANSWERED} opens without an answer")
+
+    def _on_control(
+        self, stream: StreamState, frame: m.Control, now: float, round_trip: float
+    ) -> None:
+        stream.on_control(frame)
+        self._news[stream] = None
+        if stream.credit > stream.first_credit and stream not in self._surplus:
+            self._surplus[stream] = stream.sent
+            self._release_at = min(self._release_at, now + idle_time(round_trip))
+        if isinstance(frame, m.Reset) and stream.number in self._answered:
+            self._count_waste(now)
+        self.review(stream)
+
+    def _on_any(self, number: int, frame: m.Control | bytes, now: float) -> None:
+        """Rule 15: this holds even if the stream has ended here, as frames may have crossed."""
+        highest = self._next_number - 2 if self._is_ours(number) else self._their_highest
+        if not 0 < number <= highest:
+            raise ProtocolError(f"a frame for stream {number}, which was never opened")
+        if isinstance(frame, m.Accept | m.Refuse):
+            if number not in self._unanswered:
+                raise ProtocolError(f"an answer for stream {number}, which awaits none")
+            self._unanswered.remove(number)
+            if number not in self._streams and (wait := self._own_waste.take(1, now)):
+                self._open_at = now + wait
+            self._send_opens()
+
+    def _count_waste(self, now: float) -> None:
+        if self._waste.take(1, now):
+            raise ProtocolError(f"more than {WASTE_RATE} opens a second that come to nothing")
+
+    def _forget(self, stream: StreamState) -> None:
+        self._streams.pop(stream.number, None)
+        for group in self._waiting, self._updates, self._short, self._long, self._unacknowledged:
+            group.pop(stream, None)
+        self._releases.pop(stream, None)
+        self._surplus.pop(stream, None)
+        self._news[stream] = None
+        if stream.accepted:
+            stream.window.close()

@@ -1,0 +1,138 @@
+"""What the multiplexer says inside a session.
+
+A frame is as on a link, with four more bytes of header: the number of its stream.
+"""
+
+import re
+import struct
+from dataclasses import dataclass
+
+from mobistream.protocol.codec import DATA, MAX_CONTROL, MAX_DATA, ProtocolError, decode, pack
+from mobistream.protocol.frames import check_token
+from mobistream.protocol.reasons import Reason
+
+HEADER = struct.Struct("!II")
+MAX_NUMBER = (1 << 32) - 1
+_SERVICE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+
+def check_service(name: str) -> str:
+    if not _SERVICE.fullmatch(name):
+        raise ValueError(
+            f"{name[:80]!r} is no service name: use up to 63 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    service: str
+    credit: int
+    id: bytes  # what people and programs call the stream, at both ends
+
+    def __post_init__(self) -> None:
+        check_token(self.id)
+        check_service(self.service)
+
+
+@dataclass(frozen=True, slots=True)
+class Accept:
+    credit: int  # beyond what every opener starts with
+
+
+@dataclass(frozen=True, slots=True)
+class Refuse:
+    """No application has seen the stream, or any byte of it."""
+
+    reason: Reason
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class WindowUpdate:
+    received: int  # in all
+    credit: int  # more
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """An idle sender gives back credit."""
+
+    credit: int
+
+
+@dataclass(frozen=True, slots=True)
+class Eof:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """The sender took this many bytes, and takes no more. It is also the answer to `eof`."""
+
+    received: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reset:
+    reason: Reason
+    detail: str
+    received: int
+
+
+Control = Open | Accept | Refuse | WindowUpdate | Release | Eof | Stop | Reset
+
+MESSAGES: dict[int, type] = {
+    1: Open,
+    2: Accept,
+    3: Refuse,
+    4: WindowUpdate,
+    5: Release,
+    6: Eof,
+    7: Stop,
+    8: Reset,
+}
+_TYPES = {message: kind for kind, message in MESSAGES.items()}
+
+
+def encode(number: int, frame: Control) -> bytes:
+    body = pack(frame)
+    return HEADER.pack(_TYPES[type(frame)] << 24 | len(body), number) + body
+
+
+@dataclass(slots=True)
+class MuxParser:
+    """Gives each frame with its stream's number. Data is passed on as it comes, never held."""
+
+    _partial: bytes = b""
+    _number: int = 0
+    _data_left: int = 0
+
+    def feed(self, received: bytes) -> list[tuple[int, Control | bytes]]:
+        if self._partial:
+            received = self._partial + received
+        frames: list[tuple[int, Control | bytes]] = []
+        at, end = 0, len(received)
+        while at < end:
+            if self._data_left:
+                frames.append((self._number, data := received[at : at + self._data_left]))
+                self._data_left -= len(data)
+                at += len(data)
+                continue
+            if (body := at + HEADER.size) > end:
+                break
+            word, self._number = HEADER.unpack_from(received, at)
+            if 0 < word <= MAX_DATA:
+                at, self._data_left = body, word
+                continue
+            kind, length = divmod(word, 1 << 24)
+            if kind not in MESSAGES or length > MAX_CONTROL:
+                what = "data frame" if kind == DATA else f"frame of type {kind}"
+                raise ProtocolError(f"a stream's {what} with {length} bytes")
+            if body + length > end:
+                break
+            at = body + length
+            frames.append((self._number, decode(MESSAGES[kind], received[body:at])))
+        self._partial = received[at:]
+        return frames

@@ -1,0 +1,203 @@
+"""One end of one stream: its buffers, its credit and how it ends (rules 12 to 15).
+
+Each direction ends by itself, as in TCP. Its sender may say `eof`, and its receiver says `stop`:
+in answer to that, or sooner if it closes. An end has finished once it has both said and heard a
+`stop`. A `reset` ends both directions at once.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from mobistream.protocol import mux_frames as m
+from mobistream.protocol.buffers import append, pop
+from mobistream.protocol.codec import MAX_INT, Chunk, ProtocolError
+from mobistream.protocol.reasons import Loss
+from mobistream.protocol.windows import Window
+
+FIRST_CREDIT = 1 << 14  # what an opener may send before it is accepted
+
+
+@dataclass(slots=True, eq=False)
+class StreamState:
+    """After any input from the application, its `Mux` has to be told."""
+
+    id: bytes
+    service: str
+    opener: bool
+    window: Window
+    number: int = 0
+    accepted: bool = False
+    loss: Loss | None = None
+    # Sending
+    written: int = 0
+    sent: int = 0
+    delivered: int = 0  # bytes that the peer's stream is known to have taken
+    credit: int = 0
+    first_credit: int = 0
+    ending: bool = False  # end of file is written
+    said_eof: bool = False
+    heard_stop: bool = False
+    # Receiving
+    received: int = 0
+    consumed: int = 0
+    granted: int = 0  # the count of bytes that the peer may send in all
+    heard_eof: bool = False
+    confirms: bool = False  # the application answers `eof` itself, with `stop`
+    stopped_at: int | None = None
+    said_stop: bool = False
+    _unsent: deque[Chunk] = field(default_factory=deque)
+    _unread: deque[bytes] = field(default_factory=deque)
+    _early: tuple[Chunk, ...] = ()  # sent before the answer, and kept in case of a refusal
+
+    @property
+    def over(self) -> bool:
+        return self.loss is not None or (self.said_stop and self.heard_stop)
+
+    @property
+    def abandoned(self) -> bool:
+        """Does it send no more?"""
+        return self.heard_stop or self.loss is not None
+
+    @property
+    def unsent(self) -> int:
+        return 0 if self.abandoned else self.written - self.sent
+
+    @property
+    def has_output(self) -> bool:
+        if self.heard_stop or self.loss:
+            return False
+        return self.credit > 0 if self._unsent else self.ending and not self.said_eof
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    # From the application
+
+    def write(self, data: bytes) -> None:
+        self.written += len(data)
+        if data and not self.abandoned:
+            append(self._unsent, data)
+
+    def write_eof(self) -> None:
+        self.ending = True
+
+    def read(self, now: float, round_trip: float) -> bytes:
+        """The next piece, or nothing if none is waiting."""
+        if not self._unread:
+            return b""
+        data = self._unread.popleft()
+        self.consumed += len(data)
+        if self.heard_eof:
+            self._shrink_to_unread()
+        else:
+            self.window.slide(self.consumed, now, round_trip)
+        return data
+
+    def stop(self, taken: int | None = None) -> None:
+        """Throw away what is unread or still to come. The peer hears that `taken` were taken."""
+        self.discard()
+        self.window.close()
+        self._stop_at(self.received if taken is None else taken)
+
+    def discard(self) -> None:
+        self._unread.clear()
+
+    def lose(self, loss: Loss) -> None:
+        """What has arrived can still be read, since the peer may have been told of it."""
+        if not self.over:
+            self.loss = loss
+            self._unsent.clear()
+
+    # To the peer
+
+    def take(self, room: int) -> list[Chunk]:
+        """Rule 12: as much data as `room` and credit allow."""
+        count = min(self.written - self.sent, self.credit, room)
+        self.sent += count
+        self.credit -= count
+        chunks = pop(self._unsent, count)
+        if not self.accepted:
+            self._early += tuple(chunks)
+        return chunks
+
+    @property
+    def owes_credit(self) -> bool:
+        return self.consumed + self.window.size - self.granted >= self.window.step
+
+    def grant(self) -> int:
+        """Rule 12: the credit that reading has made room for."""
+        credit = max(self.consumed + self.window.size - self.granted, 0)
+        self.granted += credit
+        return credit
+
+    def release(self) -> int:
+        """Rule 12: give up the credit that a grown window gave."""
+        surplus = min(max(self.credit - self.first_credit, 0), MAX_INT)
+        self.credit -= surplus
+        return surplus
+
+    def rewind(self) -> None:
+        """Rule 11: no application has seen it, so it may be opened again."""
+        self._unsent.extendleft(reversed(self._early))
+        self._early, self.loss = (), None
+        self.sent = self.granted = 0
+        self.said_eof = self.said_stop = False
+
+    # From the peer
+
+    def on_data(self, data: bytes) -> None:
+        if self.heard_eof or not self.accepted:
+            raise ProtocolError("data after end of file, or before accept")
+        self.received += len(data)
+        if self.received > self.granted:
+            raise ProtocolError("data beyond the credit given")
+        if self.stopped_at is None:
+            append(self._unread, data)
+
+    def on_control(self, frame: m.Control) -> None:
+        match frame:
+            case m.Accept(credit) if not self.accepted:
+                self.accepted, self._early = True, ()
+                self.credit += credit
+                self.first_credit += credit
+            case m.Refuse(reason, detail) if not self.accepted:
+                self.loss = Loss.told(reason, detail)
+            case _ if not self.accepted:
+                raise ProtocolError(f"{type(frame).__name__} instead of an answer to open")
+            case m.WindowUpdate(received, credit) if not self.heard_stop:
+                self._on_count(received, at_least=self.delivered)
+                self.credit += credit
+            case m.Release(credit) if credit <= self.granted - self.received:
+                self.granted -= credit
+                if not self.heard_eof:
+                    self.window.shrink(min(self.granted - self.consumed, self.window.size))
+            case m.Eof() if not self.heard_eof:
+                self.heard_eof = True
+                self._shrink_to_unread()
+            case m.Stop(received) if not self.heard_stop:
+                self._on_count(received, at_least=0)  # a bridge may have failed to pass some on
+                self.heard_stop = True
+                self._unsent.clear()
+            case m.Reset(reason, detail, received):
+                if not self.heard_stop:
+                    self._on_count(received, at_least=self.delivered)
+                self.lose(Loss.told(reason, detail))
+            case _:
+                raise ProtocolError(f"{type(frame).__name__} out of turn")
+        # A peer that closed before our end of file has left, and waits for no confirmation.
+        if self.heard_eof and (not self.confirms or (self.heard_stop and not self.said_eof)):
+            self._stop_at(self.received)
+
+    def _on_count(self, received: int, *, at_least: int) -> None:
+        if not at_least <= received <= self.sent:
+            raise ProtocolError(f"a count of {received} bytes, of {self.sent} that were sent")
+        self.delivered = received
+
+    def _shrink_to_unread(self) -> None:
+        """No more can come, and the other direction may stay open for days."""
+        self.window.shrink(min(self.received - self.consumed, self.window.size))
+
+    def _stop_at(self, count: int) -> None:
+        if self.stopped_at is None:
+            self.stopped_at = count

@@ -18,6 +18,7 @@ from mobistream.discovery.directory import Directory
 from mobistream.ids import Contact
 from mobistream.links.host import Host, Listener
 from mobistream.links.manager import LinkManager
+from mobistream.links.routes import Route
 from mobistream.protocol.addresses import Address
 
 JOINING_AT_ONCE = 32
@@ -107,7 +108,7 @@ class Fleet:
         """How many look-ups were answered with a record. Each link has an id of its own."""
         lookups, nameserver = list(map(m.Lookup, ids)), self._nameserver
         dials = (
-            self._links()[1].dial(nameserver.address, nameserver.id, m.AS_ENDPOINT)
+            self._links()[1].dial(Route(nameserver.address), nameserver.id, m.AS_ENDPOINT)
             for _ in range(links)
         )
         askers = [Asker(link, lookups, depth) for link in await asyncio.gather(*dials)]

@@ -10,11 +10,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from types import TracebackType
 from typing import Self, TypeVar
 
+from mobistream import log
 from mobistream.config import Config, Home
 from mobistream.identity import Identity
 from mobistream.ids import Contact
+from mobistream.links.advertised import Advertised, advertised_in_environment
 from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
+from mobistream.links.proxy import ProxySettings
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
 from mobistream.runtime import Runtime
@@ -47,7 +50,9 @@ class Endpoint:
     Without `identity`, the identity, nicknames and nameservers come from the user's config folder.
     `nameserver` is `ID@host[:port]` or a list of those. `listen` is `host:port`,
     `serial:///dev/NAME?baud=N` or a list of those; by default any address and a free port, and
-    with None the endpoint only dials.
+    with None the endpoint only dials. `advertise` is `[host]:port`, or a list of those, at which a
+    router or container publishes that port. `proxy` is a URL that overrides the environment's, or
+    "" for none.
     """
 
     def __init__(
@@ -56,6 +61,8 @@ class Endpoint:
         *,
         nameserver: str | Sequence[str] | None = None,
         listen: str | Sequence[str] | Default | None = Default.LISTEN,
+        advertise: str | Sequence[str] | None = None,
+        proxy: str | None = None,
         settings: Settings | None = None,
         host: Host | None = None,
     ) -> None:
@@ -75,7 +82,14 @@ class Endpoint:
             LineAddress.parse(text) if names_line(text) else Address.parse(text, 0)
             for text in _listed(listen or [])
         ]
+        listens = any(isinstance(each, Address) for each in self._listen)
+        if advertise is None and identity is None and listens:
+            advertise = advertised_in_environment()
+        self._advertised = Advertised(_listed(advertise or []))
+        if self._advertised and not listens:
+            raise ValueError("an endpoint that listens on no port has none to advertise")
         self._host = host or Host()
+        self._proxies = ProxySettings.read(proxy, self._host.environment)
         self._runtime: Runtime | None = None
         self._leaving = False
 
@@ -184,7 +198,9 @@ class Endpoint:
     async def __aenter__(self) -> Self:
         if self._runtime:
             raise RuntimeError("this endpoint is running already")
-        links = LinkManager(self._host, self.identity)
+        if self._proxies.fault:
+            log.warning("proxy ignored", cause=self._proxies.fault)
+        links = LinkManager(self._host, self.identity, self._proxies, self._advertised)
         lines = Lines(links)
         try:
             await links.start([each for each in self._listen if isinstance(each, Address)])

@@ -22,6 +22,9 @@ class Settings:
     heartbeat: float | None = None
     """How long an idle link goes unchecked. The longer of the ends' wins; 15 if neither says."""
 
+    standby: bool = False
+    """Keep an idle second link to each peer on another uplink, to switch to at once."""
+
     window: int = 128 * KIB
     """What a stream buffers in each direction at first."""
 
@@ -45,7 +48,7 @@ class Settings:
             value = getattr(self, field.name)
             if not isinstance(value, field.type | int):
                 raise TypeError(f"Settings.{field.name} can't be {value!r}")
-            may_be_zero = field.name in ("linger", "window_budget")
+            may_be_zero = field.name in ("linger", "standby", "window_budget")
             if value is not None and not (value >= 0 if may_be_zero else value > 0):
                 raise ValueError(f"Settings.{field.name} must be positive, not {value!r}")
         if not MIN_WRAP <= self.wrap <= MAX_WRAP:

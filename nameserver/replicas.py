@@ -1,6 +1,7 @@
 """Links between replicas, over which one forwards an endpoint's `Relay` or `Accept` to another."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.links.host import Host
 from mobistream.links.link import Link
+from mobistream.links.routes import Route
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, ProtocolError, printable
@@ -99,19 +101,27 @@ class ReplicaLinks:
         addresses = [each for each in replica.addresses if each not in self._own_addresses]
         cause = "it has no address of its own: give each replica an --advertise"
         for address in sorted(addresses, key=lambda each: self._failed_at.get(each, 0.0)):
-            link = Link(self._tls_context, CODEC, expect=replica.id)
             try:
-                with link.dropped_on_error():
-                    async with asyncio.timeout(DIAL_TIMEOUT):
-                        await self._host.connect(address, link)
-                        await link.secured()
-                return link
+                async with asyncio.timeout(DIAL_TIMEOUT):
+                    return await self._dial_at(Route(address), replica.id)
             except OSError as error:
                 cause = describe(error)
                 self._try_last(address)
         if self._log_limiter.allows(replica.id):
             log.warning("replica unreachable", addresses=list(map(str, addresses)), cause=cause)
         raise ConnectionError(cause)
+
+    async def _dial_at(self, route: Route, id: str) -> Link:
+        if route.name:
+            *others, route = map(route.at, await self._host.resolve(route.name))
+            for other in others:
+                with contextlib.suppress(OSError):
+                    return await self._dial_at(other, id)
+        link = Link(self._tls_context, CODEC, expect=id, route=route)
+        with link.dropped_on_error():
+            await self._host.connect(route.address, link)
+            await link.secured()
+        return link
 
     def _try_last(self, address: Address) -> None:
         current = {each for other in self._store.replicas().values() for each in other.addresses}

@@ -6,6 +6,7 @@ import tempfile
 import pytest
 import uvloop
 
+from mobistream.links.proxy import VARIABLES as PROXIES
 from mobistream.testing import VirtualLoop
 from tests.loopback import endpoint
 
@@ -36,8 +37,8 @@ def private_home(monkeypatch, tmp_path_factory):
         monkeypatch.setenv("MOBISTREAM_RUNTIME_DIR", f"{folder}/run")
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)
-        monkeypatch.delenv("MOBISTREAM_NAMESERVER", raising=False)
-        monkeypatch.delenv("MOBISTREAM_STORE", raising=False)
+        for name in "MOBISTREAM_ADVERTISE", "MOBISTREAM_NAMESERVER", "MOBISTREAM_STORE", *PROXIES:
+            monkeypatch.delenv(name, raising=False)
         yield
 
 

@@ -38,7 +38,7 @@ class Wire(Host):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def connect(self, address, link, source=None):
+    async def connect(self, address, link, options=None):
         self.dials += 1
         self._target = address
         await super().connect(Address(*self._server.sockets[0].getsockname()), link)

@@ -111,6 +111,8 @@ class _Warnings(logging.Handler):
         match record.msg:
             case log.Event(name="waiting for peer", fields=fields):
                 _say("mobistream: waiting for {peer}: {cause}".format_map(fields))
+            case log.Event(name="proxy ignored", fields=fields):
+                _say("mobistream: ignored {cause}".format_map(fields))
             case log.Event(name="two machines hold one id", fields=fields):
                 _say(
                     "mobistream: two machines serve {service} as {peer}: {cure}".format_map(fields)

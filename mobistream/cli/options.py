@@ -14,6 +14,7 @@ import click
 
 from mobistream.config import Config, Home
 from mobistream.endpoint import Endpoint
+from mobistream.links.advertised import advertised_in_environment
 from mobistream.process import configure_logging
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.settings import Settings
@@ -59,6 +60,22 @@ _OPTIONS = [
         "May be repeated.",
     ),
     click.option(
+        "--advertise",
+        metavar="[HOST]:PORT",
+        multiple=True,
+        help="An outside port that leads here. Without a host, it is at the address that the "
+        "nameserver sees. May be repeated.",
+    ),
+    click.option(
+        "--proxy",
+        metavar="URL",
+        help="Also dial through this http:// or socks5:// proxy, or with '' through none.  "
+        "[default: from https_proxy or all_proxy]",
+    ),
+    click.option(
+        "--standby", is_flag=True, help="Keep an idle second link ready on another uplink."
+    ),
+    click.option(
         "--nameserver",
         metavar="ID@HOST[:PORT]",
         multiple=True,
@@ -99,6 +116,9 @@ _OPTIONS = [
 @dataclasses.dataclass(frozen=True)
 class Options:
     listen: tuple[str, ...]
+    advertise: tuple[str, ...]
+    proxy: str | None = dataclasses.field(repr=False)
+    standby: bool
     nameserver: tuple[str, ...]
     patience: float
     heartbeat: float | None
@@ -118,12 +138,22 @@ class Options:
         settings = Settings(
             patience=self.patience,
             heartbeat=self.heartbeat,
+            standby=self.standby,
             open_timeout=None if math.isinf(self.open_timeout) else self.open_timeout,
         )
         listen = [str(address) for address in self._addresses(default_port)]
         nameserver = self.nameserver or None
         identity = Home().identity() if config else None
-        endpoint = Endpoint(identity, nameserver=nameserver, listen=listen, settings=settings)
+        # As with MOBISTREAM_LISTEN, the variable's port is that of `serve`.
+        advertise = self.advertise or (advertised_in_environment() if default_port else ())
+        endpoint = Endpoint(
+            identity,
+            nameserver=nameserver,
+            listen=listen,
+            advertise=advertise,
+            proxy=self.proxy,
+            settings=settings,
+        )
         if config:
             nameservers = endpoint.config.nameservers or config.nameservers
             endpoint.config = dataclasses.replace(config, nameservers=nameservers)

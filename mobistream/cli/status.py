@@ -19,6 +19,7 @@ from mobistream.files import Fault
 from mobistream.ids import short
 from mobistream.links import control
 from mobistream.links.control import Message
+from mobistream.links.proxy import without_password
 from mobistream.protocol.codec import printable
 
 JSON_VERSION = 1
@@ -99,7 +100,7 @@ def _describe_unresponsive(pid: int, error: Exception) -> Message:
     command, problem = [], "its event loop is blocked" if waited else describe(error)
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
-        command = process.cmdline()
+        command = list(map(without_password, process.cmdline()))
         if process.status() == psutil.STATUS_STOPPED:
             problem = f"it is stopped: `kill -CONT {pid}` continues it"
     return {
@@ -152,7 +153,7 @@ def _report_lines(
         lines += ["", _clip(_process_line(endpoint), columns), *_summary(endpoint)]
         if endpoint["streams"]:
             lines += _table([_row(stream, digits) for stream in endpoint["streams"]], columns)
-            lines += _problems(endpoint["streams"])
+            lines += _notes(endpoint["streams"])
     lines = lines[1:] or ["No endpoint is running."]
     if faults:
         lines += ["", "Ignored, and granting nothing:", *(f"  {fault}" for fault in faults)]
@@ -175,7 +176,7 @@ def _summary(endpoint: Message) -> Iterator[str]:
         where = f" at {endpoint['addresses'][0]}" if endpoint["addresses"] else ""
         yield f"  serves {', '.join(endpoint['services'])}{where}"
     for each in endpoint["nameservers"]:
-        state = "attached" if each["attached"] else f"not attached: {each['problem']}"
+        state = f"attached{_way(each)}" if each["attached"] else f"not attached: {each['problem']}"
         yield f"  nameserver {each['address']} {state}"
     if not endpoint["streams"]:
         yield "  no streams"
@@ -194,10 +195,17 @@ def _row(stream: Message, digits: int) -> tuple[str, ...]:
     )
 
 
-def _problems(streams: list[Message]) -> list[str]:
-    """List each peer's problem once, as its streams usually share it."""
-    troubled = (stream for stream in streams if stream["problem"])
-    return list(dict.fromkeys(f"  {_peer(stream)}: {stream['problem']}" for stream in troubled))
+def _notes(streams: list[Message]) -> list[str]:
+    """List each peer's problem or link once, as its streams usually share it."""
+    notes = (
+        (_peer(each), each["problem"] or (_way(each) and f"linked{_way(each)}")) for each in streams
+    )
+    return list(dict.fromkeys(f"  {peer}: {note}" for peer, note in notes if note))
+
+
+def _way(link: Message) -> str:
+    wording = {"interface": " on {}", "proxy": " through {}", "standby": ", with a standby on {}"}
+    return "".join(text.format(link[key]) for key, text in wording.items() if link.get(key))
 
 
 def _table(rows: list[tuple[str, ...]], columns: int) -> Iterator[str]:

@@ -10,6 +10,7 @@ from mobistream.discovery import messages as m
 from mobistream.discovery.backoff import JitteredBackoff
 from mobistream.errors import describe
 from mobistream.links.dialler import Dialler
+from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
@@ -44,7 +45,7 @@ class Client:
     ) -> None:
         self.id = id
         self.address = ",".join(map(str, addresses))  # for people
-        self.reached_at: Address | None = None
+        self.route: Route | None = None  # of the last link
         self.records: dict[str, tuple[m.Record, ...]] = {}  # kept through outages
         self.attached = False
         self.refused = False  # the last that it said to us
@@ -53,7 +54,9 @@ class Client:
         self._subscriber = subscriber
         self._routes = dict.fromkeys(map(Route, addresses), 0.0)
         self._reset_at: set[Route] = set()  # since we last held off
-        self._link: Link | None = None
+        self.link: Link | None = None
+        self._answered: Link | None = None  # the last that was
+        self._round_trip = 0.0  # of the last link
         self._liveness = Liveness(heartbeat, RoundTrip())
         self._timer = Timer(self._expire)
         self._dialler = Dialler(links, self)
@@ -68,15 +71,20 @@ class Client:
         otherwise = "it hung up, and may be too busy" if self._backoff.crowded else "no answer"
         return self._complaint or "; ".join(self._dialler.report()) or otherwise
 
+    @property
+    def proven_link(self) -> Link | None:
+        """The link, unless there is a doubt about it that it has yet to answer."""
+        return None if self._checking else self.working_link
+
     def send(self, frame: object) -> None:
         """Without a link this does nothing, as the next link starts by saying everything."""
-        if self._link:
-            self._link.send([frame])
+        if self.link:
+            self.link.send([frame])
 
     def ask(self, *frames: object) -> None:
         """Send frames that the nameserver answers."""
-        if self._link:
-            self._link.send(frames)
+        if self.link:
+            self.link.send(frames)
             self._liveness.asked(self._loop.time())
             self._timer.set(self._liveness.deadline)
 
@@ -105,32 +113,41 @@ class Client:
         self._backoff.cancel()
         self._timer.cancel()
         self._dialler.update()
-        if self._link:
-            self._link.send([m.Withdraw()])
-            self._link.finish()
-            self._link = None
+        if self.link:
+            self.link.send([m.Withdraw()])
+            self.link.finish()
+            self.link = None
 
     # The dialler's goal
 
     def routes(self) -> Mapping[Route, float] | None:
         """A link counts only once it is answered, or each refusal would start a new round."""
-        return self._routes if self._wants_link or (self._link and not self.attached) else None
+        link = self.link
+        unsettled = link and (link.on_backup or not self.attached)
+        return self._routes if self._wants_link or unsettled else None
+
+    @property
+    def working_link(self) -> Link | None:
+        return self.link if self.attached and not self._liveness.probing else None
+
+    def backup_delay(self) -> float | None:
+        return head_start(self._round_trip)
 
     def wants(self, route: Route) -> bool:
-        return self._wants_link
+        return self._wants_link or self.working_link is not None
 
     @property
     def _wants_link(self) -> bool:
         if self._closed or self._backoff.active:
             return False
-        return self._link is None or self._liveness.probing
+        return self.link is None or self._liveness.probing
 
     def is_urgent(self) -> bool:
         return True  # others may be waiting to find us
 
     async def connect(self, route: Route) -> Link:
         try:
-            return await self._links.dial(route.address, self.id, m.AS_ENDPOINT)
+            return await self._links.dial(route, self.id, m.AS_ENDPOINT)
         except ConnectionResetError:
             # Holding off ends every dial, so one bad address must not cause it.
             self._reset_at.add(route)
@@ -140,9 +157,9 @@ class Client:
             raise
 
     def use(self, link: Link, route: Route) -> None:
-        if self._link:
-            self._link.drop()
-        self._link, self.reached_at = link, route.address
+        if self.link:
+            self.link.drop()
+        self.link, self.route, self._round_trip = link, route, link.round_trip
         self._liveness = Liveness(self._liveness.heartbeat, RoundTrip.first(link.round_trip))
         self.ask(self._subscriber.publication(), *map(m.Watch, self._subscriber.watched))
         link.attach(self)
@@ -157,9 +174,8 @@ class Client:
         self._dialler.update()
         for frame in frames:
             match frame:
-                case m.Published() if not self.attached:
-                    log.info("nameserver reached", nameserver=self.address)
-                    self.attached, self.refused, self._complaint = True, False, ""
+                case m.Published() if link is not self._answered:
+                    self._on_attached(link)
                 case m.Records(id, records) if id in self._subscriber.watched:
                     self.records[id] = tuple(
                         dataclasses.replace(r, addresses=candidates(r.addresses, link.remote))
@@ -181,7 +197,7 @@ class Client:
         pass
 
     def on_broken(self, link: Link, error: Exception) -> None:
-        self._link, complaint = None, describe(error)
+        self.link, complaint = None, describe(error)
         self._liveness = Liveness(self._liveness.heartbeat, RoundTrip())
         if self.attached:
             log.info("nameserver lost", nameserver=self.address, cause=complaint)
@@ -197,6 +213,13 @@ class Client:
         self.attached = False
         self._dialler.update()
 
+    def _on_attached(self, link: Link) -> None:
+        if not self.attached:
+            log.info("nameserver reached", nameserver=self.address)
+        self.attached, self.refused, self._complaint = True, False, ""
+        self._answered = link
+        self._dialler.succeeded(link)
+
     def _turned_away(self) -> None:
         if not self._closed:
             self._backoff.widen()
@@ -206,14 +229,16 @@ class Client:
                 self.records[id] = tuple(dataclasses.replace(r, attached=False) for r in records)
 
     def _expire(self) -> None:
-        if not self._link:
+        if not self.link:
             return
         now, liveness = self._loop.time(), self._liveness
-        was_probing = liveness.probing
+        was_probing, was_silent = liveness.probing, liveness.silent
         liveness.expire(now)
+        if liveness.silent and not was_silent:
+            self._links.segments.note_stall(self.link)
         if liveness.owes_ping:
             liveness.pinged(now)
-            self._link.send([Ping()])
+            self.link.send([Ping()])
         if liveness.probing and not was_probing:
             (self._dialler.restart if self.attached else self._dialler.update)()
         self._timer.set(liveness.deadline)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from mobistream import log
 from mobistream.discovery import messages as m
@@ -9,7 +10,7 @@ from mobistream.discovery.client import Client
 from mobistream.discovery.relay import splice
 from mobistream.errors import describe
 from mobistream.ids import Contact
-from mobistream.links.link import HANDSHAKE_TIMEOUT
+from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import Address
@@ -43,6 +44,11 @@ class Directory:
         links.monitor.on_wake.append(self.probe)
         links.monitor.on_event += [client.hurry for client in self.clients]
 
+    @property
+    def proven_links(self) -> list[Link]:
+        """These show which of our uplinks work."""
+        return [link for client in self.clients if (link := client.proven_link)]
+
     def offer(self, services: Collection[str]) -> None:
         self._services = tuple(services)
         self._publish()
@@ -69,10 +75,10 @@ class Directory:
 
     def relays(self, id: str, instance: bytes) -> list[Route]:
         return [
-            Route(client.reached_at, client.id, instance)
+            replace(client.route.plain, relay=client.id, instance=instance)
             for client in self.clients
             for record in client.records.get(id, ())
-            if client.reached_at and record.instance == instance and record.attached
+            if client.route and record.instance == instance and record.attached
         ]
 
     def report(self, id: str, service: str | None, *, only_answers: bool = False) -> list[str]:
@@ -141,11 +147,11 @@ class Directory:
             client.send(m.Decline(incoming.ticket))
 
     async def _accept(self, client: Client, incoming: m.Incoming) -> None:
-        assert client.reached_at
+        assert client.route
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                request = m.Accept(incoming.ticket)
-                link = await splice(self._links, client.id, client.reached_at, request)
+                route = replace(client.route, relay=client.id)
+                link = await splice(self._links, route, m.Accept(incoming.ticket))
         except (OSError, ProtocolError) as error:
             log.debug("relay failed", peer=incoming.id, cause=describe(error))
         else:

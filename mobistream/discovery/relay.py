@@ -3,17 +3,16 @@
 from mobistream.discovery import messages as m
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
+from mobistream.links.routes import Route
 from mobistream.links.tunnel import Tunnel
-from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError, printable
 from mobistream.protocol.frames import SESSION
 
 
-async def splice(
-    links: LinkManager, nameserver_id: str, address: Address, request: m.Relay | m.Accept
-) -> Link:
+async def splice(links: LinkManager, route: Route, request: m.Relay | m.Accept) -> Link:
     """Give a link to the other end. If we asked for it, its key has been verified."""
-    outer = await links.dial(address, nameserver_id, m.AS_ENDPOINT)
+    assert route.relay
+    outer = await links.dial(route, route.relay, m.AS_ENDPOINT)
     with outer.dropped_on_error():
         outer.send([request])
         match await outer.receive():

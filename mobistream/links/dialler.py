@@ -1,17 +1,19 @@
 """Racing every route to one destination, round after round, for as long as a link is wanted."""
 
 import asyncio
+import errno
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from mobistream.errors import describe
+from mobistream.links.fallbacks import HoldDown, on_backups, through_proxy
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.links.tasks import Timer
-from mobistream.protocol.addresses import MAX_CANDIDATES, Address
+from mobistream.protocol.addresses import MAX_CANDIDATES
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.rates import Backoff
 
@@ -24,6 +26,13 @@ class Goal(Protocol):
 
     def routes(self) -> Mapping[Route, float] | None:
         """Each route to try, with how long the others get to go first. None if all is well."""
+
+    @property
+    def working_link(self) -> Link | None:
+        """If there is one, only routes that outrank it are tried."""
+
+    def backup_delay(self) -> float | None:
+        """How long the preferred uplink gets to go first. None leaves the others alone."""
 
     def wants(self, route: Route) -> bool:
         """Could a link on this route be used right now?"""
@@ -60,7 +69,9 @@ class Dialler:
         self._turn_at: float | None = 0.0  # for the next round, if the limit has given it one
         self._timer = Timer(self._step)
         self._attempts: dict[Route, list[_Attempt]] = {}  # oldest first
-        self._resolved: dict[Route, list[str]] = {}
+        self._resolved: dict[str, list[str]] = {}
+        self._refused: set[Route] = set()  # at their last attempt
+        self._hold_down = HoldDown()
         self._fruitless: Counter[Route] = Counter()  # narrow attempts since the last success
         self._spare: deque[tuple[Link, Route]] = deque()
         self._step_pending = False
@@ -86,8 +97,13 @@ class Dialler:
         self._backoff.reset(self._loop.time())
         self.update()
 
-    def succeeded(self) -> None:
+    def succeeded(self, link: Link) -> None:
+        """`link` is in use, whoever dialled it."""
+        self._hold_down.note(self._loop.time(), on_backup=link.carrier.on_backup)
+        if route := link.carrier.route:
+            self._links.needs_proxy = route.proxy is not None
         self.failures.clear()
+        self._refused.clear()
         self._fruitless.clear()
         self._backoff.due = self._loop.time() + STALLED_AFTER
 
@@ -103,6 +119,7 @@ class Dialler:
         routes = self._routes()
         for route in [route for route in self._attempts if route not in (routes or ())]:
             self.failures.pop(route, None)
+            self._refused.discard(route)
             for attempt in self._attempts.pop(route):
                 attempt.task.cancel()
         if routes is None:
@@ -135,12 +152,26 @@ class Dialler:
     def _routes(self) -> dict[Route, float] | None:
         if (routes := self._goal.routes()) is None:
             return None
-        resolved = {
-            Route(Address(ip, route.address.port)): delay
+        routes = {**routes, **through_proxy(routes, self._links)}
+        routes |= {
+            route.at(ip): delay
             for route, delay in routes.items()
-            for ip in self._resolved.get(route, ())
+            for ip in self._resolved.get(route.name or "", ())
         }
-        return {**routes, **resolved}
+        if (lag := self._goal.backup_delay()) is not None:
+            routes |= on_backups(routes, self._links, lag, self._refused)
+        return {route: delay for route, delay in routes.items() if self._improves(route)}
+
+    def _improves(self, route: Route) -> bool:
+        if (link := self._goal.working_link) is None:
+            return True
+        if link.carrier.on_backup and self._loop.time() < self._hold_down.until:
+            self._timer.set(self._hold_down.until)
+            return False
+        return route.rank < link.rank
+
+    def _wants(self, route: Route) -> bool:
+        return route in (self._routes() or ()) and self._goal.wants(route)
 
     def _renew(self, route: Route, delay: float, now: float) -> None:
         attempts = self._attempts[route]
@@ -155,6 +186,7 @@ class Dialler:
 
     def _start(self, route: Route, delay: float) -> None:
         attempts = self._attempts.setdefault(route, [])
+        self._refused.discard(route)
         if misses := self._fruitless[route]:
             delay += min(2 ** (misses - 1), LONGEST_REST)
         task = self._links.tasks.start(self._attempt(route, delay, attempts))
@@ -164,9 +196,13 @@ class Dialler:
         try:
             if delay:
                 await asyncio.sleep(delay)
+                if route.interface and not self._wants(route):
+                    return
             await self._follow(route)
         except (OSError, ProtocolError) as error:
             self.failures[route] = describe(error)
+            if getattr(error, "errno", None) == errno.ECONNREFUSED:
+                self._refused.add(route)
             self._count_attempt(route)
         else:
             self.failures.pop(route, None)
@@ -181,10 +217,8 @@ class Dialler:
             self._spare.append((await self._goal.connect(route), route))
             return
         async with self._limit.attempt():
-            if route.name:
-                self._resolved[route] = (await self._links.host.resolve(route.name))[
-                    :MAX_CANDIDATES
-                ]
+            if name := route.name:
+                self._resolved[name] = (await self._links.host.resolve(name))[:MAX_CANDIDATES]
             else:
                 self._spare.append((await self._goal.connect(route), route))
 
@@ -198,7 +232,7 @@ class Dialler:
             link, route = self._spare.popleft()
             if link.error:
                 continue
-            if self._goal.wants(route):
+            if self._goal.wants(route) and self._improves(route):
                 self._goal.use(link, route)
             elif route.path.is_narrow:
                 link.drop()  # an unfinished handshake would keep the other end from dialling

@@ -7,19 +7,21 @@ import functools
 import os
 import random
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from mobistream.links import control, dns, instances, interfaces, locks
 from mobistream.links.device import open_device
 from mobistream.links.events import Watcher
-from mobistream.links.interfaces import LocalAddress
+from mobistream.links.interfaces import LocalAddress, Uplink
 from mobistream.links.limits import Descriptors
 from mobistream.links.link import Link
+from mobistream.links.proxy import Proxy
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.frames import TOKEN_SIZE
 
 BACKLOG = 1024
+SO_BINDTODEVICE = 25  # only Linux has it, and only there do we find uplinks
 # Reserved for documentation, so only a default route leads there.
 FAR_AWAY = "198.51.100.1", "2001:db8::1"
 
@@ -32,7 +34,19 @@ class Listener:
     close: Callable[[], None]
 
 
+@dataclass(frozen=True, slots=True)
+class DialOptions:
+    source: str | None = None
+    interface: str | None = None
+    segment_size: int | None = None  # the largest that either end may send
+    proxy: Proxy | None = None
+
+
 class Host:
+    @property
+    def environment(self) -> Mapping[str, str]:
+        return os.environ
+
     @functools.cached_property
     def _descriptors(self) -> Descriptors:
         return Descriptors()
@@ -47,16 +61,21 @@ class Host:
     def jitter(self) -> float:
         return random.random()
 
-    async def connect(self, address: Address, link: Link, source: str | None = None) -> None:
-        loop = asyncio.get_running_loop()
-        if "%" in address.host:  # uvloop would drop the zone, and guess the interface
-            sock = await _connect_in_zone(address, source)
-            transport, _ = await loop.create_connection(lambda: link, sock=sock)
-        else:
-            transport, _ = await loop.create_connection(
-                lambda: link, address.host, address.port, local_addr=(source, 0) if source else None
-            )
-        _send_promptly(transport.get_extra_info("socket"))
+    async def connect(
+        self, address: Address, link: Link, options: DialOptions | None = None
+    ) -> None:
+        """`address` must be an IP address, unless it is behind a proxy that has one."""
+        loop, options = asyncio.get_running_loop(), options or DialOptions()
+        hop = options.proxy.address if options.proxy else address
+        with contextlib.ExitStack() as on_error:
+            family = socket.AF_INET6 if ":" in hop.host else socket.AF_INET
+            sock = on_error.enter_context(socket.socket(family))
+            _prepare(sock, options)
+            await loop.sock_connect(sock, socket_address(hop.host, hop.port))
+            if options.proxy:
+                await options.proxy.open(sock, address)
+            await loop.create_connection(lambda: link, sock=sock)
+            on_error.pop_all()
 
     async def listen(self, address: Address, accept: Callable[[], Link]) -> Listener:
         sock = await self.bind(address)
@@ -89,6 +108,9 @@ class Host:
 
     def local_addresses(self) -> list[LocalAddress]:
         return interfaces.addresses()
+
+    def uplinks(self) -> list[Uplink]:
+        return interfaces.uplinks()
 
     def addresses(self) -> list[str]:
         """The IP addresses that we can be dialled at, the likeliest first."""
@@ -147,19 +169,17 @@ def socket_address(ip: str, port: int) -> SocketAddress:
         raise OSError(errno.ENODEV, os.strerror(errno.ENODEV)) from None
 
 
-async def _connect_in_zone(address: Address, source: str | None) -> socket.socket:
-    with contextlib.ExitStack() as on_error:
-        sock = on_error.enter_context(socket.socket(socket.AF_INET6))
-        sock.setblocking(False)
-        if source:
-            sock.bind(socket_address(source, 0))
-        target = socket_address(address.host, address.port)
-        await asyncio.get_running_loop().sock_connect(sock, target)
-        on_error.pop_all()
-    return sock
+def _prepare(sock: socket.socket, options: DialOptions) -> None:
+    sock.setblocking(False)
+    _send_promptly(sock)
+    if options.segment_size:
+        with contextlib.suppress(OSError):  # macOS allows it only on a connected socket
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, options.segment_size)
+    if options.interface:
+        sock.setsockopt(socket.SOL_SOCKET, SO_BINDTODEVICE, os.fsencode(options.interface))
+    if options.source:
+        sock.bind(socket_address(options.source, 0))
 
 
-def _send_promptly(sock: socket.socket | None) -> None:
-    if sock is not None and sock.fileno() >= 0:  # the other end may have hung up already
-        with contextlib.suppress(OSError):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def _send_promptly(sock: socket.socket) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

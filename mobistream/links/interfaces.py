@@ -15,6 +15,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 MOST_ROUTES = 1024  # of each family; a router's table can hold a million
 
@@ -40,6 +41,15 @@ class RouteEntry:
     is_default: bool
     interface: str
     metric: str
+    ipv6: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Uplink:
+    """An interface with a default route."""
+
+    interface: str
+    ipv6: bool
 
 
 def addresses() -> list[LocalAddress]:
@@ -52,16 +62,29 @@ def addresses() -> list[LocalAddress]:
 def routes() -> list[RouteEntry]:
     """The routes that lead somewhere. Only Linux tells them, and for IPv4 only its main table."""
     ipv4 = [
-        RouteEntry(f"{network}/{mask}", int(mask, 16) == 0, name, metric)
+        RouteEntry(f"{network}/{mask}", int(mask, 16) == 0, name, metric, ipv6=False)
         for name, network, _, flags, _, _, metric, mask, *_ in _table("route", MOST_ROUTES)[1:]
         if not int(flags, 16) & _RTF_REJECT
     ]
     ipv6 = [
-        RouteEntry(f"{network}/{length}", int(length, 16) == 0, name, metric)
+        RouteEntry(f"{network}/{length}", int(length, 16) == 0, name, metric, ipv6=True)
         for network, length, *_, metric, _, _, flags, name in _table("ipv6_route", MOST_ROUTES)
         if not int(flags, 16) & _RTF_REJECT
     ]
     return ipv4 + ipv6
+
+
+def uplinks() -> list[Uplink]:
+    """A VPN is none, so that nothing that is routed into one is sent around it."""
+    found = (Uplink(route.interface, route.ipv6) for route in routes() if route.is_default)
+    return [uplink for uplink in dict.fromkeys(found) if not _is_vpn(uplink.interface)]
+
+
+def _is_vpn(interface: str) -> bool:
+    folder = Path("/sys/class/net", interface)
+    with _unless_withheld():
+        return (folder / "tun_flags").exists() or b"=wireguard" in (folder / "uevent").read_bytes()
+    return False
 
 
 def _linux_addresses() -> list[LocalAddress]:

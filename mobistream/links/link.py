@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 from typing import Any, Protocol, cast
 
 from mobistream.ids import short
@@ -16,7 +17,7 @@ from mobistream.links.flow import (
     ReadThrottle,
     TcpChunkSize,
 )
-from mobistream.links.routes import Path
+from mobistream.links.routes import Path, Rank, Route
 from mobistream.links.tasks import Waiters
 from mobistream.links.tls import RECORD_SIZE, TlsContext, TlsError, WrongKey
 from mobistream.protocol.addresses import Address, parse_ip
@@ -26,6 +27,7 @@ STEP = 1 << 16  # how much to handle at once, for whoever feeds a link in bulk
 HANDSHAKE_TIMEOUT = 20.0
 FINISH_TIMEOUT = 5.0
 MAX_HELD = 16  # frames, for a link that has no owner yet
+_LAST_RECEIVED = struct.Struct("52xII")  # data and ack, in the tcp_info of linux/tcp.h
 
 
 class Owner(Protocol):
@@ -52,23 +54,31 @@ class Link(asyncio.BufferedProtocol):
         codec: Codec,
         *,
         expect: str | None = None,
+        route: Route | None = None,
         on_connected: Callable[["Link"], None] | None = None,
     ) -> None:
         """`expect` is the id that we dial. Without it, we are the end that was dialled."""
+        self.route = route  # if we made its TCP connection
+        self.outer: Link | None = None  # the link to a relay that carries this one
         self.peer_id = ""
         self.peer_instance = b""
         self.path = Path.DIRECT
         self.slowness = 0.0  # the seconds to add to a handshake's time limit
         self.local: Address | None = None  # None unless the pipe is TCP
         self.remote: Address | None = None
+        self.next_hop: Address | None = None  # `remote`, or a proxy on the way there
+        self.interface: str | None = None  # the network monitor keeps these two
+        self.on_backup = False
         self.round_trip = 0.0
         self.room = 0  # how much data to send next: none while the pipe is full
         self.error: Exception | None = None  # why the link is over
         self._loop = asyncio.get_running_loop()
         self._tls_context = tls_context
         self._expect = expect
-        self._tls = tls_context.start(dialling=expect is not None)
-        self._spoke_at = self._loop.time()  # last, in the handshake
+        self._tls = tls_context.start(
+            dialling=expect is not None, address=route.named if route else None
+        )
+        self.spoke_at = self._loop.time()  # last, in the handshake
         self._codec = codec
         self._parser = Parser(codec)
         self._owner: Owner | None = None
@@ -82,6 +92,30 @@ class Link(asyncio.BufferedProtocol):
         self._transport: asyncio.Transport
         self._throttle: ReadThrottle
         self.chunk: ChunkSize
+
+    @property
+    def carrier(self) -> "Link":
+        """The link that meets the network."""
+        return self.outer or self
+
+    @property
+    def rank(self) -> Rank:
+        carrier = self.carrier
+        return Rank.of(self.path, on_backup=carrier.on_backup, dialled=carrier.route is not None)
+
+    @property
+    def proxy(self) -> str | None:
+        route = self.carrier.route
+        return str(route.proxy) if route and route.proxy else None
+
+    @property
+    def quiet_for(self) -> float:
+        """How long ago TCP last heard from the other end, even while a program was too busy to."""
+        if sys.platform == "linux" and (sock := self._transport.get_extra_info("socket")):
+            with contextlib.suppress(OSError, ValueError):
+                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)
+                return int(min(_LAST_RECEIVED.unpack(info))) / 1000
+        return inf
 
     async def secured(self) -> None:
         await self._until(lambda: self.peer_id)
@@ -194,7 +228,8 @@ class Link(asyncio.BufferedProtocol):
             return
         self._transport.set_write_buffer_limits(high=0)
         self.local = _address(transport.get_extra_info("sockname"))
-        self.remote = _address(transport.get_extra_info("peername"))
+        self.next_hop = _address(transport.get_extra_info("peername"))
+        self.remote = self.route.address if self.route and self.route.proxy else self.next_hop
         self.path = transport.get_extra_info("path", Path.DIRECT)
         self.slowness = transport.get_extra_info("slowness", 0.0)
         self.room = self.chunk.size
@@ -265,14 +300,14 @@ class Link(asyncio.BufferedProtocol):
     def _shake_hands(self) -> bool:
         if (peer := self._tls.shake_hands()) is None:
             if output := self._tls.output():
-                self._spoke_at = self._loop.time()
+                self.spoke_at = self._loop.time()
                 self._transport.write(output)
             return False
         if self._expect not in (None, peer[0]):
             raise WrongKey(f"wrong key: {short(peer[0])} answered")
         # A dialler's last flight, which shows its own key, leaves with its first frame.
         self.peer_id, self.peer_instance = peer
-        self.round_trip = self._loop.time() - self._spoke_at
+        self.round_trip = self._loop.time() - self.spoke_at
         return True
 
     def _offer_room(self) -> None:

@@ -1,13 +1,18 @@
 """One endpoint's links: listening for them, and dialling them."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Sequence
 
 from mobistream.identity import Identity
-from mobistream.links.host import Host, Listener
+from mobistream.links.advertised import Advertised
+from mobistream.links.host import DialOptions, Host, Listener
 from mobistream.links.limits import BACKGROUND_ROUNDS, DialLimit
 from mobistream.links.link import Link
 from mobistream.links.monitor import NetworkMonitor
+from mobistream.links.proxy import ProxySettings
+from mobistream.links.routes import Route
+from mobistream.links.segments import SegmentSizes
 from mobistream.links.tasks import Tasks
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
@@ -16,12 +21,22 @@ from mobistream.protocol.frames import SESSION
 
 
 class LinkManager:
-    def __init__(self, host: Host, identity: Identity) -> None:
+    def __init__(
+        self,
+        host: Host,
+        identity: Identity,
+        proxies: ProxySettings | None = None,
+        advertised: Advertised | None = None,
+    ) -> None:
         self.host = host
+        self.proxies = proxies or ProxySettings()
+        self.needs_proxy = False  # for the last link that we dialled and used
+        self._advertised = advertised or Advertised()
         self.instance, self._unregister = host.register()
         self.tls_context = TlsContext(identity, self.instance)
         self.tasks = Tasks()
-        self.monitor = NetworkMonitor(host, lambda: self.listening)
+        self.monitor = NetworkMonitor(host, lambda: self.listening, self._advertised)
+        self.segments = SegmentSizes(self.tasks)
         self.dials, self.background_dials = DialLimit(), DialLimit(BACKGROUND_ROUNDS)
         self.on_accepted: Callable[[Link], None] = Link.drop
         self._listeners: list[Listener] = []
@@ -35,6 +50,7 @@ class LinkManager:
         for address in addresses:
             self._listeners.append(await self.host.listen(address, self.incoming))
         self.monitor.start()
+        self.tasks.start(self._advertised.follow(self.host, self.monitor.review))
 
     async def aclose(self) -> None:
         self._close_listeners()
@@ -50,16 +66,35 @@ class LinkManager:
         """A link for a connection that another end has made."""
         return Link(self.tls_context, SESSION, on_connected=self._accepted)
 
-    def outgoing(self, peer_id: str, codec: Codec) -> Link:
-        return Link(self.tls_context, codec, expect=peer_id, on_connected=self.monitor.track)
+    def outgoing(self, peer_id: str, codec: Codec, route: Route | None = None) -> Link:
+        return Link(
+            self.tls_context, codec, expect=peer_id, route=route, on_connected=self.monitor.track
+        )
 
-    async def dial(self, address: Address, peer_id: str, codec: Codec) -> Link:
-        """A link to the holder of `peer_id` at an IP address."""
-        link, source = self.outgoing(peer_id, codec), self._source
-        pinned = source.host if source and (":" in source.host) == (":" in address.host) else None
+    def backups_for(self, route: Route) -> list[str]:
+        """The other uplinks that `route` could take. There are none after `migrate(to)`."""
+        if route.path.is_narrow or route.name or self._source:
+            return []
+        return self.monitor.backups_for(route.next_hop.host)
+
+    async def dial(self, route: Route, peer_id: str, codec: Codec) -> Link:
+        """A link to the holder of `peer_id`, by a route that needs no look-up."""
+        ip = route.next_hop.host
+        source = self._pinned_source(ip) or self.monitor.source_for(ip, route.interface)
+        connect = functools.partial(self.connect, route, peer_id, codec)
+        return await self.segments.secure((source, ip), connect)
+
+    async def connect(
+        self, route: Route, peer_id: str, codec: Codec, segment_size: int | None = None
+    ) -> Link:
+        """The first half of `dial`: a link whose handshake has only begun."""
+        link, source = (
+            self.outgoing(peer_id, codec, route),
+            self._pinned_source(route.next_hop.host),
+        )
         with link.dropped_on_error():
-            await self.host.connect(address, link, pinned)
-            await link.secured()
+            options = DialOptions(source, route.interface, segment_size, route.proxy)
+            await self.host.connect(route.address, link, options)
         return link
 
     async def migrate(self, to: Address | None) -> None:
@@ -77,6 +112,10 @@ class LinkManager:
             self._close_listeners()
             self._listeners, to = [listener], listener.address
         self._source = None if to.is_wildcard else to
+
+    def _pinned_source(self, ip: str) -> str | None:
+        source = self._source
+        return source.host if source and (":" in source.host) == (":" in ip) else None
 
     def _close_listeners(self) -> None:
         while self._listeners:

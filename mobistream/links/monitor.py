@@ -7,27 +7,32 @@ import ipaddress
 from collections.abc import Callable, Sequence
 
 from mobistream import log
+from mobistream.links.advertised import Advertised
 from mobistream.links.host import Host
-from mobistream.links.interfaces import LocalAddress
+from mobistream.links.interfaces import LocalAddress, Uplink
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, AddressUpdate, candidates
 
 
 class NetworkMonitor:
-    def __init__(self, host: Host, listening: Callable[[], list[Address]]) -> None:
+    def __init__(
+        self, host: Host, listening: Callable[[], list[Address]], advertised: Advertised
+    ) -> None:
         self.address_update = AddressUpdate(0, (), None)
         self.on_moved: list[Callable[[], None]] = []  # `address_update` has changed
         self.on_event: list[Callable[[], None]] = []  # a dial that failed may work now
         self.on_wake: list[Callable[[], None]] = []  # any link may have died unseen
         self._host = host
         self._listening = listening
+        self._advertised = advertised
         self._links: dict[Link, str | None] = {}  # each with the source that its route had
         self._local: dict[str, LocalAddress] = {}  # by IP
+        self._uplinks: list[Uplink] = []
         self._stop_watching: Callable[[], None] = lambda: None
 
     def start(self) -> None:
-        self._stop_watching = self._host.watch(self._on_change, self._on_wake)
-        self._local = self._read_local()
+        self._stop_watching = self._host.watch(self.review, self._on_wake)
+        self._local, self._uplinks = self._read_local(), self._host.uplinks()
         self.address_update = self._locate(0)
 
     def close(self) -> None:
@@ -39,21 +44,57 @@ class NetworkMonitor:
         """Act as if a move had touched every link."""
         self._on_move(list(self._links), changed=True)
 
+    @property
+    def uplinks(self) -> set[str]:
+        return {each.interface for each in self._uplinks}
+
+    def interface_for(self, ip: str) -> str | None:
+        """The one that the routing table picks."""
+        with contextlib.suppress(OSError):
+            return self._interface_of(self._host.source_for(ip))
+        return None
+
+    def backups_for(self, ip: str) -> list[str]:
+        """The uplinks besides the one that the routing table picks for `ip`, if it picks one."""
+        uplinks = [each.interface for each in self._uplinks if each.ipv6 == (":" in ip)]
+        if len(uplinks) > 1 and (first := self.interface_for(ip)) in uplinks:
+            return [interface for interface in uplinks if interface != first]
+        return []
+
+    def source_for(self, ip: str, interface: str | None) -> str | None:
+        """The local address that a dial would have."""
+        if interface is None:
+            return self._host.source_for(ip)
+        held = (each.ip for each in self._local.values() if each.interface == interface)
+        return next((own for own in held if (":" in own) == (":" in ip)), None)
+
     def track(self, link: Link) -> None:
         self._links[link] = link.local.host if link.local else None
         link.when_closed(self._untrack)
-        if link.remote and not link.remote.is_loopback:
+        self._place(link)
+        if link.next_hop and not link.next_hop.is_loopback:
             with contextlib.suppress(OSError):
-                self._links[link] = self._host.source_for(link.remote.host)
+                self._links[link] = self._host.source_for(link.next_hop.host)
 
     def _untrack(self, link: Link) -> None:
         del self._links[link]
 
-    def _on_change(self) -> None:
+    def _place(self, link: Link) -> None:
+        if link.local and link.next_hop:
+            link.interface = _bound_to(link) or self._interface_of(link.local.host)
+            link.on_backup = link.interface in self.backups_for(link.next_hop.host)
+
+    def _interface_of(self, ip: str | None) -> str | None:
+        return self._local[ip].interface if ip in self._local else None
+
+    def review(self) -> None:
+        """The network, or an advertised address, may have changed."""
         try:
-            local = self._read_local()
+            local, self._uplinks = self._read_local(), self._host.uplinks()
             touched = self._touched(local)
             self._local = local
+            for link in self._links:
+                self._place(link)
             changed = self._locate(self.address_update.moves) != self.address_update
         except OSError as error:  # out of descriptors; silence will show any dead link
             log.warning("cannot read the network's state", cause=str(error))
@@ -76,31 +117,37 @@ class NetworkMonitor:
     def _touched(self, local: dict[str, LocalAddress]) -> list[Link]:
         """The links whose address has gone, or whose route now leads another way."""
         source_for, gone = functools.cache(self._host.source_for), self._local.keys() - local
-        touched = []
+        uplinks, touched = self.uplinks, []
         for link, old in self._links.items():
-            if link.local and link.remote and not link.remote.is_loopback and not link.error:
-                own, new = link.local.host, source_for(link.remote.host)
+            if link.local and link.next_hop and not link.next_hop.is_loopback and not link.error:
+                own, new = link.local.host, source_for(link.next_hop.host)
                 if new == own or (old and new and _is_renewal(local.get(old), local.get(new))):
                     self._links[link] = new
-                if own in gone or new != self._links[link]:
+                bound = _bound_to(link)
+                if own in gone or (bound not in uplinks if bound else new != self._links[link]):
                     touched.append(link)
         return touched
 
     def _on_wake(self) -> None:
-        self._on_change()
+        self.review()
         _notify(self.on_wake)
 
     def _locate(self, moves: int) -> AddressUpdate:
         bound = self._listening()
-        addresses = [reachable for address in bound for reachable in self._expand(address)]
+        own = [reachable for address in bound for reachable in self._expand(address)]
+        addresses = tuple(dict.fromkeys(self._advertised.addresses + own))
         port = next((address.port for address in bound if not address.is_loopback), None)
-        return AddressUpdate(moves, tuple(addresses[:MAX_CANDIDATES]), port)
+        return AddressUpdate(moves, addresses[:MAX_CANDIDATES], self._advertised.port or port)
 
     def _expand(self, bound: Address) -> Sequence[Address]:
         if not bound.is_wildcard:
             return [bound]
         served = (ip for ip in self._host.addresses() if bound.host != "0.0.0.0" or ":" not in ip)
         return candidates((Address(ip, bound.port) for ip in served), source=None)
+
+
+def _bound_to(link: Link) -> str | None:
+    return link.route.interface if link.route else None
 
 
 def _is_renewal(old: LocalAddress | None, new: LocalAddress | None) -> bool:

@@ -1,8 +1,10 @@
 """The ways that a link can take."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from mobistream.links.proxy import Proxy
 from mobistream.protocol.addresses import Address, LineAddress
 
 
@@ -13,9 +15,6 @@ class Path(enum.StrEnum):
     RELAY = "relay"
     SERIAL = "serial"
 
-    def beats(self, other: "Path") -> bool:
-        return _RANKS[self] < _RANKS[other]
-
     @property
     def is_narrow(self) -> bool:
         """All its links share one slow pipe, which mends itself.
@@ -25,7 +24,23 @@ class Path(enum.StrEnum):
         return self is Path.SERIAL
 
 
-_RANKS = {path: rank for rank, path in enumerate(Path)}
+_ORDER = {path: place for place, path in enumerate(Path)}
+
+
+class Rank(NamedTuple):
+    """The lower, the better. A backup uplink may be metered, so a relay beats dialling on it."""
+
+    narrow: bool
+    dialled_on_backup: bool
+    path: int
+    on_backup: bool  # as a link that the other end dialled may be too
+
+    @classmethod
+    def of(cls, path: Path, *, on_backup: bool = False, dialled: bool = True) -> "Rank":
+        return cls(path.is_narrow, on_backup and dialled, _ORDER[path], on_backup)
+
+
+BEST = Rank.of(Path.DIRECT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +48,9 @@ class Route:
     place: Address | LineAddress
     relay: str | None = None  # the id of the nameserver at `place`, to be spliced by
     instance: bytes | None = None  # whom to be spliced to
+    looked_up: str | None = None  # the DNS name that gave `place`
+    proxy: Proxy | None = None
+    interface: str | None = None  # a backup uplink, to take in place of the routing table's choice
 
     @property
     def address(self) -> Address:
@@ -47,9 +65,36 @@ class Route:
         return Path.RELAY if self.relay else Path.DIRECT
 
     @property
+    def rank(self) -> Rank:
+        return Rank.of(self.path, on_backup=self.interface is not None)
+
+    @property
+    def next_hop(self) -> Address:
+        """What the socket connects to."""
+        return self.proxy.address if self.proxy else self.address
+
+    @property
+    def named(self) -> Address:
+        """`place` as it was given, before any look-up."""
+        return Address(self.looked_up, self.address.port) if self.looked_up else self.address
+
+    @property
     def name(self) -> str | None:
-        """The DNS name to look up first, if any."""
-        return self.place.host if isinstance(self.place, Address) and not self.place.ip else None
+        """The DNS name to look up first, if any. A proxy looks up the names behind it."""
+        return None if self.path.is_narrow or self.next_hop.ip else self.next_hop.host
+
+    @property
+    def plain(self) -> "Route":
+        return replace(self, proxy=None, interface=None)
+
+    def at(self, ip: str) -> "Route":
+        """With `ip` in place of `name`."""
+        address = Address(ip, self.next_hop.port)
+        if self.proxy:
+            return replace(self, proxy=replace(self.proxy, address=address))
+        return replace(self, place=address, looked_up=self.name)
 
     def __str__(self) -> str:
-        return f"the relay at {self.place}" if self.relay else str(self.place)
+        text = f"the relay at {self.place}" if self.relay else str(self.place)
+        text += f" through {self.proxy}" if self.proxy else ""
+        return f"{text} on {self.interface}" if self.interface else text

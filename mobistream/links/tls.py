@@ -14,6 +14,7 @@ from OpenSSL import SSL
 from mobistream.identity import Identity
 from mobistream.ids import id_of
 from mobistream.links.flow import LARGEST_CHUNK, RateLimiter
+from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Chunk
 from mobistream.protocol.frames import TOKEN_SIZE
 
@@ -52,8 +53,11 @@ class TlsContext:
         context.set_mode(SSL.MODE_RELEASE_BUFFERS)
         context.clear_mode(_MODE_PARTIAL_WRITE)  # so that one call encrypts many records
 
-    def start(self, *, dialling: bool) -> "Tls":
+    def start(self, *, dialling: bool, address: Address | None = None) -> "Tls":
+        """If `address` has a name, it is sent in the clear, for fronts and firewalls to go by."""
         connection = SSL.Connection(self._context)
+        if address and not address.ip:
+            connection.set_tlsext_host_name(address.ascii_host.removesuffix(".").encode())
         (connection.set_connect_state if dialling else connection.set_accept_state)()
         return Tls(connection)
 

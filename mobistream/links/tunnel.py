@@ -12,6 +12,7 @@ class Tunnel(asyncio.Transport):
         super().__init__({"path": Path.RELAY, "outer_chunk": outer.chunk})
         self._outer, self._inner = outer, inner
         self._closing = False
+        inner.outer = outer
 
     def open(self) -> None:
         self._inner.connection_made(self)

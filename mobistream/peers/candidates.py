@@ -38,7 +38,7 @@ class Candidates:
         self._directory = directory
         self._given = [target.address] if target.address else []  # by the application
         self._line = target.line
-        self._reached: Address | None = None  # by our last direct link
+        self._reached: Route | None = None  # by our last direct link
         self._needed_relay = False  # for our last link
         self._told: tuple[Address, ...] = ()  # by the peer itself
         self._told_moves = -1
@@ -57,7 +57,7 @@ class Candidates:
     def reached(self, path: Path, route: Route | None) -> None:
         self._needed_relay = path is Path.RELAY
         if route and path is Path.DIRECT:
-            self._reached = route.address
+            self._reached = route.plain
 
     def told(self, update: AddressUpdate, source: Address | None) -> None:
         if update.moves >= self._told_moves:
@@ -78,6 +78,10 @@ class Candidates:
         known = max(self._told_moves, before.moves if before else -1)
         return self.listed is not None and self.listed.moves > known
 
+    @property
+    def is_online(self) -> bool:
+        return any(record and record.attached for record in (self.listed, *self.others))
+
     # What to try
 
     def routes(self, *, with_others: bool = True) -> dict[Route, float]:
@@ -87,8 +91,8 @@ class Candidates:
             routes |= self._routes_to(record, SUCCESSOR_DELAY if self._target.instance else 0.0)
         if self.listed:
             routes |= self._routes_to(self.listed, 0.0)
-        known = [*self._given, *filter(None, [self._reached]), *self._told]
-        routes |= {Route(address): 0.0 for address in known}
+        known = [*map(Route, self._given), self._reached, *map(Route, self._told)]
+        routes |= dict.fromkeys(filter(None, known), 0.0)
         return routes | self._line_routes(alone=not routes and not self._directory.clients)
 
     def _routes_to(self, record: Record, delay: float) -> dict[Route, float]:

@@ -72,6 +72,7 @@ class Driver:
         """`link` is the first, which the caller goes on to give to `dialled` or `accepted`."""
         self.peer_id, self.instance = link.peer_id, link.peer_instance
         self.id, self.initiator = parameters.id, parameters.initiator
+        self.parameters = parameters
         self.session = Session[Link](parameters, window)
         self.streams: dict[StreamState, Callable[[], None]] = {}  # each with whom to tell of news
         self.trusted = self.initiator  # or it has had a stream, so the peer is no stranger
@@ -81,6 +82,9 @@ class Driver:
         self.loop = asyncio.get_running_loop()
         self.period = Period(False, 0, self.loop.time())
         self.watchers: dict[object, Callable[[], None]] = {}  # told of each change of phase
+        self.standby: Link | None = None  # of ours, while it is ready for a resume
+        self.heard_at = self.period.since  # on any link
+        self.on_traffic: Callable[[], None] | None = None  # the streams', in either direction
         self._mux = Mux(parameters.initiator)
         self._supervisor = supervisor
         self._allows: dict[StreamState, Allows] = {}
@@ -125,6 +129,8 @@ class Driver:
 
     def wrote(self, stream: StreamState) -> None:
         self._mux.wrote(stream)
+        if self.on_traffic:
+            self.on_traffic()
         if not self.period.connected:
             self._supervisor.on_write_in_outage(self)
         if not self._gathering:
@@ -203,8 +209,8 @@ class Driver:
     # The links' owner
 
     def on_frames(self, link: Link, frames: list[Any]) -> None:
-        self.eager = True
-        self.session.received(link, frames, self.loop.time())
+        self.eager, self.heard_at = True, self.loop.time()
+        self.session.received(link, frames, self.heard_at)
         self._take_events()
         if (loss := self.session.loss) and loss.reason is Reason.PROTOCOL_ERROR:
             self.session.give_up(loss)  # or it could keep its link by never saying `close`
@@ -283,6 +289,8 @@ class Driver:
 
     def _on_data(self, data: bytes) -> None:
         session, mux = self.session, self._mux
+        if self.on_traffic:
+            self.on_traffic()
         self._gathering = True  # or a checkpoint could cover bytes that no stream has had yet
         try:
             for number, request in mux.receive(data, self.loop.time(), session.round_trip.latest):

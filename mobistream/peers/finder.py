@@ -10,6 +10,7 @@ from mobistream.discovery.directory import Directory
 from mobistream.discovery.messages import Relay
 from mobistream.discovery.relay import splice
 from mobistream.links.dialler import Dialler
+from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
@@ -36,8 +37,8 @@ async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -
     if isinstance(route.place, LineAddress):
         return await lines.dial(route.place, peer_id)
     if route.relay and route.instance:
-        return await splice(links, route.relay, route.address, Relay(peer_id, route.instance))
-    return await links.dial(route.address, peer_id, SESSION)
+        return await splice(links, route, Relay(peer_id, route.instance))
+    return await links.dial(route, peer_id, SESSION)
 
 
 class Finder(abc.ABC):
@@ -52,6 +53,7 @@ class Finder(abc.ABC):
         self._links, self._lines, self._directory = network.links, network.lines, network.directory
         self._explanation = Timer(self._explain)
         self._explained: set[str] = set()  # during this wait
+        self._overdue = False  # this wait has lasted for EXPLAIN_AFTER
         self._directory.watch(target.id, self._on_records)
         self.candidates.reread()
 
@@ -59,6 +61,10 @@ class Finder(abc.ABC):
         self._directory.unwatch(self.target.id, self._on_records)
         self._explanation.cancel()
         self.dialler.update()
+
+    def hurry(self) -> None:
+        """The network has changed."""
+        self.dialler.hurry()
 
     def report(self) -> str:
         """What was tried, and what happened."""
@@ -73,6 +79,27 @@ class Finder(abc.ABC):
 
     @abc.abstractmethod
     def routes(self) -> Mapping[Route, float] | None: ...
+
+    @property
+    def working_link(self) -> Link | None:
+        return None
+
+    @property
+    def round_trip(self) -> float:
+        """To the peer, or 0 if it is not known."""
+        return 0.0
+
+    def backup_delay(self) -> float | None:
+        """A peer's silence is no reason to use a backup while a nameserver answers without one.
+
+        The exception is a peer that is online, and stays out of reach.
+        """
+        proofs = self._directory.proven_links
+        if proofs and all(link.on_backup for link in proofs):
+            return 0.0
+        if proofs and not (self._overdue and self.candidates.is_online):
+            return None
+        return head_start(self.round_trip)
 
     @abc.abstractmethod
     def wants(self, route: Route) -> bool: ...
@@ -94,13 +121,17 @@ class Finder(abc.ABC):
         self._explanation.set(asyncio.get_running_loop().time() + EXPLAIN_AFTER)
 
     def _end_wait(self) -> None:
-        self.refusal = ""
+        self.refusal, self._overdue = "", False
         self._explained.clear()
 
     def _explain(self) -> None:
         """Log, once each, the answers that keep a stream waiting. Mere silence is no news."""
         if not self.is_waiting:
             return
+        if not self._overdue:
+            self._overdue = True
+            self._directory.check()
+            self.dialler.update()
         causes = self._directory.report(self.target.id, self.target.service, only_answers=True)
         for cause in filter(None, [self.refusal, *causes]):
             if cause not in self._explained:

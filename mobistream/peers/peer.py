@@ -139,7 +139,10 @@ class Peer:
                 self._inquiry.on_dead(driver, set(instances))
 
     def _resumer(self, driver: Driver) -> Resumer:
-        resumer = self.resumers[driver] or Resumer(driver, self.name, self._network)
+        standby = self._environment.settings.standby
+        resumer = self.resumers[driver] or Resumer(
+            driver, self.name, self._network, standby=standby
+        )
         self.resumers[driver] = resumer
         return resumer
 

@@ -1,5 +1,6 @@
 """An endpoint's peers and sessions, and what becomes of an incoming link."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,10 @@ from mobistream.links.tasks import Waiters
 from mobistream.peers.driver import Driver
 from mobistream.peers.finder import Finder, Network
 from mobistream.peers.peer import Environment, Peer
-from mobistream.protocol.frames import Close, Dead, Query, Resume, Start
+from mobistream.peers.resumer import Resumer
+from mobistream.peers.standby import hold_standby
+from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.frames import Close, Dead, Query, Resume, Standby, Start
 from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase
@@ -69,6 +73,8 @@ class Table:
         match greeting:
             case Start() | Resume():
                 self._on_handshake(link, greeting)
+            case Standby():
+                self._on_standby(link, greeting)
             case Query((instance,)):
                 _answer(link, Dead((instance,) if self._links.is_dead(instance) else ()))
             case _:
@@ -87,6 +93,24 @@ class Table:
             peer = self.peer(link.peer_id)
             driver = peer.add_session(link, greeting.session, greeting.wrap, initiator=False)
             driver.accepted(link, greeting)
+
+    def _on_standby(self, link: Link, greeting: Standby) -> None:
+        key = link.peer_id, link.peer_instance, greeting.session, not greeting.from_initiator
+        driver = self.drivers.get(key)
+        if driver and (resumer := self._peers[driver.peer_id].resumers.get(driver)):
+            self._acceptor.release(link)
+            resumer.hold(link)
+            self._links.tasks.start(self._hold(link, driver, resumer))
+        else:
+            _answer(link, Close(Reason.UNKNOWN_STREAM))
+
+    async def _hold(self, link: Link, driver: Driver, resumer: Resumer) -> None:
+        with contextlib.suppress(OSError, ProtocolError), link.dropped_on_error():
+            greeting = await hold_standby(link, driver)
+            if not isinstance(greeting, Resume):
+                raise ProtocolError("expected resume")
+            resumer.unhold(link)
+            self._on_handshake(link, greeting)
 
     # Keeping track
 
@@ -125,7 +149,7 @@ class Table:
 
     def _hurry(self) -> None:
         for finder in self._finders():
-            finder.dialler.hurry()
+            finder.hurry()
 
     def _reconsider(self) -> None:
         for finder in self._finders():

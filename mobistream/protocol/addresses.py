@@ -69,6 +69,14 @@ class Address:
         return parse_ip(self.host)
 
     @property
+    def ascii_host(self) -> str:
+        """The host as other protocols carry it. A name that IDNA rules out raises `OSError`."""
+        try:
+            return self.host if self.host.isascii() else self.host.encode("idna").decode()
+        except UnicodeError:
+            raise OSError("that is no valid host name") from None
+
+    @property
     def is_wildcard(self) -> bool:
         return self.ip.is_unspecified if self.ip else not self.host
 

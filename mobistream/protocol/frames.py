@@ -72,6 +72,17 @@ class ResumeOk:
 
 
 @dataclass(frozen=True, slots=True)
+class Standby:
+    """Keep this link idle, as a `resume` for that session may come on it. The answer is `Pong`."""
+
+    session: bytes
+    from_initiator: bool
+
+    def __post_init__(self) -> None:
+        check_token(self.session)
+
+
+@dataclass(frozen=True, slots=True)
 class Seek:
     """The data that follows on this link begins at this position."""
 
@@ -144,5 +155,6 @@ SESSION = Codec(
         11: AddressUpdate,
         12: Query,
         13: Dead,
+        14: Standby,
     },
 )

@@ -320,6 +320,8 @@ class Session(Generic[Link]):
             answered_at = min(now, links.answer_by)  # any later, and we were not running
             self._shake_hands(link, frame.state, now, answered_at - links.dialled_at)
             return
+        if isinstance(frame, f.Ping | f.Pong):  # left over from the link's time on standby
+            return
         links.drop(link)
         if not isinstance(frame, f.Close):
             self.give_up(Loss.of_error(f"{type(frame).__name__} instead of an answer"))

@@ -9,6 +9,7 @@ from mobistream.discovery.directory import Directory
 from mobistream.ids import short
 from mobistream.links.control import Message
 from mobistream.links.manager import LinkManager
+from mobistream.links.proxy import without_password
 from mobistream.peers.channel import Channel
 from mobistream.protocol.reasons import Reason
 from mobistream.streams.opening import Opening
@@ -36,7 +37,7 @@ class Status:
             if count % STREAMS_PER_TURN == 0:
                 await asyncio.sleep(0)
         return {
-            "command": sys.argv,
+            "command": list(map(without_password, sys.argv)),
             "id": self.services.own_id,
             "addresses": list(map(str, self.links.monitor.address_update.addresses)),
             "services": list(self.services.servers),
@@ -68,6 +69,9 @@ class Status:
             "path": stats.path,
             "local_address": stats.local_address,
             "remote_address": stats.remote_address,
+            "interface": stats.interface,
+            "proxy": stats.proxy,
+            "standby": stats.standby,
             "round_trip": None if state is State.OPENING else stats.round_trip,
             "sent": stats.sent,
             "received": stats.received,
@@ -77,9 +81,12 @@ class Status:
 
 
 def _nameserver(client: Client) -> Message:
+    link = client.link
     return {
         "id": client.id,
         "address": client.address,
         "attached": client.attached,
         "problem": None if client.attached else client.problem,
+        "interface": link and link.interface,
+        "proxy": link and link.proxy,
     }

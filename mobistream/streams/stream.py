@@ -29,6 +29,9 @@ class Stats:
     path: Path | None  # None without a link
     local_address: str | None  # of the link, if it is direct
     remote_address: str | None
+    interface: str | None  # that the link takes
+    proxy: str | None  # that it passes, as a URL without the login
+    standby: str | None  # the interface on which we have a standby link ready
 
 
 class Stream:
@@ -54,6 +57,7 @@ class Stream:
         self.transport.send_batch()
         channel, state = self._channel, self._channel.state
         session, link = channel.driver and channel.driver.session, channel.link
+        standby = channel.driver and channel.driver.standby
         return Stats(
             sent=state.written,
             unacked=channel.undelivered,
@@ -64,6 +68,9 @@ class Stream:
             path=link.path if link else None,
             local_address=str(link.local) if link and link.local else None,
             remote_address=str(link.remote) if link and link.remote else None,
+            interface=link.carrier.interface if link else None,
+            proxy=link.proxy if link else None,
+            standby=standby.carrier.interface if standby else None,
         )
 
     def changes(self) -> AsyncIterator[State]:

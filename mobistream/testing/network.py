@@ -6,12 +6,12 @@ import errno
 import itertools
 import random
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from mobistream.links.control import Answerer
-from mobistream.links.host import Host, Listener
+from mobistream.links.host import DialOptions, Host, Listener
 from mobistream.links.instances import Origin
-from mobistream.links.interfaces import LocalAddress
+from mobistream.links.interfaces import LocalAddress, Uplink
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import TOKEN_SIZE
@@ -128,6 +128,13 @@ class Machine(Host):
 
     # What an endpoint asks of its host
 
+    @property
+    def environment(self) -> Mapping[str, str]:
+        return {}
+
+    def uplinks(self) -> list[Uplink]:
+        return []
+
     def token(self) -> bytes:
         return self._random.randbytes(TOKEN_SIZE)
 
@@ -181,7 +188,9 @@ class Machine(Host):
         self._listeners[port] = accept
         return Listener(Address(address.host, port), lambda: self._listeners.__delitem__(port))
 
-    async def connect(self, address: Address, link: Link, source: str | None = None) -> None:
+    async def connect(
+        self, address: Address, link: Link, options: DialOptions | None = None
+    ) -> None:
         self.dials += 1
         network, target = self.network, self.portal or address
         if (ip := self.source_for(address.host)) is None or self.dial_error:

@@ -135,7 +135,7 @@ class Zombies(Host):
     def __init__(self):
         self.sockets = []
 
-    async def connect(self, address, link, source=None):
+    async def connect(self, address, link, options=None):
         sock = socket.create_connection((address.host, address.port))
         self.sockets.append(sock.dup())
         await asyncio.get_running_loop().create_connection(lambda: link, sock=sock)
@@ -166,7 +166,7 @@ class Failing(Host):
             code = self.errors.pop()
             raise OSError(code, os.strerror(code))
 
-    async def connect(self, address: Address, link, source=None):
+    async def connect(self, address: Address, link, options=None):
         class Socket(socket.socket):
             def recv_into(sock, *arguments):
                 self.fail("read")

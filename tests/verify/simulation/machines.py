@@ -98,7 +98,7 @@ class Computer(Machine):
     def wake(self):
         self.program.call_soon(super().wake)
 
-    async def connect(self, address, link, source=None):
+    async def connect(self, address, link, options=None):
         self._run.happened("dial")
         if (ip := self.source_for(address.host)) is None:
             raise os_error(errno.ENETUNREACH)

@@ -1,0 +1,174 @@
+"""Proxies: which one the user has named, for which hosts, and asking it for a connection."""
+
+import asyncio
+import base64
+import contextlib
+import ipaddress
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import printable
+
+VARIABLES = "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"  # the first that is set counts
+DEFAULT_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
+MAX_REPLY = 1 << 14
+MAX_SOCKS_FIELD = 255
+# Not `urlsplit`: people leave characters such as # and / in a password unescaped.
+_URL = re.compile(
+    r"(?s)(?:(?P<scheme>[a-zA-Z0-9]+)://)?(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?(?P<at>[^@]*)"
+)
+
+
+class ProxyError(ConnectionError):
+    """The proxy was reached, and gave no connection."""
+
+
+class ProxyLoginError(ProxyError):
+    """It wants a user and password, or other ones."""
+
+
+@dataclass(frozen=True, slots=True)
+class Proxy:
+    scheme: str
+    address: Address
+    user: str = field(default="", repr=False)
+    password: str = field(default="", repr=False)
+
+    @classmethod
+    def parse(cls, url: str) -> "Proxy":
+        """Read `[SCHEME://][USER[:PASSWORD]@]HOST[:PORT]`. No error repeats any of the login."""
+        match = _URL.fullmatch(url.strip())
+        assert match
+        scheme = (match["scheme"] or "http").lower()
+        if scheme not in DEFAULT_PORTS:
+            raise ValueError(
+                f"a proxy's URL starts with http:// or socks5://, not {scheme[:20]}://"
+            )
+        try:
+            address = Address.parse(match["at"].removesuffix("/"), DEFAULT_PORTS[scheme])
+        except ValueError:  # without its @, a login would stand in the message
+            address = None
+        if not (address and address.host and address.port):
+            raise ValueError(
+                "a proxy's URL must end with HOST or HOST:PORT, with a port up to 65535"
+            )
+        user, password = (unquote(match[part] or "") for part in ("user", "password"))
+        if scheme != "http" and not all(map(_fits_socks, (user, password))):
+            raise ValueError(
+                f"a SOCKS user or password is up to {MAX_SOCKS_FIELD} ASCII characters"
+            )
+        return cls(scheme, address, user, password)
+
+    async def open(self, sock: socket.socket, target: Address) -> None:
+        """Make `sock`, which is connected to the proxy, lead to `target`."""
+        target = Address(target.ascii_host, target.port)
+        await (self._open_http if self.scheme == "http" else self._open_socks)(sock, target)
+
+    async def _open_http(self, sock: socket.socket, target: Address) -> None:
+        # python-socks takes one read for the whole reply, which a proxy may send in pieces.
+        import h11
+
+        loop, http = asyncio.get_running_loop(), h11.Connection(h11.CLIENT, MAX_REPLY)
+        headers = [("Host", str(target))]
+        if self.user or self.password:
+            login = f"{self.user}:{self.password}".encode(errors="surrogateescape")
+            headers.append(("Proxy-Authorization", f"Basic {base64.b64encode(login).decode()}"))
+        request = h11.Request(method="CONNECT", target=str(target), headers=headers)
+        await loop.sock_sendall(sock, http.send(request) + http.send(h11.EndOfMessage()))
+        try:
+            while not isinstance(reply := http.next_event(), h11.Response):
+                if reply is h11.NEED_DATA:
+                    http.receive_data(await loop.sock_recv(sock, MAX_REPLY))
+        except h11.RemoteProtocolError:
+            raise ProxyError("the proxy did not answer in HTTP") from None
+        if reply.status_code >= 300:
+            # Some proxies answer a wrong password with 401.
+            error = ProxyLoginError if reply.status_code in (401, 407) else ProxyError
+            reason = printable(reply.reason.decode(errors="replace"), 80)
+            raise error(f"the proxy answered {reply.status_code} {reason}".strip())
+
+    async def _open_socks(self, sock: socket.socket, target: Address) -> None:
+        import python_socks
+        from python_socks.async_.asyncio import Proxy as Client
+
+        connected: Any = _Connected(sock)
+        user, password = self.user or None, self.password or None
+        client = Client(
+            python_socks.ProxyType.SOCKS5, "", 0, user, password, rdns=True, forward=connected
+        )
+        try:
+            await client.connect(target.host, target.port)
+        except (python_socks.ProxyError, AssertionError) as error:
+            # It asserts that it has the password that the proxy asks for.
+            cause = printable(str(error)) or "authentication is required"
+            kind = ProxyLoginError if "authentication" in cause.lower() else ProxyError
+            raise kind(f"the SOCKS proxy failed: {cause}") from None
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.address}"
+
+
+@dataclass(frozen=True)
+class _Connected:
+    """Stands for an earlier proxy in a chain, so that python-socks uses our socket."""
+
+    sock: socket.socket
+
+    async def connect(self, **_: object) -> socket.socket:
+        return self.sock
+
+
+@dataclass(frozen=True)
+class ProxySettings:
+    proxy: Proxy | None = None
+    exceptions: tuple[str, ...] = ()  # the entries of `no_proxy`
+    fault: str = ""  # why a variable is ignored
+
+    @classmethod
+    def read(cls, url: str | None, environment: Mapping[str, str]) -> "ProxySettings":
+        """`url` overrides the environment's proxy, and an empty one means none.
+
+        A bad `url` raises. A bad variable may be meant for other programs, and must not stop us.
+        """
+        listed = environment.get("no_proxy") or environment.get("NO_PROXY", "")
+        exceptions = tuple(listed.lower().replace(",", " ").split())
+        if url is not None:
+            return cls(Proxy.parse(url) if url.strip() else None, exceptions)
+        for name in VARIABLES:
+            if url := environment.get(name, "").strip():
+                try:
+                    return cls(Proxy.parse(url), exceptions)
+                except ValueError as error:
+                    return cls(fault=f"{name}: {error}")
+        return cls()
+
+    def proxy_for(self, target: Address) -> Proxy | None:
+        if "%" in target.host or any(_matches(entry, target) for entry in self.exceptions):
+            return None
+        return self.proxy
+
+
+def without_password(text: str) -> str:
+    """Mask the password in a command's argument, if it is a URL that has one."""
+    return re.sub(r"(?s)^((?:[^:]*://)?[^:]*:)(?!//).*@", r"\1***@", text)
+
+
+def _fits_socks(text: str) -> bool:
+    return text.isascii() and len(text) <= MAX_SOCKS_FIELD
+
+
+def _matches(entry: str, target: Address) -> bool:
+    """An entry is `*`, a network, or an address or domain with an optional port."""
+    with contextlib.suppress(ValueError):
+        if "/" in entry:
+            return target.ip is not None and target.ip in ipaddress.ip_network(entry, strict=False)
+        listed = Address.parse(entry.lstrip("*."), target.port)
+        domain, host = listed.host.removesuffix("."), target.host.removesuffix(".")
+        same = listed.ip == target.ip if target.ip else f".{host}".endswith(f".{domain}")
+        return entry == "*" or (same and listed.port == target.port)
+    return False

@@ -1,0 +1,125 @@
+"""Getting through paths that drop large packets without a word, by using smaller TCP segments.
+
+A stalled handshake is raced against one with smaller segments, and the outcome is remembered.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+from mobistream import log
+from mobistream.links.link import Link
+from mobistream.links.tasks import Tasks
+from mobistream.protocol.codec import ProtocolError
+
+# The first fits IPv6's smallest MTU, and the second IPv4's.
+SMALL, SMALLEST = 1200, 536
+SMALLER = {None: SMALL, SMALL: SMALLEST}
+STALLED_AFTER = 0.4  # and two round trips, in which TCP makes good a single loss
+MAX_RACES = 8  # as each takes a descriptor more
+STALLS_WITHIN = 5.0
+REMEMBER_FOR, MAX_REMEMBERED = 3600.0, 1024
+
+Hop = tuple[str | None, str | None]  # our IP address and the other end's; without that, any
+Connect = Callable[[int | None], Awaitable[Link]]
+T = TypeVar("T")
+
+
+class SegmentSizes:
+    def __init__(self, tasks: Tasks) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._tasks = tasks
+        self._sizes = _Cache[int | None]()
+        self._stalls = _Cache[float]()
+        self._racing: set[tuple[Hop, int]] = set()
+
+    def size_for(self, hop: Hop) -> int | None:
+        """None means full segments."""
+        return self._sizes.get(hop, None) or self._sizes.get((hop[0], None), None)
+
+    async def secure(self, hop: Hop, connect: Connect) -> Link:
+        """Give a link that has had its handshake. `connect` takes a segment size."""
+        size = self.size_for(hop)
+        link = await self._secure(hop, connect, size)
+        if size is None and self.size_for(hop) is None:
+            self._sizes.put((hop[0], None), None)  # so this network is not to blame for others
+        return link
+
+    def note_stall(self, link: Link) -> None:
+        """`link` has gone silent. If the one before just did too, only handshakes get through."""
+        link = link.carrier
+        if not (link.local and link.next_hop):
+            return
+        hop, now = (link.local.host, link.next_hop.host), self._loop.time()
+        last = self._stalls.get(hop, now)
+        if last < link.spoke_at and now - last < STALLS_WITHIN + 10 * link.round_trip:
+            self._remember(hop, self.size_for(hop) or SMALL)
+        self._stalls.put(hop, now)
+
+    async def _secure(self, hop: Hop, connect: Connect, size: int | None) -> Link:
+        started = self._loop.time()
+        link = await connect(size)
+        patience = STALLED_AFTER + 2 * (self._loop.time() - started)
+        winners: list[Link] = []
+        race = self._tasks.start(self._race(hop, connect, size, link, patience, winners))
+        try:
+            with link.dropped_on_error():
+                await link.secured()
+            return link
+        except OSError:
+            if winners:
+                return winners.pop()
+            raise
+        finally:
+            race.cancel()
+            for unwanted in winners:
+                unwanted.drop()
+
+    async def _race(
+        self,
+        hop: Hop,
+        connect: Connect,
+        size: int | None,
+        stalled: Link,
+        patience: float,
+        winners: list[Link],
+    ) -> None:
+        await asyncio.sleep(patience)
+        smaller = SMALLER.get(size)
+        if not smaller or (hop, smaller) in self._racing or len(self._racing) >= MAX_RACES:
+            return
+        self._racing.add((hop, smaller))
+        started = self._loop.time()
+        try:
+            with contextlib.suppress(OSError, ProtocolError):
+                winners.append(link := await self._secure(hop, connect, smaller))
+                # A slow start shows an outage, which would explain the stall as well.
+                if not stalled.peer_id and link.spoke_at - started < 3 * patience / 2:
+                    self._remember(hop, min(smaller, self.size_for(hop) or smaller))
+                stalled.drop()
+        finally:
+            self._racing.remove((hop, smaller))
+
+    def _remember(self, hop: Hop, size: int) -> None:
+        if size != self.size_for(hop):
+            log.info("path drops large packets", source=hop[0], to=hop[1], segment_size=size)
+            self._sizes.put(hop, size)
+            if self._sizes.get((hop[0], None), size):
+                self._sizes.put((hop[0], None), SMALL)
+
+
+class _Cache(Generic[T]):
+    def __init__(self) -> None:
+        self._time = asyncio.get_running_loop().time
+        self._entries: dict[Hop, tuple[T, float]] = {}  # each with its expiry, the oldest first
+
+    def get(self, hop: Hop, default: T) -> T:
+        value, expires_at = self._entries.get(hop, (default, 0.0))
+        return value if self._time() < expires_at else default
+
+    def put(self, hop: Hop, value: T) -> None:
+        self._entries.pop(hop, None)
+        self._entries[hop] = value, self._time() + REMEMBER_FOR
+        if len(self._entries) > MAX_REMEMBERED:
+            del self._entries[next(iter(self._entries))]

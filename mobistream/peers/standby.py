@@ -1,0 +1,198 @@
+"""A standby link: idle on another uplink, so that a resume on it takes one round trip.
+
+Only the end that dialled it resumes on it. The other end pings it to say that it hears nothing.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from math import inf
+from typing import Any
+
+from mobistream import log
+from mobistream.errors import describe
+from mobistream.links.dialler import Dialler
+from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
+from mobistream.links.routes import Route
+from mobistream.links.tasks import Timer
+from mobistream.peers.driver import Driver
+from mobistream.peers.finder import Finder
+from mobistream.protocol import frames as f
+from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.rates import TokenBucket
+from mobistream.protocol.session import NOTICE_BURST, NOTICE_RATE
+
+ANSWER_TIMEOUT = 5.0  # an idle modem has to wake first
+HEARTBEATS_TO_EXPIRY = 4
+WATCH_FOR = 5.0  # seconds after the last data
+PING_AFTER = 0.025
+SILENCE_MARGIN = 0.05  # beyond two round trips
+
+
+class Standby:
+    """The end that dials it. This is the goal of a `Dialler` of its own."""
+
+    working_link = None
+
+    def __init__(
+        self, driver: Driver, finder: Finder, links: LinkManager, on_silence: Callable[[], None]
+    ) -> None:
+        self.dialler = Dialler(links, self)
+        self._driver, self._finder, self._links = driver, finder, links
+        self._kept: tuple[Link, asyncio.Task[None]] | None = None  # ready, or awaiting its answer
+        self._watchdog = Watchdog(driver, on_silence)
+
+    def take(self) -> Link | None:
+        """Give up the link for a resume, if it is ready."""
+        link = self._driver.standby
+        if link:
+            self._release()
+        return link
+
+    def review(self) -> None:
+        """The session's link or its streams have changed."""
+        main = self._driver.link
+        if self._kept and main and main.carrier.interface == self._kept[0].carrier.interface:
+            self.close()
+        if not self._driver.streams:
+            self.close()
+        self.dialler.update()
+
+    def close(self) -> None:
+        """Drop the link. Another is dialled if the session has a use for it."""
+        if self._kept:
+            self._kept[0].drop()
+        self._release()
+
+    # The dialler's goal
+
+    def routes(self) -> Mapping[Route, float] | None:
+        if self._driver.standby or not self._other_uplinks():
+            return None
+        routes = self._finder.candidates.routes(with_others=False)
+        return {route: delay for route, delay in routes.items() if not route.path.is_narrow}
+
+    def backup_delay(self) -> float | None:
+        return 0.0
+
+    def wants(self, route: Route) -> bool:
+        if self._kept or route.name:
+            return not self._kept
+        interface = route.interface or self._links.monitor.interface_for(route.next_hop.host)
+        return interface in self._other_uplinks()
+
+    def is_urgent(self) -> bool:
+        return True
+
+    async def connect(self, route: Route) -> Link:
+        return await self._finder.connect(route)
+
+    def use(self, link: Link, route: Route) -> None:
+        self._kept = link, self._links.tasks.start(self._keep(link))
+
+    # Internals
+
+    def _other_uplinks(self) -> set[str]:
+        main = self._finder.working_link
+        hop = main and main.carrier.next_hop
+        if not (main and hop and self._driver.streams) or hop.is_loopback:
+            return set()
+        return self._links.monitor.uplinks - {main.carrier.interface}
+
+    async def _keep(self, link: Link) -> None:
+        driver = self._driver
+        try:
+            await self._ask(link, f.Standby(driver.id, driver.initiator))
+            self._driver.standby = link
+            self._watchdog.start()
+            self.dialler.update()
+            log.debug("standby up", interface=link.carrier.interface, path=str(link.path))
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(driver.parameters.idle_time):
+                        await self._until_pong(link)
+                await self._ask(link, f.Ping())
+        except (OSError, ProtocolError) as error:
+            log.debug("standby down", interface=link.carrier.interface, cause=describe(error))
+            if self._driver.standby:
+                self.dialler.restart()
+            self.close()
+
+    async def _ask(self, link: Link, question: f.Standby | f.Ping) -> None:
+        link.send([question])
+        async with asyncio.timeout(ANSWER_TIMEOUT + link.round_trip):
+            await self._until_pong(link)
+
+    async def _until_pong(self, link: Link) -> None:
+        while isinstance(frame := await link.receive(), f.Ping):
+            self._watchdog.alert()
+        if not isinstance(frame, f.Pong):
+            raise ProtocolError(f"{type(frame).__name__} on a standby link")
+
+    def _release(self) -> None:
+        if self._kept:
+            self._kept[1].cancel()
+        self._kept = self._driver.standby = None
+        self._watchdog.stop()
+        self.dialler.update()
+
+
+class Watchdog:
+    """Judges silence sooner than a session does, as a mistake costs little beside a standby link.
+
+    That takes frequent pings, so it watches only while data flows.
+    """
+
+    def __init__(self, driver: Driver, on_silence: Callable[[], None]) -> None:
+        self._driver, self._on_silence = driver, on_silence
+        self._timer = Timer(self._check)
+        self._until = -inf
+        self._asked_at = inf
+
+    def start(self) -> None:
+        self._driver.on_traffic = self.alert
+        self.alert()
+
+    def stop(self) -> None:
+        self._driver.on_traffic, self._asked_at = None, inf
+        self._timer.cancel()
+
+    def alert(self) -> None:
+        now = self._driver.loop.time()
+        self._until = now + WATCH_FOR
+        self._timer.set(now + PING_AFTER)
+
+    def _check(self) -> None:
+        driver, now = self._driver, self._driver.loop.time()
+        if not (link := driver.link) or driver.session.loss:
+            return
+        heard_at = max(driver.heard_at, now - link.carrier.quiet_for)
+        if heard_at >= self._asked_at:
+            self._asked_at = inf
+        if self._asked_at == inf and now > self._until:
+            return
+        if self._asked_at == inf and now >= heard_at + PING_AFTER:
+            self._asked_at = now
+            if link.room:  # or TCP has data to get acknowledged
+                link.send([f.Ping()])
+        round_trip = max(driver.session.round_trip.smoothed, driver.session.round_trip.latest)
+        silent_at = self._asked_at + 2 * round_trip + SILENCE_MARGIN
+        if now >= silent_at:
+            self._on_silence()
+        else:
+            self._timer.set(min(silent_at, now + PING_AFTER))
+
+
+async def hold_standby(link: Link, driver: Driver) -> Any:
+    """The other end. Answer pings, and give the first other frame, which should be a `resume`."""
+    pings = TokenBucket(NOTICE_RATE, NOTICE_BURST)
+    while not pings.take(1, driver.loop.time()):
+        if link.room:
+            link.send([f.Pong()])
+        async with asyncio.timeout(
+            HEARTBEATS_TO_EXPIRY * driver.parameters.idle_time + ANSWER_TIMEOUT
+        ):
+            if not isinstance(frame := await link.receive(), f.Ping):
+                return frame
+    raise ProtocolError(f"more than {NOTICE_RATE} pings a second")

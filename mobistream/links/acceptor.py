@@ -10,6 +10,7 @@ from mobistream.errors import describe
 from mobistream.links.limits import max_strangers
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.tasks import Tasks, Timer
+from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.rates import TokenBucket
 
@@ -40,7 +41,8 @@ class Acceptor:
         self._next_start = Timer(self._start_some)
         self._log_limiter = log.LogLimiter(self._loop.time)
 
-    def admit(self, link: Link) -> None:
+    def admit(self, link: Link, *, from_proxy: bool = False) -> None:
+        """A proxy's link counts as the proxy's, and its handshake waits, until `set_source`."""
         limit = HANDSHAKE_TIMEOUT + link.slowness
         self._time_limits[link] = self._loop.call_later(limit, link.fail, TimeoutError())
         if len(self._protected) < self._most // 2:
@@ -48,18 +50,31 @@ class Acceptor:
         else:
             _add(self._unprotected, link)
         link.when_closed(self._forget)
-        _add(self._unstarted, link)
-        self._start_some()
-        if link in self._unstarted.get(_source_of(link), ()):
-            link.pause_reading()
+        if not from_proxy:
+            self._queue(link)
         if len(self._time_limits) > self._most:
             self._drop_one()
+
+    def set_source(self, link: Link, source: Address | None) -> None:
+        """Make `source` the `remote` of a proxy's link, and count the link as that source's."""
+        if link in self._time_limits:
+            _remove(self._unprotected, link)
+            link.remote = source
+            if link not in self._protected:
+                _add(self._unprotected, link)
+            self._queue(link)
 
     def release(self, link: Link) -> None:
         if link in self._time_limits:
             self._forget(link)
             self._failures.take(-1, self._loop.time())
             self._start_some()
+
+    def _queue(self, link: Link) -> None:
+        _add(self._unstarted, link)
+        self._start_some()
+        if link in self._unstarted.get(_source_of(link), ()):
+            link.pause_reading()
 
     def _drop_one(self) -> None:
         """To waste no work, an answered one goes first, and then one that has not started."""

@@ -18,6 +18,7 @@ from mobistream.links.tasks import Tasks
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address, candidates
 from mobistream.streams.access import ANYONE, predicate_of
+from nameserver.fronts import AcceptedLink, Fronts
 from nameserver.limits import Accounts, Limits
 from nameserver.metrics import Gauges, Totals
 from nameserver.relay import Relay
@@ -37,8 +38,8 @@ class Nameserver:
 
     `allow` is a predicate on ids: call `check_access()` when its answers change. Without `store`,
     records are kept in memory. Without `relay`, it relays unless `allow` is `ANYONE`.
-    `advertise` is where other replicas dial it, if not where it listens. Both that and `listen`
-    may be lists.
+    `advertise` is where other replicas dial it, if not where it listens. `front` is the
+    `IP[/PREFIX]` of a proxy whose PROXY headers are believed. Those two and `listen` may be lists.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Nameserver:
         allow: Callable[[str], bool],
         store: Store | None = None,
         advertise: str | Sequence[str] | None = None,
+        front: str | Sequence[str] | None = None,
         relay: bool | None = None,
         host: Host | None = None,
         limits: Limits | None = None,
@@ -62,6 +64,7 @@ class Nameserver:
         self._advertised = [Address.parse(text, 0) for text in _listed(advertise)]
         if not all(address.host for address in self._advertised):
             raise ValueError("an address without a host can't be advertised: expected HOST[:PORT]")
+        self._fronts = Fronts(_listed(front))
         self._allows = predicate_of(allow, Contact.parse)
         self._store = store or MemoryStore()
         self._host = host or Host()
@@ -119,6 +122,7 @@ class Nameserver:
         self._relay = Relay(self._registry, self._tasks, self._replicas, self._allows)
         self._acceptor = Acceptor(self._tasks, self._on_first_frame)
         self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
+        self._header_log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         async with contextlib.AsyncExitStack() as stack:
             await self._store.open(self._on_change)
             stack.push_async_callback(self._store.aclose)
@@ -172,16 +176,24 @@ class Nameserver:
             self._tasks.start(self._store.forget(id))
 
     def _accept(self) -> Link:
-        return Link(self._tls_context, CODEC, on_connected=self._on_connected)
+        return AcceptedLink(
+            self._tls_context,
+            CODEC,
+            self._fronts,
+            self._header_log_limiter,
+            on_connected=self._on_connected,
+            on_client=self._acceptor.set_source,
+        )
 
-    def _on_connected(self, link: Link) -> None:
+    def _on_connected(self, link: AcceptedLink) -> None:
         self.totals.accepts += 1
         self._links[link] = None
         link.when_closed(self._links.__delitem__)
-        self._acceptor.admit(link)
+        self._acceptor.admit(link, from_proxy=link.remote_is_front)
 
     def _on_first_frame(self, link: Link, first_frame: object) -> None:
         """Decide whether to admit a link, and what serves it."""
+        assert isinstance(link, AcceptedLink)
         self.totals.handshakes += 1
         try:
             sender = self._replicas.sender(link, first_frame)

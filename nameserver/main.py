@@ -84,6 +84,13 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream nameserver add` on e
     help="Where other replicas can dial this one. May be repeated.  [default: where it listens]",
 )
 @click.option(
+    "--front",
+    metavar="IP[/PREFIX]",
+    multiple=True,
+    help="A proxy, such as nginx or HAProxy, that connects from here. Its PROXY protocol headers "
+    "are believed. May be repeated.",
+)
+@click.option(
     "--relay/--no-relay",
     default=None,
     help="Relay for peers that can't dial each other.  [default: on, but off with --open]",
@@ -127,6 +134,7 @@ def main(
     is_open: bool,
     store: str | None,
     advertise: tuple[str, ...],
+    front: tuple[str, ...],
     relay: bool | None,
     max_relays: int,
     max_relays_per_id: int,
@@ -151,6 +159,7 @@ def main(
         allow=ANYONE if is_open else lambda id: id in admitted,
         store=SqliteStore(home.path / DATABASE) if store is None else _store_at(store),
         advertise=advertise,
+        front=front,
         relay=relay,
         limits=Limits(
             relays=max_relays_per_id,

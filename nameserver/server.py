@@ -16,6 +16,7 @@ from mobistream.links.link import Link
 from mobistream.links.tasks import Timer, Waiters
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.frames import Ping, Pong
+from nameserver.fronts import AcceptedLink
 from nameserver.limits import Accounts, Limits
 from nameserver.metrics import Totals
 from nameserver.store import Store, StoreFull
@@ -96,7 +97,7 @@ class ClientHandler:
 
     def __init__(
         self,
-        link: Link,
+        link: AcceptedLink,
         registry: Registry,
         on_decline: Callable[[str, bytes], None],
         on_refusal: Callable[[Link, str], None],
@@ -267,7 +268,7 @@ class ClientHandler:
         if self._record and self._record.instance != publish.instance:
             raise Refusal("a link publishes one instance")
         update = publish.address_update
-        addresses = update.seen_from(self._link.remote)
+        addresses = self._link.addresses_from(update)
         record = m.Record(
             publish.instance,
             publish.serial,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mobistream.discovery.messages import AS_ENDPOINT
 from mobistream.protocol.frames import SESSION
-from tests.fuzz import frames, line, mux, session, text
+from tests.fuzz import frames, line, mux, proxy_protocol, session, text
 
 
 class Target(NamedTuple):
@@ -27,6 +27,7 @@ TARGETS = {
         encoded(AS_ENDPOINT, ([message] for message in frames.MESSAGES)),
     ),
     "line": Target(line.check_line, line.SEEDS),
+    "proxy": Target(proxy_protocol.check_header, proxy_protocol.SEEDS),
     "names": Target(text.check_names, [name.encode() for name in text.NAMES]),
     "config": Target(text.check_config, [config.encode() for config in text.CONFIGS]),
     "allow": Target(text.check_allow_file, [file.encode() for file in text.ALLOW_FILES]),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import logging
 import ssl
@@ -32,8 +33,8 @@ class Client(Host):
         assert name == NAME
         return ["::1" if ":" in self._ip else "127.0.0.1"]
 
-    async def connect(self, address, link, source=None):
-        await super().connect(address, link, self._ip)
+    async def connect(self, address, link, options):
+        await super().connect(address, link, dataclasses.replace(options, source=self._ip))
 
 
 @pytest.fixture(params=["nginx", "haproxy"])

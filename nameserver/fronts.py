@@ -115,11 +115,7 @@ class AcceptedLink(Link):
             return False
         self._cancel_header_timer()
         if header != NO_HEADER and not from_front:
-            host = self.remote and self.remote.host
-            unnamed = HeaderError("it sent a PROXY header, but is not named as a front")
-            cure = f"if {host} is your own proxy, start the nameserver with --front {host}"
-            self._warn(unnamed, cure=cure)
-            self.fail(unnamed)
+            self._refuse_unnamed()
             return False
         self._header, self._unread = header, self._unread[header.size :]
         if from_front:
@@ -136,8 +132,16 @@ class AcceptedLink(Link):
             self._warn(error)
         self.fail(error)
 
+    def _refuse_unnamed(self) -> None:
+        error = HeaderError("it sent a PROXY header, but is not named as a front")
+        # A connection that is reset before we accept it has no address. HAProxy's checks do that.
+        if host := self.remote and self.remote.host:
+            cure = f"if {host} is your own proxy, start the nameserver with --front {host}"
+            self._warn(error, cure=cure)
+        self.fail(error)
+
     def _warn(self, error: HeaderError, **fields: str) -> None:
-        if self._log_limiter.allows(self.remote.host if self.remote else ""):
+        if self.remote and self._log_limiter.allows(self.remote.host):
             log.warning("header refused", source=str(self.remote), cause=str(error), **fields)
 
     def _cancel_header_timer(self) -> None:

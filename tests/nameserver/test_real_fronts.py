@@ -5,14 +5,17 @@ import contextlib
 import dataclasses
 import json
 import logging
+import socket
 import ssl
 
 import pytest
 
 from mobistream import ANYONE, Endpoint, Identity
 from mobistream.links.host import Host
+from mobistream.links.link import reset_on_close
 from mobistream.links.routes import Path
 from nameserver.daemon import Nameserver
+from tests.fuzz.proxy_protocol import LOCAL
 from tests.nameserver import front_servers
 from tests.nameserver.front_servers import NAME
 from tests.nameserver.support import echoes, serve_echo
@@ -174,6 +177,16 @@ async def test_a_front_that_was_not_named_is_refused_and_the_log_names_the_cure(
         await (await stalled_handshake(port, "127.0.0.2"))
         assert nameserver.totals.handshakes == 0
     assert "start the nameserver with --front 127.0.0.1" in caplog.text
+
+
+async def test_a_health_check_that_is_reset_before_it_is_accepted_is_not_logged(caplog):
+    options = {"listen": "127.0.0.1:0", "allow": ANYONE, "front": "127.0.0.1"}
+    async with Nameserver(Identity.generate(), **options) as nameserver:
+        with socket.create_connection(("127.0.0.1", nameserver.port)) as check:
+            check.sendall(LOCAL)
+            reset_on_close(check)
+        await until(lambda: nameserver.totals.accepts and not nameserver.gauges.connections)
+    assert not caplog.records
 
 
 async def test_haproxys_health_checks_pass_and_are_not_logged(caplog):

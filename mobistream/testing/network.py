@@ -6,7 +6,9 @@ import errno
 import itertools
 import random
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from math import inf
 
 from mobistream.links.control import Answerer
 from mobistream.links.host import DialOptions, Host, Listener
@@ -16,6 +18,8 @@ from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import TOKEN_SIZE
 from mobistream.testing.pipe import PipeEnd, Wire, os_error
+
+HEADERS = 40  # of IPv4 and TCP
 
 
 class Network:
@@ -60,7 +64,11 @@ class Machine(Host):
         self.silenced = False  # all its packets vanish, and it is not told
         self.portal: Address | None = None  # a captive portal, where all its dials end up
         self.dial_error: int | None = None  # an errno for all its dials
+        self.mtu: int | None = None  # larger packets vanish, and nobody is told
+        self.modem: str | None = None  # the address of `wwan0`, a second uplink
+        self.dead_uplinks: set[str] = set()  # of `eth0` and `wwan0`: they look up, and pass nothing
         self.dials = 0
+        self.dials_on: Counter[str] = Counter()  # by uplink
         self.connections: dict[PipeEnd, None] = {}
         self._public: dict[str, str] = {}  # how the network sees each of `ips`
         self._listeners: dict[int, Callable[[], Link]] = {}
@@ -82,11 +90,18 @@ class Machine(Host):
         """Be without a network until the next `move()`."""
         self.move(ipv4=False)
 
+    def add_modem(self) -> None:
+        """Get a second IPv4 uplink, which ranks below the first and can't be dialled."""
+        self.modem = self.network.new_address()
+        self._set_public({**self._public, self.modem: self.modem})
+        self.notify()
+
     def rebind(self) -> None:
         """Give the NAT, if any, a new address. The machine is told nothing."""
-        self._set_public(
-            {ip: self.network.new_address(ipv6=":" in ip) if self.nat else ip for ip in self.ips}
-        )
+        public = {
+            ip: self.network.new_address(ipv6=":" in ip) if self.nat else ip for ip in self.ips
+        }
+        self._set_public(public | ({self.modem: self.modem} if self.modem else {}))
 
     def cut(self, code: int = errno.ECONNRESET) -> None:
         """Fail every connection with an errno. Only a reset reaches the other end."""
@@ -110,6 +125,7 @@ class Machine(Host):
         self.cut()
         successor = Machine(self.network, nat=self.nat)
         successor._hardware = self._hardware
+        self.modem, successor.modem = None, self.modem
         public = self._public
         self.ips, successor.ips = [], self.ips
         self._set_public({})
@@ -133,7 +149,8 @@ class Machine(Host):
         return {}
 
     def uplinks(self) -> list[Uplink]:
-        return []
+        held = (each for each in self.local_addresses() if each.ip not in self.bridges)
+        return [Uplink(each.interface, ":" in each.ip) for each in held]
 
     def token(self) -> bytes:
         return self._random.randbytes(TOKEN_SIZE)
@@ -145,15 +162,16 @@ class Machine(Host):
         return self._random.random()
 
     def local_addresses(self) -> list[LocalAddress]:
-        held = {"br0": self.bridges, "eth0": self.ips}
+        held = {"br0": self.bridges, "eth0": self.ips, "wwan0": self._modem_ips}
         return [LocalAddress(ip, interface) for interface, ips in held.items() for ip in ips]
 
     def source_for(self, ip: str) -> str | None:
-        return next((own for own in self.ips if (":" in own) == (":" in ip)), None)
+        own = [*self.ips, *self._modem_ips]
+        return next((each for each in own if (":" in each) == (":" in ip)), None)
 
     async def resolve(self, name: str) -> list[str]:
         await asyncio.sleep(self.network.round_trip)
-        if not self.ips or name not in self.network.names:
+        if not self._public or name not in self.network.names:
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         return list(self.network.names[name])
 
@@ -193,8 +211,11 @@ class Machine(Host):
     ) -> None:
         self.dials += 1
         network, target = self.network, self.portal or address
-        if (ip := self.source_for(address.host)) is None or self.dial_error:
+        options = options or DialOptions()
+        ip = self.modem if options.interface == "wwan0" else self.source_for(address.host)
+        if ip is None or self.dial_error:
             raise os_error(self.dial_error or errno.ENETUNREACH)
+        self.dials_on[self._uplink_of(ip)] += 1
         public, wait = self._public[ip], 1.0
         while not (other := self._reach(public, target.host)):
             await asyncio.sleep(wait)  # as TCP repeats its SYN
@@ -206,7 +227,11 @@ class Machine(Host):
         def is_open() -> bool:
             return self._reach(public, target.host) is not None
 
-        wire = Wire(network.round_trip / 2, network.rate, is_open)
+        def largest_write() -> float:
+            fits = min(self.mtu or inf, other.mtu or inf) - HEADERS
+            return inf if (options.segment_size or inf) <= fits else fits
+
+        wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write)
         port, their_link = next(self._ports) % 40000 + 20000, accept()
         ours = PipeEnd(link, Address(ip, port), address, wire, self.connections.pop)
         theirs = PipeEnd(their_link, target, Address(public, port), wire, other.connections.pop)
@@ -214,7 +239,7 @@ class Machine(Host):
         self.connections[ours] = other.connections[theirs] = None
         their_link.connection_made(theirs)
         link.connection_made(ours)
-        if not self.ips:  # crashed or unplugged meanwhile
+        if not self._public:  # crashed or unplugged meanwhile
             ours.fail(os_error(errno.ENETDOWN), tell=False)
 
     def _reach(self, public: str, ip: str) -> "Machine | None":
@@ -222,7 +247,17 @@ class Machine(Host):
         sender, holder = self.network.holder_of(public), self.network.holder_of(ip)
         if sender is None or holder is None or sender.silenced or holder.silenced or holder.nat:
             return None
+        uplinks = sender._uplink_of(public), holder._uplink_of(ip)
+        if uplinks[0] in sender.dead_uplinks or uplinks[1] in {"wwan0", *holder.dead_uplinks}:
+            return None
         return None if self.portal and ip != self.portal.host else holder
+
+    @property
+    def _modem_ips(self) -> list[str]:
+        return [self.modem] if self.modem else []
+
+    def _uplink_of(self, ip: str) -> str:
+        return "wwan0" if ip == self.modem else "eth0"
 
     def _set_public(self, public: dict[str, str]) -> None:
         self.network.reassign(self, self._public.values(), public.values())

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import functools
 from dataclasses import dataclass
+from math import inf
 
 from mobistream.protocol.addresses import Address
 from mobistream.testing import Machine
@@ -31,6 +32,9 @@ class Wire:
     def delay(self):
         ends = map(self._network.holder_of, (self._source, self._destination))
         return self._network.round_trip / 2 + sum(end.line.lag for end in ends if end)
+
+    def largest_write(self):
+        return inf
 
     def is_open(self):
         sender, receiver = map(self._network.holder_of, (self._source, self._destination))

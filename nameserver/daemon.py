@@ -201,7 +201,7 @@ class Nameserver:
                 case _ if not self._allows(sender):
                     raise Refusal(_not_admitted(sender))
                 case m.Relay() | m.Accept() if not self.relays:
-                    raise Refusal("relaying is off: start the nameserver with --relay")
+                    raise Refusal(m.NOT_RELAYING)
                 case m.Relay():
                     self._relay.request(link, sender, first_frame)
                 case m.Accept():

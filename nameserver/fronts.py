@@ -7,7 +7,7 @@ from typing import cast
 
 from mobistream import log
 from mobistream.links.link import Link
-from mobistream.links.tls import RECORD_SIZE, TlsContext
+from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address, AddressUpdate, candidates, parse_ip
 from mobistream.protocol.codec import Codec
 from nameserver import proxy_protocol
@@ -33,9 +33,7 @@ class AcceptedLink(Link):
     """A link that may begin with a PROXY header.
 
     On a link from a front, `on_client(link, address)` gives the client's address, or the front's
-    if it names none. TLS waits for `resume_reading()`, so that a `ClientHello` that comes with the
-    header does not escape the limit on handshakes. Nor does one on uvloop, which ignores a pause
-    from within `connection_made`.
+    if it names none.
     """
 
     def __init__(
@@ -57,7 +55,6 @@ class AcceptedLink(Link):
         self._header: Header | None = None
         self._header_timer: asyncio.TimerHandle | None = None
         self._unread = b""
-        self._resumed = self._tls_started = False
 
     @property
     def remote_is_front(self) -> bool:
@@ -70,29 +67,16 @@ class AcceptedLink(Link):
             return candidates(update.addresses, self.remote)
         return update.seen_from(self.remote)
 
-    def resume_reading(self) -> None:
-        self._resumed = True
-        super().resume_reading()
-        if self._header and not self._tls_started:
-            self._start_tls()
-
     # What the pipe calls
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        buffer = super().get_buffer(sizehint)
-        return buffer if self._tls_started else buffer[:RECORD_SIZE]  # it may have to be kept
-
     def data_received(self, ciphertext: bytes | memoryview) -> None:
-        if self._tls_started:
+        if self._header:
             super().data_received(ciphertext)
         elif not self.error:
             self._unread += ciphertext
-            if not (self._header or self._read_header()):
-                return
-            if self._resumed:
-                self._start_tls()
-            else:
-                self.pause_reading()
+            if self._read_header():
+                unread, self._unread = self._unread, b""
+                super().data_received(unread)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_header_timer()
@@ -121,11 +105,6 @@ class AcceptedLink(Link):
         if from_front:
             self._on_client(self, header.client or self.remote)
         return True
-
-    def _start_tls(self) -> None:
-        self._tls_started, unread, self._unread = True, self._unread, b""
-        if unread:
-            super().data_received(unread)
 
     def _refuse(self, error: HeaderError) -> None:
         if self.remote_is_front:  # the operator can do nothing about anyone else's garbage

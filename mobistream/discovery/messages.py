@@ -15,7 +15,9 @@ VERSION = 1
 MAX_SERVICES = 32
 MAX_INSTANCES = 64  # of one id
 MAX_WATCHES = 20_000  # of one id
-DECLINED = "the peer declined"  # the one detail of a `Denied` that programs act on
+# The details of a `Denied` that programs act on.
+DECLINED = "the peer declined"
+NOT_RELAYING = "relaying is off: start the nameserver with --relay"
 CLONE_CURE = "a key was probably copied with a disk: delete `identity` in one's config folder"
 
 

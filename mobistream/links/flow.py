@@ -159,22 +159,22 @@ class RateLimiter:
 class ReadThrottle:
     """A link reads only while its owner wants more, and it isn't resting after a flood."""
 
-    __slots__ = ("_limiter", "_resting", "_transport", "_wanted", "is_flooded")
+    __slots__ = ("_limiter", "_resting", "_transport", "is_flooded", "is_paused")
 
     def __init__(self, transport: asyncio.Transport, limiter: RateLimiter) -> None:
         self.is_flooded = False  # by the last read, so the next is small
+        self.is_paused = False  # by its owner
         self._transport = transport
         self._limiter = limiter
-        self._wanted = True
         self._resting = False
 
     def pause(self) -> None:
-        self._wanted = False
+        self.is_paused = True
         if not self._transport.is_closing():
             self._transport.pause_reading()
 
     def resume(self) -> None:
-        self._wanted = True
+        self.is_paused = False
         if not self._resting and not self._transport.is_closing():
             self._transport.resume_reading()
 
@@ -192,5 +192,5 @@ class ReadThrottle:
 
     def _end_rest(self) -> None:
         self._resting = False
-        if self._wanted:
+        if not self.is_paused:
             self.resume()

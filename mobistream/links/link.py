@@ -48,6 +48,15 @@ class Link(asyncio.BufferedProtocol):
     `chunk_size`, and its `slowness`.
     """
 
+    # Python shares the keys of at most 30 attributes, and strangers can make many links.
+    __slots__ = (
+        "__weakref__", "_codec", "_connected", "_expect", "_greeted", "_held", "_loop",
+        "_on_closed", "_on_connected", "_owner", "_parser", "_throttle", "_tls", "_tls_context",
+        "_transport", "_waiters", "_writable", "chunk", "error", "interface", "local", "next_hop",
+        "on_backup", "outer", "path", "peer_id", "peer_instance", "remote", "room", "round_trip",
+        "route", "slowness", "spoke_at",
+    )  # fmt: skip
+
     def __init__(
         self,
         tls_context: TlsContext,
@@ -167,7 +176,10 @@ class Link(asyncio.BufferedProtocol):
         self._throttle.pause()
 
     def resume_reading(self) -> None:
+        was_paused = self._throttle.is_paused
         self._throttle.resume()
+        if was_paused and not self.peer_id:
+            self.data_received(b"")
 
     def finish(self) -> None:
         """Close once the other end has, because closing at once could destroy our last frames."""
@@ -240,7 +252,7 @@ class Link(asyncio.BufferedProtocol):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         buffer = self._tls_context.receive_buffer
-        return buffer[:RECORD_SIZE] if self._throttle.is_flooded else buffer
+        return buffer if self.peer_id and not self._throttle.is_flooded else buffer[:RECORD_SIZE]
 
     def buffer_updated(self, nbytes: int) -> None:
         self.data_received(self._tls_context.receive_buffer[:nbytes])
@@ -298,6 +310,9 @@ class Link(asyncio.BufferedProtocol):
     # Internals
 
     def _shake_hands(self) -> bool:
+        if self._throttle.is_paused:  # uvloop ignores a pause from within `connection_made`
+            self.pause_reading()
+            return False
         if (peer := self._tls.shake_hands()) is None:
             if output := self._tls.output():
                 self.spoke_at = self._loop.time()

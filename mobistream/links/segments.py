@@ -6,10 +6,11 @@ A stalled handshake is raced against one with smaller segments, and the outcome 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from math import inf
 from typing import Generic, TypeVar
 
 from mobistream import log
-from mobistream.links.link import Link
+from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.tasks import Tasks
 from mobistream.protocol.codec import ProtocolError
 
@@ -53,14 +54,13 @@ class SegmentSizes:
             return
         hop, now = (link.local.host, link.next_hop.host), self._loop.time()
         last = self._stalls.get(hop, now)
-        if last < link.spoke_at and now - last < STALLS_WITHIN + 10 * link.round_trip:
-            self._remember(hop, self.size_for(hop) or SMALL)
+        is_second = last < link.spoke_at and now - last < STALLS_WITHIN + 10 * link.round_trip
+        if is_second and self._remember(hop, SMALL):
+            self._log(hop)
         self._stalls.put(hop, now)
 
     async def _secure(self, hop: Hop, connect: Connect, size: int | None) -> Link:
-        started = self._loop.time()
-        link = await connect(size)
-        patience = STALLED_AFTER + 2 * (self._loop.time() - started)
+        link, patience = await self._connect(connect, size)
         winners: list[Link] = []
         race = self._tasks.start(self._race(hop, connect, size, link, patience, winners))
         try:
@@ -90,23 +90,48 @@ class SegmentSizes:
         if not smaller or (hop, smaller) in self._racing or len(self._racing) >= MAX_RACES:
             return
         self._racing.add((hop, smaller))
-        started = self._loop.time()
         try:
             with contextlib.suppress(OSError, ProtocolError):
-                winners.append(link := await self._secure(hop, connect, smaller))
-                # A slow start shows an outage, which would explain the stall as well.
-                if not stalled.peer_id and link.spoke_at - started < 3 * patience / 2:
-                    self._remember(hop, min(smaller, self.size_for(hop) or smaller))
+                winners.append(await self._secure(hop, connect, smaller))
+                if self._remember(hop, smaller):
+                    self._tasks.start(self._confirm(hop, connect, size))
                 stalled.drop()
         finally:
             self._racing.remove((hop, smaller))
 
-    def _remember(self, hop: Hop, size: int) -> None:
-        if size != self.size_for(hop):
-            log.info("path drops large packets", source=hop[0], to=hop[1], segment_size=size)
-            self._sizes.put(hop, size)
-            if self._sizes.get((hop[0], None), size):
-                self._sizes.put((hop[0], None), SMALL)
+    async def _confirm(self, hop: Hop, connect: Connect, larger: int | None) -> None:
+        """A brief outage stalls a handshake too, but not the next one."""
+        try:
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT) as timeout:
+                link, patience = await self._connect(connect, larger)
+                timeout.reschedule(self._loop.time() + patience)
+                with link.dropped_on_error():
+                    await link.secured()
+        except (OSError, ProtocolError):
+            self._log(hop)
+        else:
+            link.drop()
+            self._sizes.put(hop, larger)
+            self._sizes.put((hop[0], None), larger)
+
+    async def _connect(self, connect: Connect, size: int | None) -> tuple[Link, float]:
+        """Also give the time after which its handshake counts as stalled."""
+        started = self._loop.time()
+        link = await connect(size)
+        return link, STALLED_AFTER + 2 * (self._loop.time() - started)
+
+    def _remember(self, hop: Hop, size: int) -> bool:
+        """Return whether that is news."""
+        if size >= (self.size_for(hop) or inf):
+            return False
+        self._sizes.put(hop, size)
+        if self._sizes.get((hop[0], None), size):
+            self._sizes.put((hop[0], None), SMALL)
+        return True
+
+    def _log(self, hop: Hop) -> None:
+        size = self.size_for(hop)
+        log.info("path drops large packets", source=hop[0], to=hop[1], segment_size=size)
 
 
 class _Cache(Generic[T]):

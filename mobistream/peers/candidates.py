@@ -78,10 +78,6 @@ class Candidates:
         known = max(self._told_moves, before.moves if before else -1)
         return self.listed is not None and self.listed.moves > known
 
-    @property
-    def is_online(self) -> bool:
-        return any(record and record.attached for record in (self.listed, *self.others))
-
     # What to try
 
     def routes(self, *, with_others: bool = True) -> dict[Route, float]:

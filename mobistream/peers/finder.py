@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mobistream import log
 from mobistream.discovery.directory import Directory
-from mobistream.discovery.messages import Relay
+from mobistream.discovery.messages import NOT_RELAYING, Relay
 from mobistream.discovery.relay import splice
 from mobistream.links.dialler import Dialler
 from mobistream.links.fallbacks import head_start
@@ -92,12 +92,12 @@ class Finder(abc.ABC):
     def backup_delay(self) -> float | None:
         """A peer's silence is no reason to use a backup while a nameserver answers without one.
 
-        The exception is a peer that is online, and stays out of reach.
+        The exception is a peer that is online and stays out of reach, with no relay to turn to.
         """
         proofs = self._directory.proven_links
         if proofs and all(link.on_backup for link in proofs):
             return 0.0
-        if proofs and not (self._overdue and self.candidates.is_online):
+        if proofs and not (self._overdue and NOT_RELAYING in self.dialler.failures.values()):
             return None
         return head_start(self.round_trip)
 

@@ -181,7 +181,7 @@ class Watchdog:
         if now >= silent_at:
             self._on_silence()
         else:
-            self._timer.set(min(silent_at, now + PING_AFTER))
+            self._timer.set(min(silent_at, (heard_at if silent_at == inf else now) + PING_AFTER))
 
 
 async def hold_standby(link: Link, driver: Driver) -> Any:

@@ -64,7 +64,7 @@ class Machine(Host):
         self.silenced = False  # all its packets vanish, and it is not told
         self.portal: Address | None = None  # a captive portal, where all its dials end up
         self.dial_error: int | None = None  # an errno for all its dials
-        self.mtu: int | None = None  # larger packets vanish, and nobody is told
+        self.mtu: int | None = None  # larger packets of new connections vanish, and nobody is told
         self.modem: str | None = None  # the address of `wwan0`, a second uplink
         self.dead_uplinks: set[str] = set()  # of `eth0` and `wwan0`: they look up, and pass nothing
         self.dials = 0
@@ -227,10 +227,8 @@ class Machine(Host):
         def is_open() -> bool:
             return self._reach(public, target.host) is not None
 
-        def largest_write() -> float:
-            fits = min(self.mtu or inf, other.mtu or inf) - HEADERS
-            return inf if (options.segment_size or inf) <= fits else fits
-
+        fits = min(self.mtu or inf, other.mtu or inf) - HEADERS
+        largest_write = inf if (options.segment_size or inf) <= fits else fits
         wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write)
         port, their_link = next(self._ports) % 40000 + 20000, accept()
         ours = PipeEnd(link, Address(ip, port), address, wire, self.connections.pop)

@@ -28,7 +28,7 @@ class Wire:
     delay: float
     rate: float | None  # in bytes a second
     is_open: Callable[[], bool]
-    largest_write: Callable[[], float] = lambda: inf  # a larger one makes a packet that vanishes
+    largest_write: float = inf  # a larger one makes a packet that vanishes
 
 
 def os_error(code: int) -> OSError:
@@ -125,7 +125,7 @@ class PipeEnd(asyncio.Transport):
         self._timer = None
         if not self._queue:
             return
-        if not self._wire.is_open() or len(self._queue[0][1]) > self._wire.largest_write():
+        if not self._wire.is_open() or len(self._queue[0][1]) > self._wire.largest_write:
             self._retransmit()
             return
         self._stuck_for = 0.0
@@ -138,9 +138,8 @@ class PipeEnd(asyncio.Transport):
     def _deliver(self) -> None:
         other, now = self.other, self._loop.time() + 1e-6
         arrived: list[bytes] = []
-        largest = self._wire.largest_write()
         while other._reading and self._queue and self._queue[0][0] <= now:
-            if len(self._queue[0][1]) > largest:
+            if len(self._queue[0][1]) > self._wire.largest_write:
                 break
             arrived.append(self._queue.popleft()[1])
         if self._queue and other._reading:

@@ -23,6 +23,7 @@ CONVERSATIONS = [
     [START, f.Seek(0), f.Dead(()), *REPLIES, f.Close(Reason.ABORTED, "größe")],
     [f.ResumeOk(STATE), f.Seek(0), b"a", f.ResumeOk(LATER_STATE), f.Seek(0), b"ab"],
     [f.ResumeOk(STATE), f.Query(()), RESUME, f.Close(Reason.IDLE)],
+    [f.Standby(TOKEN, True), f.Ping()],
 ]
 MESSAGES = [
     f.Ping(),

@@ -34,12 +34,15 @@ class Prefixed:
         self._machine, self._header = machine, header
 
     async def connect(self, address, link):
-        def begin(transport):
-            transport.write(self._header)
-            connection_made(transport)
+        self._link = link
+        await self._machine.connect(address, self)
 
-        connection_made, link.connection_made = link.connection_made, begin
-        await self._machine.connect(address, link)
+    def connection_made(self, transport):
+        transport.write(self._header)
+        self._link.connection_made(transport)
+
+    def __getattr__(self, event):
+        return getattr(self._link, event)
 
 
 @pytest.fixture

@@ -24,3 +24,15 @@ async def test_a_hello_is_not_answered_before_its_turn(monkeypatch, front, heade
             assert nameserver.totals.accepts == 1
             with pytest.raises(BlockingIOError):
                 client.recv(1, socket.MSG_DONTWAIT)
+
+
+async def test_nor_does_an_endpoint_answer_one(monkeypatch, server):
+    queued = []
+    monkeypatch.setattr(Acceptor, "_start_some", lambda acceptor: queued.append(acceptor))
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(client_hello())
+        for _ in range(100):
+            await asyncio.sleep(0)
+        assert len(queued) == 1
+        with pytest.raises(BlockingIOError):
+            client.recv(1, socket.MSG_DONTWAIT)

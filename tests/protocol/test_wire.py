@@ -29,6 +29,7 @@ ONE_OF_EACH = [
     AddressUpdate(3, (Address("2001:db8::1", 7401),), None),
     f.Query((TOKEN,) * f.MAX_QUERY),
     f.Dead(()),
+    f.Standby(TOKEN, False),
 ]
 ONE_OF_EACH_ON_A_STREAM = [
     m.Open("ssh", 2**32, TOKEN),

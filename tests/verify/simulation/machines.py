@@ -24,6 +24,8 @@ class Line:
 class Wire:
     """One direction between two addresses: a `Wire` that follows the faults."""
 
+    largest_write = inf
+
     def __init__(self, network, source, destination):
         self.rate = network.rate
         self._network, self._source, self._destination = network, source, destination
@@ -32,9 +34,6 @@ class Wire:
     def delay(self):
         ends = map(self._network.holder_of, (self._source, self._destination))
         return self._network.round_trip / 2 + sum(end.line.lag for end in ends if end)
-
-    def largest_write(self):
-        return inf
 
     def is_open(self):
         sender, receiver = map(self._network.holder_of, (self._source, self._destination))

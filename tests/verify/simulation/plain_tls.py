@@ -29,7 +29,7 @@ class TlsContext:
         self.rate_limiter = RateLimiter()
         self._certificate = (identity.id.encode() + instance).ljust(CERTIFICATE)
 
-    def start(self, *, dialling):
+    def start(self, *, dialling, address=None):
         return Tls(self._certificate, dialling)
 
 

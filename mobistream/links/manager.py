@@ -12,7 +12,7 @@ from mobistream.links.link import Link
 from mobistream.links.monitor import NetworkMonitor
 from mobistream.links.proxy import ProxySettings
 from mobistream.links.routes import Route
-from mobistream.links.segments import SegmentSizes
+from mobistream.links.segments import Hop, SegmentSizes
 from mobistream.links.tasks import Tasks
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
@@ -79,10 +79,12 @@ class LinkManager:
 
     async def dial(self, route: Route, peer_id: str, codec: Codec) -> Link:
         """A link to the holder of `peer_id`, by a route that needs no look-up."""
-        ip = route.next_hop.host
-        source = self._pinned_source(ip) or self.monitor.source_for(ip, route.interface)
         connect = functools.partial(self.connect, route, peer_id, codec)
-        return await self.segments.secure((source, ip), connect)
+        return await self.segments.secure(self.hop_of(route), connect)
+
+    def hop_of(self, route: Route) -> Hop:
+        ip = route.next_hop.host
+        return self._pinned_source(ip) or self.monitor.source_for(ip, route.interface), ip
 
     async def connect(
         self, route: Route, peer_id: str, codec: Codec, segment_size: int | None = None

@@ -128,6 +128,7 @@ class ProxySettings:
     proxy: Proxy | None = None
     exceptions: tuple[str, ...] = ()  # the entries of `no_proxy`
     fault: str = ""  # why a variable is ignored
+    variable: str = ""  # that named `proxy`, if one did
 
     @classmethod
     def read(cls, url: str | None, environment: Mapping[str, str]) -> "ProxySettings":
@@ -142,7 +143,7 @@ class ProxySettings:
         for name in VARIABLES:
             if url := environment.get(name, "").strip():
                 try:
-                    return cls(Proxy.parse(url), exceptions)
+                    return cls(Proxy.parse(url), exceptions, variable=name)
                 except ValueError as error:
                     return cls(fault=f"{name}: {error}")
         return cls()

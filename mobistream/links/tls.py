@@ -34,6 +34,10 @@ class WrongKey(TlsError):
     """The other end is not who we meant to reach."""
 
 
+class ForeignCertificate(WrongKey):
+    """It is some other TLS server, such as a web site on the same port."""
+
+
 class TlsContext:
     """What all of an endpoint's links share."""
 
@@ -93,7 +97,7 @@ class Tls:
         except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
             key = None
         if not (isinstance(key, Ed25519PublicKey) and certificate):
-            raise WrongKey("wrong key: its certificate is not a mobistream identity")
+            raise ForeignCertificate("wrong key: its certificate is not a mobistream identity")
         instance = certificate.serial_number % (1 << 8 * TOKEN_SIZE)
         return id_of(key.public_bytes_raw()), instance.to_bytes(TOKEN_SIZE)
 

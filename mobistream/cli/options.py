@@ -51,6 +51,12 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
         return seconds
 
 
+proxy_option = click.option(
+    "--proxy",
+    metavar="URL",
+    help="Also dial through this http:// or socks5:// proxy, or with '' through none.  "
+    "[default: from https_proxy or all_proxy]",
+)
 _OPTIONS = [
     click.option(
         "--listen",
@@ -66,12 +72,7 @@ _OPTIONS = [
         help="An outside port that leads here. Without a host, it is at the address that the "
         "nameserver sees. May be repeated.",
     ),
-    click.option(
-        "--proxy",
-        metavar="URL",
-        help="Also dial through this http:// or socks5:// proxy, or with '' through none.  "
-        "[default: from https_proxy or all_proxy]",
-    ),
+    proxy_option,
     click.option(
         "--standby", is_flag=True, help="Keep an idle second link ready on another uplink."
     ),

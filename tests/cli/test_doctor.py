@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from mobistream import ANYONE, Identity, Settings, StreamLost
 from mobistream.cli import doctor
-from mobistream.cli.doctor import examine, routes
+from mobistream.cli.doctor import examine, search
 from mobistream.cli.doctor.checks import Finding, Verdict
 from mobistream.cli.main import main
 from mobistream.config import Home
@@ -82,7 +82,7 @@ async def test_every_step_passes_and_the_application_sees_nothing(site):
     assert await site.examine("robot")
     passed = [step for step, verdict in site.verdicts().items() if verdict is Verdict.OK]
     assert ", ".join(passed) == (
-        "config folder, key, key mode, config file, runtime folder, addresses, peer, "
+        "config folder, key, key mode, config file, runtime folder, addresses, uplinks, peer, "
         "nameserver TCP, nameserver key, admission, record, services, direct, relay, handshake"
     )
     assert site.verdicts()["allowed"] is Verdict.SKIP
@@ -298,7 +298,7 @@ def test_a_bad_service_name_is_a_one_line_error():
 def test_a_look_up_that_never_returns_does_not_hold_up_the_exit(monkeypatch):
     over = threading.Event()
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: over.wait() and [])
-    monkeypatch.setattr(routes, "TIME_LIMIT", 0.05)
+    monkeypatch.setattr(search, "TIME_LIMIT", 0.05)
     try:
         assert "robot.test: no answer" in invoke(f"{STRANGER}@robot.test").stdout
     finally:

@@ -4,13 +4,16 @@ import contextlib
 
 import click
 
-from mobistream.cli.doctor import machine
-from mobistream.cli.doctor.checks import Finding, Probe, Report, Verdict
+from mobistream.cli.doctor import machine, network
+from mobistream.cli.doctor.checks import Finding, Report, Verdict
 from mobistream.cli.doctor.handshake import check_handshake
 from mobistream.cli.doctor.nameservers import check_nameservers
+from mobistream.cli.doctor.probe import Probe
 from mobistream.cli.doctor.routes import check_records, check_routes
+from mobistream.cli.options import proxy_option
 from mobistream.config import Config, Home
 from mobistream.links.host import Host
+from mobistream.links.proxy import ProxySettings
 from mobistream.process import run
 from mobistream.protocol.codec import printable
 from mobistream.protocol.mux_frames import check_service
@@ -29,7 +32,8 @@ Examples:
 @click.command("doctor", epilog=EXAMPLES)
 @click.argument("peer", required=False)
 @click.argument("service", required=False)
-def command(peer: str | None, service: str | None) -> None:
+@proxy_option
+def command(peer: str | None, service: str | None, proxy: str | None) -> None:
     """Find out why a peer can't be reached.
 
     It checks each step from the config to a handshake with PEER, and suggests a cure for any that
@@ -42,17 +46,20 @@ def command(peer: str | None, service: str | None) -> None:
     """
     if service is not None:
         check_service(service)
-    healthy = run(examine(Host(), peer, service, show))
+    healthy = run(examine(Host(), peer, service, show, proxy))
     if peer is not None:
         click.echo("The peer can be reached." if healthy else "The peer can't be used from here.")
     raise SystemExit(0 if healthy else 1)
 
 
-async def examine(host: Host, peer: str | None, service: str | None, report: Report) -> bool:
+async def examine(
+    host: Host, peer: str | None, service: str | None, report: Report, proxy: str | None = None
+) -> bool:
     """Run the checks in the order in which opening a stream needs them.
 
     Return whether `peer` was reached or, without a peer, whether every check passed.
     """
+    proxies = ProxySettings.read(proxy, host.environment)
     verdicts = set()
 
     def note(finding: Finding) -> None:
@@ -69,7 +76,12 @@ async def examine(host: Host, peer: str | None, service: str | None, report: Rep
     machine.check_addresses(host, note)
     if not identity or not config:
         return False
-    async with contextlib.aclosing(Probe(host, identity)) as probe:
+    async with contextlib.aclosing(Probe(host, identity, proxies)) as probe:
+        await probe.links.start([])
+        network.check_uplinks(probe.links.monitor, note)
+        network.check_proxy(probe.links, note)
+        # With a peer, the time that a look-up may take is needed for the peer.
+        await network.check_advertised(probe, note, look_up=peer is None)
         if peer is not None:
             return await _examine_peer(probe, config, peer, service, note)
         if not config.nameservers:

@@ -1,7 +1,6 @@
-"""What all of `doctor`'s checks share: findings, time limits, dialling, and the usual cures."""
+"""What all of `doctor`'s checks share: findings, time limits, and the usual cures."""
 
 import asyncio
-import contextlib
 import dataclasses
 import enum
 import errno
@@ -10,14 +9,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mobistream.errors import describe
-from mobistream.identity import Identity
-from mobistream.links.host import Host
-from mobistream.links.link import Link
-from mobistream.links.manager import LinkManager
-from mobistream.links.tls import WrongKey
-from mobistream.protocol.addresses import MAX_CANDIDATES, Address
+from mobistream.links.routes import Route
+from mobistream.links.tls import ForeignCertificate, WrongKey
 from mobistream.protocol.codec import ProtocolError, VersionMismatch
-from mobistream.serial.lines import Lines
 
 T = TypeVar("T")
 
@@ -46,72 +40,52 @@ class Check:
 
     deadline: float
     findings: list[Finding] = field(default_factory=list)
-
-    @property
-    def failed(self) -> bool:
-        return any(finding.verdict is Verdict.FAIL for finding in self.findings)
+    error: Exception | None = None
 
     def ok(self, step: str, outcome: str) -> None:
         self.findings.append(Finding(Verdict.OK, step, outcome))
 
-    async def attempt(
-        self, step: str, where: object, work: Awaitable[T], cure: Callable[[Exception], str]
-    ) -> T | None:
-        """Return the result of `work`. If it fails or times out, add a finding and return None."""
+    def fail(self, step: str, where: object, cure: str) -> None:
+        """Add a finding for `error`."""
+        assert self.error
+        cause = "no answer" if isinstance(self.error, TimeoutError) else describe(self.error)
+        self.findings.append(Finding(Verdict.FAIL, step, f"{where}: {cause}", cure))
+
+    async def run(self, work: Awaitable[T]) -> T | None:
+        """Return the result of `work`. If it fails or times out, set `error` and return None."""
         try:
             async with asyncio.timeout_at(self.deadline):
                 return await work
         except (OSError, ProtocolError) as error:
-            cause = "no answer" if isinstance(error, TimeoutError) else describe(error)
-            self.findings.append(Finding(Verdict.FAIL, step, f"{where}: {cause}", cure(error)))
+            self.error = error
             return None
 
-
-class Probe:
-    """Dials as an endpoint does, but neither listens nor publishes, so it leaves no trace."""
-
-    def __init__(self, host: Host, identity: Identity) -> None:
-        self.id = identity.id
-        self.host = host
-        self.links = LinkManager(host, identity)
-        self.lines = Lines(self.links)
-        self._cleanup = contextlib.ExitStack()
-
-    def deadline(self, seconds: float) -> float:
-        return asyncio.get_running_loop().time() + seconds
-
-    def own(self, link: Link) -> Link:
-        """Drop `link` when the probe closes."""
-        self._cleanup.callback(link.drop)
-        return link
-
-    async def resolve(self, address: Address, check: Check, step: str) -> list[Address]:
-        if address.ip:
-            return [address]
-        cure = "check the name's spelling, and this machine's DNS"
-        look_up = self.host.resolve(address.host)
-        found = await check.attempt(step, address.host, look_up, lambda _: cure)
-        if ips := (found or [])[:MAX_CANDIDATES]:
-            check.ok(step, f"{address.host} is {', '.join(ips)}")
-        return [Address(ip, address.port) for ip in ips]
-
-    async def aclose(self) -> None:
-        self._cleanup.close()
-        await self.links.aclose()
-        await self.lines.aclose()
+    async def attempt(
+        self, step: str, where: object, work: Awaitable[T], cure: Callable[[Exception], str]
+    ) -> T | None:
+        """Like `run`, and add a finding for a failure."""
+        result = await self.run(work)
+        if self.error:
+            self.fail(step, where, cure(self.error))
+        return result
 
 
-def report_checks(alternatives: Sequence[Check], report: Report) -> None:
+def report_checks(checks: Sequence[Check], report: Report, *, one_works: bool) -> None:
     """If one of the alternatives works, the others' failures are only warnings."""
-    one_works = not all(check.failed for check in alternatives)
-    for check in alternatives:
-        for finding in check.findings:
-            if one_works and finding.verdict is Verdict.FAIL:
-                finding = dataclasses.replace(finding, verdict=Verdict.WARN, cure="")
-            report(finding)
+    for finding in dict.fromkeys(finding for check in checks for finding in check.findings):
+        if one_works and finding.verdict is Verdict.FAIL:
+            # Most routes are expected to fail, but a proxy was set in order to work.
+            cure = finding.cure if finding.step == "proxy" else ""
+            finding = dataclasses.replace(finding, verdict=Verdict.WARN, cure=cure)
+        report(finding)
 
 
-def cure_for_dial(error: Exception, program: str) -> str:
+def label(route: Route) -> str:
+    """The step already says whether it is a relay."""
+    return str(dataclasses.replace(route, relay=None))
+
+
+def cure_for_dial(error: Exception, program: str, route: Route | None = None) -> str:
     """`program` is what should have answered."""
     match error:
         case TimeoutError():
@@ -122,9 +96,17 @@ def cure_for_dial(error: Exception, program: str) -> str:
             return "there is no route: check the address, and this machine's network or VPN"
         case OSError(errno=errno.EACCES | errno.EPERM):
             return "this machine's firewall or sandbox forbids the connection"
+        case ForeignCertificate() if route:
+            return f"another TLS server answers: {_cure_for_front(route)}"
         case WrongKey():
             return "check the address, and compare the id with `mobistream id` on that machine"
         case VersionMismatch():
             return f"check that `{program}` is on that port, in the same version as here"
         case _:
             return f"something other than `{program}` answers: check the port, or a captive portal"
+
+
+def _cure_for_front(route: Route) -> str:
+    if route.named.ip:
+        return "if a front shares that port, dial the host by the name that it routes, not by IP"
+    return f"have its front pass {route.named.host} through, or check for a TLS-inspecting firewall"

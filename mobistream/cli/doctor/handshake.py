@@ -6,12 +6,12 @@ import contextlib
 from mobistream.cli.doctor.checks import (
     Check,
     Finding,
-    Probe,
     Report,
     Verdict,
     cure_for_dial,
     report_checks,
 )
+from mobistream.cli.doctor.probe import Probe
 from mobistream.cli.doctor.routes import PeerLinks, cure_for_refusal
 from mobistream.links.link import Link
 from mobistream.links.routes import Path
@@ -87,7 +87,7 @@ async def check_handshake(probe: Probe, ways: PeerLinks, service: str | None, sa
             # Another of the peer's endpoints may serve the name.
             if not (isinstance(reply, m.Refuse) and reply.reason is Reason.NO_SERVICE):
                 break
-    report_checks(trails, say)
+    report_checks(trails, say, one_works=answer is not None)
     if answer is None:
         return False
     say(finding := _judge(answer, service, ways.declined, probe.id))

@@ -5,14 +5,15 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mobistream.cli.doctor.checks import Check, Probe, Report, cure_for_dial, report_checks
+from mobistream.cli.doctor.checks import Check, Report, cure_for_dial
+from mobistream.cli.doctor.probe import Probe
+from mobistream.cli.doctor.search import Search
 from mobistream.discovery import messages as m
 from mobistream.ids import Contact, short
 from mobistream.links.link import Link
-from mobistream.protocol.addresses import Address, candidates
+from mobistream.links.routes import Route
+from mobistream.protocol.addresses import candidates
 from mobistream.protocol.codec import ProtocolError, printable
-
-TIME_LIMIT = 3.5
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Listing:
     """What one nameserver knows of an id."""
 
     nameserver_id: str
-    address: Address
+    route: Route  # the best that led to it
     records: list[m.Record]
 
 
@@ -31,59 +32,49 @@ class _Denied(ConnectionError):
 async def check_nameservers(
     probe: Probe, nameservers: Sequence[Contact], about: str, report: Report
 ) -> list[Listing]:
-    deadline = probe.deadline(TIME_LIMIT)
+    routes: dict[str, list[Route]] = {}  # by nameserver, of which one address has to work
+    for nameserver in nameservers:
+        assert nameserver.address
+        routes.setdefault(nameserver.id, []).append(Route(nameserver.address))
     results = await asyncio.gather(
-        *(_check_nameserver(probe, each, about, deadline) for each in nameservers)
+        *(_check_nameserver(probe, id, its_routes, about) for id, its_routes in routes.items())
     )
-    by_id: dict[str, list[Check]] = {}  # by nameserver, of which one address has to work
-    for nameserver, (look_up, checks, _) in zip(nameservers, results, strict=True):
-        if checks:
-            report_checks([look_up], report)
-        by_id.setdefault(nameserver.id, []).extend(checks or [look_up])
-    for checks in by_id.values():
-        report_checks(checks, report)
-    return [listing for *_, listing in results if listing]
+    for search, _ in results:
+        search.report(report)
+    return [listing for _, listing in results if listing]
 
 
 async def _check_nameserver(
-    probe: Probe, nameserver: Contact, about: str, deadline: float
-) -> tuple[Check, list[Check], Listing | None]:
-    assert nameserver.address
-    look_up = Check(deadline)
-    addresses = await probe.resolve(nameserver.address, look_up, "nameserver DNS")
-    checks = {address: Check(deadline) for address in addresses}
-    listings = await asyncio.gather(
-        *(
-            _check_address(probe, nameserver.id, address, about, check)
-            for address, check in checks.items()
-        )
-    )
-    return look_up, list(checks.values()), next(filter(None, listings), None)
+    probe: Probe, id: str, routes: list[Route], about: str
+) -> tuple[Search, Listing | None]:
+    listings: dict[Route, Listing] = {}
+
+    async def examine(route: Route, check: Check) -> Link | None:
+        if not (link := await _dial(probe, id, route, check)):
+            return None
+        records = await check.attempt("admission", route, _look_up(link, about), _cure)
+        if records is None:
+            return None
+        check.ok("admission", f"{route} admits our id")
+        listings[route] = Listing(id, route, records)
+        return link
+
+    search = Search(probe, "nameserver DNS", examine)
+    await search.run(routes)
+    return search, next((listings[route] for route in search.links), None)
 
 
-async def _check_address(
-    probe: Probe, id: str, address: Address, about: str, check: Check
-) -> Listing | None:
-    link = await check.attempt("nameserver TCP", address, _connect(probe, id, address), _cure)
-    if not link:
+async def _dial(probe: Probe, id: str, route: Route, check: Check) -> Link | None:
+    link = await check.run(probe.links.dial(route, id, m.AS_ENDPOINT))
+    if check.error and route not in probe.links.connected:
+        check.fail("nameserver TCP", route, _cure(check.error))
         return None
-    check.ok("nameserver TCP", f"{address} accepts connections")
-    await check.attempt("nameserver key", address, link.secured(), _cure_for_key)
-    if check.failed:
+    check.ok("nameserver TCP", f"{route} accepts connections")
+    if check.error:
+        check.fail("nameserver key", route, _cure_for_key(check.error, route))
         return None
-    check.ok("nameserver key", f"{address} is {short(id)}, {link.round_trip * 1000:.0f} ms away")
-    records = await check.attempt("admission", address, _look_up(link, about), _cure)
-    if records is None:
-        return None
-    check.ok("admission", f"{address} admits our id")
-    return Listing(id, address, records)
-
-
-async def _connect(probe: Probe, id: str, address: Address) -> Link:
-    """Connect without waiting for TLS, so that the two kinds of failure can be told apart."""
-    link = Link(probe.links.tls_context, m.AS_ENDPOINT, expect=id)
-    with link.dropped_on_error():
-        await probe.host.connect(address, link)
+    assert link
+    check.ok("nameserver key", f"{route} is {short(id)}, {link.round_trip * 1000:.0f} ms away")
     return probe.own(link)
 
 
@@ -107,7 +98,7 @@ def _cure(error: Exception) -> str:
     return cure_for_dial(error, "mobistream-nameserver")
 
 
-def _cure_for_key(error: Exception) -> str:
+def _cure_for_key(error: Exception, route: Route) -> str:
     if isinstance(error, TimeoutError):
         return "it accepts and stays silent: check the port, and that the nameserver isn't stopped"
-    return _cure(error)
+    return cure_for_dial(error, "mobistream-nameserver", route)

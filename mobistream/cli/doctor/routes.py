@@ -1,28 +1,20 @@
 """Checking what the nameservers know of the peer, and every route that may lead to it."""
 
-import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mobistream.cli.doctor.checks import (
-    Check,
-    Finding,
-    Probe,
-    Report,
-    Verdict,
-    cure_for_dial,
-    report_checks,
-)
+from mobistream.cli.doctor.checks import Check, Finding, Report, Verdict, cure_for_dial, label
 from mobistream.cli.doctor.nameservers import Listing
+from mobistream.cli.doctor.probe import Probe
+from mobistream.cli.doctor.search import Search
 from mobistream.discovery import messages as m
 from mobistream.ids import Contact
 from mobistream.links.link import Link
 from mobistream.links.routes import Path, Route
 from mobistream.peers.candidates import MAX_OTHER_INSTANCES
 from mobistream.peers.finder import follow
-from mobistream.protocol.addresses import Address, LineAddress
+from mobistream.protocol.addresses import LineAddress
 
-TIME_LIMIT = 3.5
-HANDSHAKE_BYTES = 12_000  # on a serial line, with room for noise
+CURE_FOR_PUBLISHED = "if a port is forwarded to the peer, check the forward and its `--advertise`"
 CURE_FOR_RELAY = "change the nameserver's option if one is named, or check that the peer is up"
 
 
@@ -71,7 +63,7 @@ def check_records(listings: list[Listing], service: str | None, report: Report) 
     servers = sorted(servers, key=lambda record: not record.attached)[:MAX_OTHER_INSTANCES]
     instances = {record.instance for record in servers}
     return [Route(address) for record in servers for address in record.addresses] + [
-        Route(listing.address, listing.nameserver_id, record.instance)
+        replace(listing.route, relay=listing.nameserver_id, instance=record.instance)
         for listing in listings
         for record in listing.records
         if record.instance in instances and record.attached
@@ -81,45 +73,40 @@ def check_records(listings: list[Listing], service: str | None, report: Report) 
 async def check_routes(
     probe: Probe, peer: Contact, routes: list[Route], report: Report
 ) -> PeerLinks:
-    deadline = probe.deadline(TIME_LIMIT)
-    look_up = Check(deadline)
-    checks: dict[Route, Check] = {}
-    links: dict[Route, Link] = {}
+    given = [Route(place) for place in (peer.address, peer.line) if place]
+    published = {route for route in routes if not route.relay}
     declined: set[Route] = set()
 
-    async def try_route(route: Route) -> None:
-        if route in checks:
-            return
-        checks[route] = check = Check(deadline + _extra_time(route.place))
-
+    async def examine(route: Route, check: Check) -> Link | None:
         def cure(error: Exception) -> str:
             if route.path is Path.SERIAL:
                 return _cure_for_line(error)
             if not route.relay:
-                return _cure_for_direct(error)
+                also = f"; {CURE_FOR_PUBLISHED}" if route.plain in published else ""
+                return _cure_for_direct(error, route) + also
             if str(error) == m.DECLINED:
                 declined.add(route)
                 return cure_for_refusal(probe.id)
             return CURE_FOR_RELAY
 
-        dial = _connect(probe, peer.id, route)
-        if link := await check.attempt(route.path, route.place, dial, cure):
-            links[route] = probe.own(link)
-            away = f"{link.round_trip * 1000:.0f} ms away"
-            check.ok(route.path, f"{route.place} leads to the peer's key, {away}")
+        where = f"{route}, which the peer publishes" if route in published else label(route)
+        if not (
+            link := await check.attempt(route.path, where, _connect(probe, peer.id, route), cure)
+        ):
+            return None
+        away = f"{link.round_trip * 1000:.0f} ms away"
+        check.ok(route.path, f"{label(route)} leads to the peer's key, {away}")
+        return probe.own(link)
 
-    async def follow_given(address: Address) -> None:
-        addresses = await probe.resolve(address, look_up, "peer DNS")
-        await asyncio.gather(*(try_route(Route(each)) for each in addresses))
-
-    given = [follow_given(peer.address)] if peer.address else []
-    lines = [Route(peer.line)] if peer.line else []
-    await asyncio.gather(*given, *map(try_route, routes + lines))
-    order = sorted(checks, key=lambda route: list(Path).index(route.path))
-    report_checks([look_up], report)
-    report_checks([checks[route] for route in order], report)
-    relays = {route for route in checks if route.relay}
-    return PeerLinks([links[r] for r in order if r in links], bool(relays) and declined == relays)
+    search = Search(probe, "peer DNS", examine)
+    await search.run(given + routes)
+    search.report(report)
+    paths = {route.path for route in search.links}
+    if published and Path.RELAY in paths and Path.DIRECT not in paths:
+        outcome = "no address of the peer can be reached from here, so streams start on the relay"
+        report(Finding(Verdict.WARN, "direct", outcome, CURE_FOR_PUBLISHED))
+    relays = {route for route in routes if route.relay}
+    return PeerLinks(list(search.links.values()), bool(relays) and declined == relays)
 
 
 async def _connect(probe: Probe, peer_id: str, route: Route) -> Link:
@@ -131,18 +118,13 @@ async def _connect(probe: Probe, peer_id: str, route: Route) -> Link:
     return await follow(route, peer_id, probe.links, probe.lines)
 
 
-def _extra_time(address: Address | LineAddress) -> float:
-    """How much longer than elsewhere a handshake may take."""
-    return HANDSHAKE_BYTES / address.rate if isinstance(address, LineAddress) else 0.0
-
-
 def _cure_for_line(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "check the cable or the radios, the baud rate, and that the peer listens on its end"
     return "" if isinstance(error, _DeviceError) else cure_for_dial(error, "mobistream serve")
 
 
-def _cure_for_direct(error: Exception) -> str:
+def _cure_for_direct(error: Exception, route: Route) -> str:
     if isinstance(error, TimeoutError):
         return "check that the peer is up and the TCP port open; behind a NAT, it needs a relay"
-    return cure_for_dial(error, "mobistream serve")
+    return cure_for_dial(error, "mobistream serve", route)

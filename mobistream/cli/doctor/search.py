@@ -150,7 +150,7 @@ class Search:
                 return f"give the right login in {setting}, as SCHEME://USER:PASSWORD@HOST:PORT"
             case ProxyError():
                 return (
-                    f"check that the proxy can reach that host, and allows port "
+                    f"check that the proxy speaks that scheme, reaches that host and allows port "
                     f"{route.address.port}; if it allows only 443, put a nameserver there to relay"
                 )
             case TimeoutError():

@@ -14,13 +14,14 @@ from urllib.parse import unquote
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import printable
 
-VARIABLES = "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"  # the first that is set counts
-DEFAULT_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
+VARIABLES = "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"  # the first good one counts
+DEFAULT_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080, "socks": 1080}
 MAX_REPLY = 1 << 14
 MAX_SOCKS_FIELD = 255
 # Not `urlsplit`: people leave characters such as # and / in a password unescaped.
 _URL = re.compile(
-    r"(?s)(?:(?P<scheme>[a-zA-Z0-9]+)://)?(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?(?P<at>[^@]*)"
+    r"(?s)(?:(?P<scheme>[a-zA-Z0-9+.-]*)://)?"
+    r"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?(?P<at>[^@]*)"
 )
 
 
@@ -57,7 +58,9 @@ class Proxy:
             raise ValueError(
                 "a proxy's URL must end with HOST or HOST:PORT, with a port up to 65535"
             )
-        user, password = (unquote(match[part] or "") for part in ("user", "password"))
+        user, password = (
+            unquote(match[part] or "", errors="surrogateescape") for part in ("user", "password")
+        )
         if scheme != "http" and not all(map(_fits_socks, (user, password))):
             raise ValueError(
                 f"a SOCKS user or password is up to {MAX_SOCKS_FIELD} ASCII characters"
@@ -67,7 +70,11 @@ class Proxy:
     async def open(self, sock: socket.socket, target: Address) -> None:
         """Make `sock`, which is connected to the proxy, lead to `target`."""
         target = Address(target.ascii_host, target.port)
-        await (self._open_http if self.scheme == "http" else self._open_socks)(sock, target)
+        try:
+            await (self._open_http if self.scheme == "http" else self._open_socks)(sock, target)
+        except (ConnectionResetError, BrokenPipeError):
+            # A reset would be taken for the target's, and a nameserver's makes us hold off.
+            raise ProxyError("the proxy hung up") from None
 
     async def _open_http(self, sock: socket.socket, target: Address) -> None:
         # python-socks takes one read for the whole reply, which a proxy may send in pieces.
@@ -80,10 +87,16 @@ class Proxy:
             headers.append(("Proxy-Authorization", f"Basic {base64.b64encode(login).decode()}"))
         request = h11.Request(method="CONNECT", target=str(target), headers=headers)
         await loop.sock_sendall(sock, http.send(request) + http.send(h11.EndOfMessage()))
+        room = MAX_REPLY  # h11's own limit starts afresh after each interim reply
         try:
             while not isinstance(reply := http.next_event(), h11.Response):
                 if reply is h11.NEED_DATA:
-                    http.receive_data(await loop.sock_recv(sock, MAX_REPLY))
+                    if not room:
+                        raise ProxyError(f"the proxy's answer is longer than {MAX_REPLY} bytes")
+                    if not (data := await loop.sock_recv(sock, room)):
+                        raise ConnectionResetError
+                    room -= len(data)
+                    http.receive_data(data)
         except h11.RemoteProtocolError:
             raise ProxyError("the proxy did not answer in HTTP") from None
         if reply.status_code >= 300:
@@ -103,11 +116,11 @@ class Proxy:
         )
         try:
             await client.connect(target.host, target.port)
-        except (python_socks.ProxyError, AssertionError) as error:
-            # It asserts that it has the password that the proxy asks for.
-            cause = printable(str(error)) or "authentication is required"
-            kind = ProxyLoginError if "authentication" in cause.lower() else ProxyError
-            raise kind(f"the SOCKS proxy failed: {cause}") from None
+        except UnicodeDecodeError:  # of a host name in the reply
+            raise ProxyError("the proxy did not answer in SOCKS") from None
+        except python_socks.ProxyError as error:
+            kind = ProxyLoginError if "authentication" in str(error).lower() else ProxyError
+            raise kind(f"the SOCKS proxy failed: {error}") from None
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.address}"
@@ -127,7 +140,7 @@ class _Connected:
 class ProxySettings:
     proxy: Proxy | None = None
     exceptions: tuple[str, ...] = ()  # the entries of `no_proxy`
-    fault: str = ""  # why a variable is ignored
+    fault: str = ""  # why variables are ignored
     variable: str = ""  # that named `proxy`, if one did
 
     @classmethod
@@ -140,13 +153,15 @@ class ProxySettings:
         exceptions = tuple(listed.lower().replace(",", " ").split())
         if url is not None:
             return cls(Proxy.parse(url) if url.strip() else None, exceptions)
+        proxy, variable = None, ""
+        faults: dict[str, str] = {}  # by URL, as several variables often hold the same
         for name in VARIABLES:
-            if url := environment.get(name, "").strip():
+            if not proxy and (url := environment.get(name, "").strip()):
                 try:
-                    return cls(Proxy.parse(url), exceptions, variable=name)
+                    proxy, variable = Proxy.parse(url), name
                 except ValueError as error:
-                    return cls(fault=f"{name}: {error}")
-        return cls()
+                    faults.setdefault(url, f"{name}: {error}")
+        return cls(proxy, exceptions, "; ".join(faults.values()), variable)
 
     def proxy_for(self, target: Address) -> Proxy | None:
         if "%" in target.host or any(_matches(entry, target) for entry in self.exceptions):
@@ -155,8 +170,8 @@ class ProxySettings:
 
 
 def without_password(text: str) -> str:
-    """Mask the password in a command's argument, if it is a URL that has one."""
-    return re.sub(r"(?s)^((?:[^:]*://)?[^:]*:)(?!//).*@", r"\1***@", text)
+    """Mask the login in a command's argument, if it is a URL. The user may be a token."""
+    return re.sub(r"(?s)^([^:]*:(?://)?).*@", r"\1***@", text)
 
 
 def _fits_socks(text: str) -> bool:

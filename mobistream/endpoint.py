@@ -113,6 +113,11 @@ class Endpoint:
         )
 
     @property
+    def advertised(self) -> list[str]:
+        """The outside addresses that it was given, before any look-up."""
+        return list(map(str, self._advertised.given))
+
+    @property
     def lines(self) -> list[str]:
         """The serial lines that it uses. Nobody is told of them."""
         return list(map(str, self._runtime.lines.addresses)) if self._runtime else []

@@ -142,15 +142,16 @@ class Options:
             standby=self.standby,
             open_timeout=None if math.isinf(self.open_timeout) else self.open_timeout,
         )
-        listen = [str(address) for address in self._addresses(default_port)]
+        listen = self._addresses(default_port)
         nameserver = self.nameserver or None
         identity = Home().identity() if config else None
         # As with MOBISTREAM_LISTEN, the variable's port is that of `serve`.
-        advertise = self.advertise or (advertised_in_environment() if default_port else ())
+        serves_port = default_port and any(isinstance(each, Address) for each in listen)
+        advertise = self.advertise or (advertised_in_environment() if serves_port else ())
         endpoint = Endpoint(
             identity,
             nameserver=nameserver,
-            listen=listen,
+            listen=list(map(str, listen)),
             advertise=advertise,
             proxy=self.proxy,
             settings=settings,

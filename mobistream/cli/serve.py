@@ -129,11 +129,16 @@ def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator
         yield f"In place of {line.device}, name the device at that end of the line."
     if others and not nameservers:
         yield f"This machine is also at {', '.join(map(str, others))}."
+    for each in map(Address.parse, endpoint.advertised):
+        if not (each.host or nameservers):
+            yield f"From outside, use the router's or host's address, with port {each.port}."
 
 
 def _addresses(endpoint: Endpoint) -> list[Address]:
     """Our addresses, the likeliest first, or the host name while the machine is offline."""
-    addresses = sorted(map(Address.parse, endpoint.addresses), key=lambda a: a.is_loopback)
+    outside = [each for each in map(Address.parse, endpoint.advertised) if each.host]
+    own = sorted(map(Address.parse, endpoint.addresses), key=lambda a: a.is_loopback)
+    addresses = list(dict.fromkeys(outside + own))
     return addresses or ([Address(socket.gethostname(), endpoint.port)] if endpoint.port else [])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.host import Host
-from mobistream.protocol.addresses import Address, candidates
+from mobistream.protocol.addresses import MAX_CANDIDATES, Address, candidates
 
 LOOK_UP_EVERY, RETRY_AFTER = 60.0, 5.0
 
@@ -16,26 +16,28 @@ class Advertised:
     """Others dial only IP addresses on our word, so we look names up ourselves."""
 
     def __init__(self, texts: Sequence[str] = ()) -> None:
-        self._given = list(dict.fromkeys(map(_parse, texts)))
+        self.given = list(dict.fromkeys(map(_parse, texts)))
+        if len(self.given) > MAX_CANDIDATES:
+            raise ValueError(f"at most {MAX_CANDIDATES} addresses can be advertised")
         self._found: dict[str, list[str]] = {}
-        ports = [address.port for address in self._given if not address.host]
+        ports = [address.port for address in self.given if not address.host]
         if len(ports) > 1:
             raise ValueError("only one port can be advertised without a host")
         self.port = ports[0] if ports else None  # at whatever address others see us
 
     def __bool__(self) -> bool:
-        return bool(self._given)
+        return bool(self.given)
 
     @property
     def addresses(self) -> list[Address]:
         return [
             Address(ip, address.port)
-            for address in self._given
+            for address in self.given
             for ip in ([address.host] if address.ip else self._found.get(address.host, ()))
         ]
 
     async def follow(self, host: Host, on_change: Callable[[], None]) -> None:
-        names = dict.fromkeys(each.host for each in self._given if each.host and not each.ip)
+        names = dict.fromkeys(each.host for each in self.given if each.host and not each.ip)
         failing: set[str] = set()
         while names:
             for name in names:
@@ -63,7 +65,10 @@ def advertised_in_environment() -> list[str]:
 
 
 def _parse(text: str) -> Address:
-    address = Address.parse_local(text)
+    try:
+        address = Address.parse_local(text)
+    except ValueError as error:
+        raise ValueError(f"bad address to advertise: {error}") from None
     if not address.port:
         raise ValueError(f"{text!r} can't be advertised: nobody can dial port 0")
     if address.ip and not (address.is_loopback or candidates([address], source=None)):

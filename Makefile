@@ -4,7 +4,7 @@ LOWEST := .venv/lowest
 # Between them, these use every dependency and extra.
 LOWEST_TESTS := tests/cli/test_serve.py tests/cli/test_demo.py tests/nameserver/test_command.py \
 	tests/nameserver/test_operating.py tests/nameserver/test_stores.py \
-	tests/serial/test_devices.py tests/streams/test_contract.py
+	tests/networks/test_proxies.py tests/serial/test_devices.py tests/streams/test_contract.py
 
 .PHONY: demo test test-lowest bench verify compose-test lint clean
 

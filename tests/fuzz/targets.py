@@ -29,6 +29,8 @@ TARGETS = {
     "line": Target(line.check_line, line.SEEDS),
     "proxy": Target(proxy_protocol.check_header, proxy_protocol.SEEDS),
     "names": Target(text.check_names, [name.encode() for name in text.NAMES]),
+    "proxy-url": Target(text.check_proxy_url, [url.encode() for url in text.PROXY_URLS]),
+    "no-proxy": Target(text.check_no_proxy, [listed.encode() for listed in text.NO_PROXIES]),
     "config": Target(text.check_config, [config.encode() for config in text.CONFIGS]),
     "allow": Target(text.check_allow_file, [file.encode() for file in text.ALLOW_FILES]),
 }

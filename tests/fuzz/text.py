@@ -1,4 +1,4 @@
-"""What must hold for any text that is read as an id, an address, a contact or a file of them."""
+"""What must hold for any text that is read as an id, an address, a contact, a proxy or a file."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ from pathlib import Path
 from mobistream.cli.access import AccessList
 from mobistream.config import Config, Home
 from mobistream.ids import Contact, id_of, parse_id
+from mobistream.links.proxy import Proxy, ProxySettings, without_password
 from mobistream.protocol.addresses import Address
 from nameserver.main import allow_list
 
@@ -20,6 +21,8 @@ CONFIGS = [
     f"\ufeffPEER Robot {ID.upper()}\r\n",
 ]
 ALLOW_FILES = [f"version 1\n{ID}  # the robot\r\n\n", f"ssh = {ID}\nhttp={ID}@robot\nlaptop\n"]
+PROXY_URLS = ["proxy.example", "HTTP://me:p%40ss/#@[2001:db8::1]:3128/", "socks5h://a:b@192.0.2.1"]
+NO_PROXIES = ["*", "localhost, .example.org:22,*.größe.", "192.0.2.0/24 ::1,[::1]:22,fe80::/10"]
 
 
 def check_names(data):
@@ -33,6 +36,28 @@ def check_names(data):
         else:
             assert parse(str(value)) == value
             assert str(value).isprintable() and " " not in str(value)
+
+
+def check_proxy_url(data):
+    text = data.decode(errors="surrogateescape")
+    try:
+        proxy = Proxy.parse(text)
+    except ValueError as error:
+        assert type(error) is ValueError and str(error).isprintable()
+    else:
+        assert Proxy.parse(str(proxy)) == Proxy(proxy.scheme, proxy.address)
+        assert str(proxy).isprintable()
+        masked = Proxy.parse(without_password(text))
+        assert masked.address == proxy.address and masked.password.lstrip("/") in ("", "***")
+
+
+def check_no_proxy(data):
+    """No entry raises, or spoils another."""
+    listed = data.decode(errors="surrogateescape")
+    settings = ProxySettings.read("proxy.example", {"no_proxy": f"{listed},kept.example"})
+    for target in "example.org:22", "192.0.2.1:1", "[::1]:22":
+        assert settings.proxy_for(Address.parse(target)) in (None, settings.proxy)
+    assert settings.proxy_for(Address("kept.example", 1)) is None
 
 
 def check_config(data):

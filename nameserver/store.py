@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from mobistream.discovery.messages import Record
+from mobistream.discovery.messages import Record, Sighting
 from mobistream.protocol.addresses import Address
 
 TOKEN_SIZE = 8  # of a replica's token
@@ -60,7 +60,26 @@ class Store(Protocol):
     async def forget(self, id: str) -> None:
         """Remove all of an id's records."""
 
+    # Fleets, each known by its founder's id. A failing store raises `OSError` from these.
+
+    async def read_roster(self, fleet: str, start: int) -> list[bytes]:
+        """The roster's entries from position `start`, as they were appended."""
+
+    async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
+        """Store an entry durably if the roster has just `at` entries, and say whether it had."""
+
+    async def sightings(self, fleet: str) -> Mapping[str, Sighting]:
+        """The latest of each member, by id."""
+
+    async def save_sightings(self, fleet: str, changes: Mapping[str, Sighting | None]) -> None:
+        """Replace the sightings of these ids. None removes one."""
+
     # A store that is not shared keeps these defaults.
+
+    @property
+    def is_shared(self) -> bool:
+        """May others append to its rosters?"""
+        return False
 
     def introduce(self, id: str, addresses: Sequence[Address]) -> bytes:
         """Make this daemon known to the other replicas, and return its token."""

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import uvloop
 
-from mobistream.links.proxy import VARIABLES as PROXIES
+from mobistream.links.proxy import VARIABLES
 from mobistream.testing import VirtualLoop
 from tests.loopback import endpoint
 
@@ -37,7 +37,8 @@ def private_home(monkeypatch, tmp_path_factory):
         monkeypatch.setenv("MOBISTREAM_RUNTIME_DIR", f"{folder}/run")
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)
-        for name in "MOBISTREAM_ADVERTISE", "MOBISTREAM_NAMESERVER", "MOBISTREAM_STORE", *PROXIES:
+        own = "MOBISTREAM_ADVERTISE", "MOBISTREAM_NAMESERVER", "MOBISTREAM_STORE"
+        for name in *own, *VARIABLES, "no_proxy", "NO_PROXY":
             monkeypatch.delenv(name, raising=False)
         yield
 

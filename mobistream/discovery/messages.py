@@ -49,6 +49,18 @@ class Record:
         _check_services(self.services)
 
 
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """What a nameserver last saw of a fleet's member."""
+
+    at: int  # in Unix time
+    services: tuple[str, ...]
+    version: str
+
+    def __post_init__(self) -> None:
+        _check_services(self.services)
+
+
 def names_served_twice(records: Iterable[Record]) -> set[str]:
     """The services that two machines offer under one id, as after a disk was cloned."""
     attached = [(Origin.of(each.instance), each.services) for each in records if each.attached]

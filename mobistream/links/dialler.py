@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.fallbacks import HoldDown, on_backups, through_proxy
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
+from mobistream.links.proxy import ProxyLoginError
 from mobistream.links.routes import Route
 from mobistream.links.tasks import Timer
 from mobistream.protocol.addresses import MAX_CANDIDATES
@@ -200,6 +202,10 @@ class Dialler:
                     return
             await self._follow(route)
         except (OSError, ProtocolError) as error:
+            if isinstance(error, ProxyLoginError) and self.failures.get(route) != describe(error):
+                log.warning(
+                    "proxy refused the login", proxy=str(route.proxy), cause=describe(error)
+                )
             self.failures[route] = describe(error)
             if getattr(error, "errno", None) == errno.ECONNREFUSED:
                 self._refused.add(route)

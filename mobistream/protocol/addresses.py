@@ -1,5 +1,6 @@
 """Addresses of hosts and serial lines, and which of those that others tell us may be dialled."""
 
+import contextlib
 import functools
 import ipaddress
 import re
@@ -71,10 +72,12 @@ class Address:
     @property
     def ascii_host(self) -> str:
         """The host as other protocols carry it. A name that IDNA rules out raises `OSError`."""
-        try:
-            return self.host if self.host.isascii() else self.host.encode("idna").decode()
-        except UnicodeError:
-            raise OSError("that is no valid host name") from None
+        if self.host.isascii():
+            return self.host
+        with contextlib.suppress(UnicodeError):
+            if re.fullmatch(rf"[\w.-]{{1,{MAX_HOST}}}", name := self.host.encode("idna").decode()):
+                return name
+        raise OSError("that is no valid host name")
 
     @property
     def is_wildcard(self) -> bool:

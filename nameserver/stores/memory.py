@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from mobistream.discovery.messages import Record
+from mobistream.discovery.messages import Record, Sighting
 from nameserver.store import Store, StoreFull
 
 # For all ids together. Anyone can make new keys, and each could leave a record behind.
@@ -45,6 +45,8 @@ class MemoryStore(Store):
         self._rows: dict[str, dict[bytes, Row]] = {}  # by id and instance
         self._expiries: OrderedDict[Key, asyncio.TimerHandle] = OrderedDict()
         self._on_change = on_change
+        self._rosters: dict[str, list[bytes]] = {}
+        self._sightings: dict[str, dict[str, Sighting]] = {}
 
     async def open(self, on_change: Callable[[str], None]) -> None:
         self._on_change = on_change
@@ -80,6 +82,26 @@ class MemoryStore(Store):
     async def forget(self, id: str) -> None:
         for row in list(self.rows_of(id)):
             self.remove(*row.key)
+
+    async def read_roster(self, fleet: str, start: int) -> list[bytes]:
+        return self._rosters.get(fleet, [])[start:]
+
+    async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
+        entries = self._rosters.setdefault(fleet, [])
+        if fits := len(entries) == at:
+            entries.append(entry)
+        return fits
+
+    async def sightings(self, fleet: str) -> Mapping[str, Sighting]:
+        return self._sightings.get(fleet, {})
+
+    async def save_sightings(self, fleet: str, changes: Mapping[str, Sighting | None]) -> None:
+        sightings = self._sightings.setdefault(fleet, {})
+        for id, sighting in changes.items():
+            if sighting:
+                sightings[id] = sighting
+            else:
+                sightings.pop(id, None)
 
     def row(self, id: str, instance: bytes) -> Row | None:
         return self._rows.get(id, {}).get(instance)

@@ -42,12 +42,6 @@ GRANTS = {"http": [ESTABLISHED], "socks5": SOCKS_ESTABLISHED}
 LOGIN = "me", "hunter2"
 
 
-@pytest.fixture(autouse=True)
-def no_exceptions(monkeypatch):
-    for name in "no_proxy", "NO_PROXY":
-        monkeypatch.delenv(name, raising=False)
-
-
 @pytest.fixture
 def no_head_starts(monkeypatch):
     monkeypatch.setattr("mobistream.links.fallbacks.PROXY_DELAY", 0.0)
@@ -358,4 +352,5 @@ async def test_a_password_reaches_neither_the_log_nor_status(scheme, logs, monke
     assert not json.loads(stopped)["endpoints"][0]["answering"]
     assert f"--proxy={scheme}://***@{at}" in text and f"***@{at}" in stopped
     assert "serving" in command.said
+    assert command.said.count("proxy refused the login") == 1
     assert "secret" not in text + stopped + command.said + command.output.decode()

@@ -44,9 +44,9 @@ def _filters_strictly(interface: str) -> bool:
 def check_proxy(links: LinkManager, report: Report) -> None:
     settings, environment = links.proxies, links.host.environment
     if settings.fault:
-        cure = "correct that variable, or unset it: until then, no proxy is used"
+        cure = "correct that variable, or unset it"
         report(Finding(Verdict.WARN, "proxy", f"ignoring {settings.fault}", cure))
-    elif settings.proxy:
+    if settings.proxy:
         outcome = f"{settings.proxy}, from {settings.variable or '--proxy'}"
         if settings.exceptions:
             outcome += f", except for no_proxy: {', '.join(settings.exceptions)}"

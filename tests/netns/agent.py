@@ -97,7 +97,7 @@ async def main(role, peer, settings, verbose):
     logging.basicConfig(level=level, format=f"%(asctime)s {role}: %(message)s")
     agent = Agent(role)
     async with (
-        Endpoint(listen=":0", settings=Settings(**settings)) as endpoint,
+        Endpoint(settings=Settings(**settings)) as endpoint,
         asyncio.TaskGroup() as tasks,
     ):
         tasks.create_task(take_orders(agent))

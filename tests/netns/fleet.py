@@ -10,6 +10,12 @@ from mobistream import Identity
 from tests.netns.namespace import wait_for
 
 EXCHANGE_SIZE = 1 << 18  # more than a window, so that credit has to flow too
+NOBODY = 65534
+# It keeps one capability, as Python and this project may be in a folder that is closed to others.
+UNPRIVILEGED = (
+    *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
+    *("--inh-caps=+dac_override", "--ambient-caps=+dac_override"),
+)
 
 
 class Fleet:
@@ -25,10 +31,12 @@ class Fleet:
 
     def environment(self, host):
         """What a mobistream program on `host` needs, as `env` for `Host.start`."""
+        outside, inside = host.published or (None, 0)
         return {
             "MOBISTREAM_HOME": str(self._home(host)),
             "MOBISTREAM_NAMESERVER": self.contact,
-            "MOBISTREAM_LISTEN": ":0",
+            "MOBISTREAM_LISTEN": f":{inside}",
+            "MOBISTREAM_ADVERTISE": f":{outside}" if outside else "",
         }
 
     def start_nameserver(self):
@@ -59,6 +67,7 @@ class End:
         options = {"role": role, "peer": fleet.ids[peer], "settings": settings}
         options |= {"verbose": fleet.verbose}
         self.process = host.start(
+            *UNPRIVILEGED,
             *(sys.executable, Path(__file__).with_name("agent.py"), json.dumps(options)),
             env=fleet.environment(host),
             stdin=subprocess.PIPE,

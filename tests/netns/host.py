@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from ipaddress import ip_address
 
@@ -13,10 +14,10 @@ PUBLIC = {4: ip_address("10.1.0.0"), 6: ip_address("fd00:1::")}
 PRIVATE = ip_address("192.168.0.0")
 
 _METER_RULES = """
-table inet usage {
+table inet %(table)s {
     counter traffic {}
-    chain received { type filter hook prerouting priority raw; iif != lo counter name traffic; }
-    chain sent { type filter hook postrouting priority raw; oif != lo counter name traffic; }
+    chain received { type filter hook prerouting priority raw; iif %(on)s counter name traffic; }
+    chain sent { type filter hook postrouting priority raw; oif %(on)s counter name traffic; }
 }
 """
 _LOSS_RULES = """
@@ -27,6 +28,11 @@ table inet loss {
     }
 }
 """
+_SIZE_RULES = """
+table inet sizes {
+    chain crossing { type filter hook forward priority filter; %s %s meta length > %d drop; }
+}
+"""
 
 
 class Host(Namespace):
@@ -35,6 +41,7 @@ class Host(Namespace):
         self.label = label
         self.dns_name = f"{label}.test"
         self.plugged_at = None  # `time.monotonic()` just before it was last given addresses
+        self.published = None  # the ports outside and inside, if its NAT forwards one
         self._lab = lab
         self._ports = {}  # the router's end of each interface
         self._plugged = {}  # the addresses of each interface, the newest last
@@ -45,12 +52,20 @@ class Host(Namespace):
         """Its own, those that it prefers first."""
         return [str(ip) for ips in reversed(self._plugged.values()) for ip in ips]
 
+    @property
+    def public_address(self):
+        """That of the NAT in front of its preferred address."""
+        return str(self._mappings[ip_address(self.addresses[0])])
+
     def start(self, *command, **options):
         sandbox = () if self._lab.netlink else no_netlink.PREFIX
         return super().start(*sandbox, *command, **options)
 
     def plug(self, interface="eth0", *, ipv4=True, ipv6=False, nat=False, default_route=True):
-        """Join a new network, which becomes the preferred one. `nat` applies to IPv4."""
+        """Join a new network, which becomes the preferred one. `nat` applies to IPv4.
+
+        An interface whose name starts with `tun` is a tun device.
+        """
         number, port = next(self._lab.numbers), self.router_port(interface)
         ips = [(PRIVATE if nat else PUBLIC[4]) + number] * ipv4 + [PUBLIC[6] + number] * ipv6
         self._plugged[interface] = ips
@@ -89,6 +104,12 @@ class Host(Namespace):
             if str(private) in self.addresses:
                 self._map(private)
 
+    def publish(self, outside, inside):
+        """Have its NAT forward a port, from each public address that it has or will have."""
+        self.published = outside, inside
+        for private, public in self._mappings.items():
+            self._forward_port(private, public)
+
     def cut(self):
         """Reset its TCP connections."""
         self.run("ss", "--kill", "--tcp", "state", "established")
@@ -104,21 +125,32 @@ class Host(Namespace):
         finally:
             self._lab.router.nft(*(f"delete {element}" for element in elements))
 
-    def throttle(self, rate, interface="eth0"):
-        """Let it receive `rate` bytes a second, through a queue of a tenth of a second."""
-        bucket = "tbf", "rate", f"{rate}bps", "burst", "4k", "latency", "100ms"
+    def drop_over(self, size, direction, interface="eth0"):
+        """Silently drop larger IP packets. It needs `Lab.mtu`, so that each is one segment."""
+        side = {"inbound": "oifname", "outbound": "iifname"}[direction]
+        self._lab.router.nft(_SIZE_RULES % (side, self._ports[interface], size))
+
+    def segment_sizes(self):
+        """The largest segment that each of its TCP connections may send."""
+        listing = self.run("ss", "--tcp", "--info", "--numeric", "state", "established")
+        return [int(size) for size in re.findall(r"\bmss:(\d+)", listing)]
+
+    def throttle(self, rate, interface="eth0", *, queue=0.1):
+        """Let it receive `rate` bytes a second, through a `queue` of that many seconds."""
+        bucket = "tbf", "rate", f"{rate}bps", "burst", "4k", "latency", f"{queue}s"
         self._lab.router.run("tc", "qdisc", "add", "dev", self._ports[interface], "root", *bucket)
 
     def lose(self, share):
         """Drop this share of the packets that it is sent."""
         self.nft(_LOSS_RULES % round(share * 10_000))
 
-    def meter(self):
+    def meter(self, interface=None):
         """Start counting. Gives a function for the bytes of IP packets since, in and out."""
-        self.nft(_METER_RULES)
+        table = f"usage{next(self._lab.numbers)}"
+        self.nft(_METER_RULES % {"table": table, "on": interface or "!= lo"})
 
         def read():
-            listing = json.loads(self.run("nft", "--json", "list counter inet usage traffic"))
+            listing = json.loads(self.run("nft", "--json", f"list counter inet {table} traffic"))
             return listing["nftables"][-1]["counter"]["bytes"]
 
         return read
@@ -130,17 +162,32 @@ class Host(Namespace):
     def router_port(self, interface="eth0"):
         if interface not in self._ports:
             self._ports[interface] = port = f"port{next(self._lab.numbers)}"
+            if interface.startswith("tun"):
+                self._lab.start_tun("tunnel.py", port, interface)
+                steps = [f"link set {interface} netns {self.name}", f"link set {port} up"]
+            else:
+                steps = [f"link add {port} up type veth peer name {interface} netns {self.name}"]
             self._lab.router.ip(
-                f"link add {port} up type veth peer name {interface} netns {self.name}",
+                *steps,
                 f"address add {GATEWAY[4]}/32 dev {port}",
                 f"address add {GATEWAY[6]}/64 dev {port}",
             )
             self.ip(f"link set {interface} up")
+            if mtu := self._lab.mtu:
+                self._lab.router.ip(f"link set {port} mtu {mtu}")
+                self.ip(f"link set {interface} mtu {mtu} gso_max_segs 1")
         return self._ports[interface]
 
     def _map(self, private):
         self._mappings[private] = public = PUBLIC[4] + next(self._lab.numbers)
         self._lab.router.nft(f"add element inet lab mappings {{ {private} : {public} }}")
+        if self.published:
+            self._forward_port(private, public)
+
+    def _forward_port(self, private, public):
+        outside, inside = self.published
+        match = f"ip daddr {public} tcp dport {outside}"
+        self._lab.router.nft(f"add rule inet lab published {match} dnat to {private}:{inside}")
 
 
 def _default_route(ip, interface, metric):

@@ -40,11 +40,13 @@ table inet lab {
         iifname "delay" notrack
         ip daddr @forgotten drop
     }
+    chain published { type nat hook prerouting priority dstnat; }
     chain crossing {
         type filter hook forward priority filter
         iifname @muted drop
         oifname @deafened drop
         ip saddr @forgotten drop
+        ct status dnat accept
         ip daddr 192.168.0.0/16 ct state new,invalid drop
     }
     chain leaving {
@@ -60,6 +62,7 @@ class Lab:
         """`round_trip` is the delay in seconds between any two hosts and back."""
         self.round_trip = round_trip
         self.netlink = True  # whether the programs that hosts start may use it
+        self.mtu = None  # for interfaces yet to be made; with one, they send no offloaded packets
         self.hosts = []
         self.numbers = itertools.count(1)  # for addresses and ports
 
@@ -79,10 +82,12 @@ class Lab:
     def __exit__(self, *error):
         self._exits.close()
 
-    def host(self, label, **network):
-        """A new host, plugged in. The keywords are those of `Host.plug`."""
+    def host(self, label, *, backup=False, **network):
+        """A new host, plugged in, with any `backup` uplink on wwan0. See `Host.plug`."""
         host = self._prepare(Host(self, label))
         self.hosts.append(host)
+        if backup:
+            host.plug("wwan0", **network)
         host.plug(**network)
         return host
 
@@ -101,6 +106,12 @@ class Lab:
         with path.open("r+") as file:
             file.write(text.ljust(path.stat().st_size))
 
+    def start_tun(self, script, *arguments):
+        """Run a script of this folder on the router, until it has made its tun devices."""
+        command = sys.executable, Path(__file__).with_name(script), *arguments
+        if not self.router.start(*command, stdout=subprocess.PIPE).stdout.readline():
+            raise OSError(f"{script} did not start: it needs /dev/net/tun")
+
     def _prepare(self, namespace):
         self._exits.callback(namespace.close)
         namespace.run("sysctl", *_SYSCTLS)
@@ -108,10 +119,7 @@ class Lab:
         return namespace
 
     def _add_delay(self):
-        script, one_way = Path(__file__).with_name("delay.py"), str(self.round_trip / 2)
-        line = self.router.start(sys.executable, script, "delay", one_way, stdout=subprocess.PIPE)
-        if not line.stdout.readline():
-            raise OSError("the delay line did not start: it needs /dev/net/tun")
+        self.start_tun("delay.py", "delay", str(self.round_trip / 2))
         self.router.ip("link set delay txqueuelen 10000 up")
         detour = "route add default dev delay table 1", "rule add not iif delay table 1"
         for family in GATEWAY:

@@ -15,17 +15,19 @@ import struct
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 MOST_ROUTES = 1024  # of each family; a router's table can hold a million
 
-# From linux/sockios.h, if.h, if_addr.h and route.h.
-_SIOCGIFCONF, _SIOCGIFFLAGS = 0x8912, 0x8913
+# From linux/sockios.h, if.h, if_addr.h, if_arp.h, ethtool.h and route.h.
+_SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFHWADDR, _SIOCETHTOOL = 0x8912, 0x8913, 0x8927, 0x8946
 _IFCONF = struct.Struct("iP")
 _IFREQ_SIZE = struct.calcsize("16sLLHBBB0L")
 _IFF_RUNNING = 0x40
 _IFA_F_DADFAILED, _IFA_F_DEPRECATED, _IFA_F_TENTATIVE = 0x08, 0x20, 0x40
 _RTF_REJECT = 0x200
+_ARPHRD_ETHER, _ARPHRD_PPP, _ARPHRD_RAWIP = 1, 512, 519
+_ETHTOOL_GDRVINFO = 3
+_DRVINFO = struct.Struct("I32s64x32s64x")  # the command, the driver and the bus address
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +83,31 @@ def uplinks() -> list[Uplink]:
 
 
 def _is_vpn(interface: str) -> bool:
-    folder = Path("/sys/class/net", interface)
-    with _unless_withheld():
-        return (folder / "tun_flags").exists() or b"=wireguard" in (folder / "uevent").read_bytes()
-    return False
+    """Any tunnel counts, and so does an interface of which we may learn nothing.
+
+    /sys would tell too, but a sandbox may hide it, or show that of another network namespace.
+    """
+    with _unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        driver, bus_address = _driver(sock, interface)
+        if driver == b"tun":  # tap too, which looks like Ethernet
+            return True
+        kind = _read_short(sock, _SIOCGIFHWADDR, interface)
+        # Some modems have no link layer, like WireGuard, but they are on a bus.
+        return kind not in (_ARPHRD_ETHER, _ARPHRD_PPP, _ARPHRD_RAWIP) and not bus_address
+    return True
+
+
+def _driver(sock: socket.socket, interface: str) -> tuple[bytes, bytes]:
+    """Its name and the device's bus address, which are empty if it doesn't tell."""
+    info = array.array("B", _DRVINFO.pack(_ETHTOOL_GDRVINFO, b"", b""))
+    request = struct.pack("16sP", os.fsencode(interface), info.buffer_info()[0])
+    try:
+        fcntl.ioctl(sock, _SIOCETHTOOL, request.ljust(_IFREQ_SIZE, b"\0"))
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+    _, driver, bus_address = _DRVINFO.unpack(info)
+    return driver.rstrip(b"\0"), bus_address.rstrip(b"\0").removeprefix(b"N/A")
 
 
 def _linux_addresses() -> list[LocalAddress]:
@@ -114,11 +137,14 @@ def _ipv6_addresses() -> Iterator[LocalAddress]:
 
 
 def _is_down(sock: socket.socket, interface: str) -> bool:
-    request = os.fsencode(interface).ljust(_IFREQ_SIZE, b"\0")
     with _unless_withheld():  # as for a label that doesn't name its interface
-        (flags,) = struct.unpack_from("16xH", fcntl.ioctl(sock, _SIOCGIFFLAGS, request))
-        return not flags & _IFF_RUNNING
+        return not _read_short(sock, _SIOCGIFFLAGS, interface) & _IFF_RUNNING
     return False
+
+
+def _read_short(sock: socket.socket, command: int, interface: str) -> int:
+    request = os.fsencode(interface).ljust(_IFREQ_SIZE, b"\0")
+    return int(struct.unpack_from("16xH", fcntl.ioctl(sock, command, request))[0])
 
 
 def _table(name: str, most_rows: int | None = None) -> list[list[str]]:

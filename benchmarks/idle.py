@@ -1,6 +1,7 @@
 """What one idle stream and a nameserver cost an endpoint, in bytes of IP packets, in and out.
 
-Every case runs at once, each in its own lab. Fails if the default misses its goal.
+It also shows what a standby link costs on each uplink. The cases run at once, each in its own lab.
+Fails if the default misses its goal.
 """
 
 import contextlib
@@ -11,8 +12,10 @@ import time
 import click
 
 from benchmarks.common import print_heading, print_row, require_lab
+from tests.netns.agent import BLOCK
 from tests.netns.fleet import Pair
 from tests.netns.lab import Lab
+from tests.netns.namespace import wait_for
 
 GOAL = 300_000  # bytes an hour
 ROUND_TRIP = 0.04
@@ -25,17 +28,29 @@ NETWORKS = {
 HOUR = 3600
 # At first a relayed stream tries hard to go direct. That counts once, and not as a rate.
 SETTLING = 130
+BUSY_FOR = 30
+BLOCKS_A_SECOND = 0.1, 1, 10, 100
+
+
+def connect(labs, network, *, standby, heartbeat=None):
+    """A stream that has just fallen idle. With `standby`, the client has a backup uplink."""
+    lab = labs.enter_context(Lab(round_trip=ROUND_TRIP))
+    hosts = lab.host("client", backup=standby, **network), lab.host("server", **network)
+    pair = Pair(lab, *hosts, heartbeat=heartbeat, standby=standby)
+    pair.exchange()
+    pair.wait_for(path="relay" if network.get("nat") else "direct", unacked=0)
+    if standby:
+        wait_for(lambda: pair.client.status.standby, "the standby link")
+    return pair
 
 
 class Case:
-    """A stream that has just fallen idle."""
+    """With `standby`, it counts only the backup uplink."""
 
-    def __init__(self, lab, network, heartbeat):
-        hosts = lab.host("client", **network), lab.host("server", **network)
-        self._pair = Pair(lab, *hosts, heartbeat=heartbeat)
-        self._pair.exchange()
-        self._pair.wait_for(path="relay" if network.get("nat") else "direct", unacked=0)
-        self._meters = [host.meter() for host in hosts]
+    def __init__(self, labs, network, heartbeat, standby):
+        self._pair = pair = connect(labs, network, standby=standby, heartbeat=heartbeat)
+        client, server = pair.client.host, pair.server.host
+        self._meters = [client.meter("wwan0")] if standby else [client.meter(), server.meter()]
         self._began = time.monotonic()
 
     def settle(self):
@@ -55,6 +70,25 @@ class Case:
         return [read() for read in self._meters]
 
 
+def busy_costs(rate):
+    """Bytes a second on the client's preferred uplink, without a standby link and with one."""
+    with contextlib.ExitStack() as labs:
+        clients = [connect(labs, {}, standby=standby).client for standby in (False, True)]
+        meters, began = [client.host.meter("eth0") for client in clients], time.monotonic()
+        for sent in range(1, round(BUSY_FOR * rate) + 1):
+            for client in clients:
+                client.order(send=BLOCK)
+            time.sleep(max(0, began + sent / rate - time.monotonic()))
+        return [read() / (time.monotonic() - began) for read in meters]
+
+
+def print_idle(title, costs, *, standby):
+    print_heading(title, *(f"heartbeat={beat}" for beat in HEARTBEATS))
+    for name in NETWORKS:
+        print_row(name, *(f"{costs[name, beat, standby] / 1000:.0f}" for beat in HEARTBEATS))
+    print()
+
+
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option(
     "--minutes",
@@ -66,16 +100,19 @@ def main(minutes):
     require_lab()
     with contextlib.ExitStack() as labs:
         cases = {
-            (name, beat): Case(labs.enter_context(Lab(round_trip=ROUND_TRIP)), network, beat)
-            for (name, network), beat in itertools.product(NETWORKS.items(), HEARTBEATS)
+            (name, beat, standby): Case(labs, NETWORKS[name], beat, standby)
+            for name, beat, standby in itertools.product(NETWORKS, HEARTBEATS, (False, True))
         }
         for case in cases.values():
             case.settle()
         costs = {key: case.first_hour(60 * minutes) for key, case in cases.items()}
-    print_heading("kB in the first hour", *(f"heartbeat={beat}" for beat in HEARTBEATS))
-    for name in NETWORKS:
-        print_row(name, *(f"{costs[name, beat] / 1000:.0f}" for beat in HEARTBEATS))
-    if missed := [name for name in NETWORKS if costs[name, None] >= GOAL]:
+    print_idle("kB in the first hour", costs, standby=False)
+    print_idle("kB in the first hour, on a standby link's uplink", costs, standby=True)
+    print_heading("1 KiB writes a second", "kB/s on the preferred uplink", "With standby", "Extra")
+    for rate in BLOCKS_A_SECOND:
+        plain, watched = busy_costs(rate)
+        print_row(rate, *(f"{cost / 1000:.2f}" for cost in (plain, watched, watched - plain)))
+    if missed := [name for name in NETWORKS if costs[name, None, False] >= GOAL]:
         sys.exit(f"error: over {GOAL // 1000} kB an hour by default: {'; '.join(missed)}")
 
 

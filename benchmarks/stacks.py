@@ -55,10 +55,11 @@ async def over_aioquic(exits, serving, peer):
     )
 
 
-async def over_mobistream(exits, serving, peer):
+async def over_mobistream(exits, serving, peer, **settings):
     import mobistream
 
-    endpoint = await exits.enter_async_context(mobistream.Endpoint(listen=f":{PORT}"))
+    endpoint = mobistream.Endpoint(listen=f":{PORT}", settings=mobistream.Settings(**settings))
+    await exits.enter_async_context(endpoint)
     if serving:
         return await endpoint.start_server(echo, "echo", allow=[peer])
     return await endpoint.open_connection(peer, "echo")
@@ -66,6 +67,7 @@ async def over_mobistream(exits, serving, peer):
 
 STACKS = {
     "mobistream": over_mobistream,
+    "mobistream, standby": functools.partial(over_mobistream, standby=True),
     "TCP": functools.partial(over_kernel, socket.IPPROTO_TCP),
     "MPTCP": functools.partial(over_kernel, IPPROTO_MPTCP),
     "aioquic": over_aioquic,

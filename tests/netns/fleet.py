@@ -66,10 +66,11 @@ class End:
         self.host = host
         options = {"role": role, "peer": fleet.ids[peer], "settings": settings}
         options |= {"verbose": fleet.verbose}
+        runtime = fleet.lab.folder / "agents"  # a user refuses a folder that root has made
         self.process = host.start(
             *UNPRIVILEGED,
             *(sys.executable, Path(__file__).with_name("agent.py"), json.dumps(options)),
-            env=fleet.environment(host),
+            env=fleet.environment(host) | {"MOBISTREAM_RUNTIME_DIR": str(runtime)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -223,10 +223,20 @@ class Dialler:
             self._spare.append((await self._goal.connect(route), route))
             return
         async with self._limit.attempt():
-            if name := route.name:
-                self._resolved[name] = (await self._links.host.resolve(name))[:MAX_CANDIDATES]
+            if route.name:
+                await self._look_up(route.name)
             else:
                 self._spare.append((await self._goal.connect(route), route))
+
+    async def _look_up(self, name: str) -> None:
+        """The system asks only on the preferred uplink, so a backup needs an earlier answer."""
+        host, has_backup = self._links.host, len(self._links.monitor.uplinks) > 1
+        if has_backup and name not in self._resolved:
+            self._resolved[name] = host.recall(name)[:MAX_CANDIDATES]
+            self.update()
+        self._resolved[name] = ips = (await host.resolve(name))[:MAX_CANDIDATES]
+        if has_backup:
+            host.remember(name, ips)
 
     def _count_attempt(self, route: Route) -> None:
         if route.path.is_narrow:

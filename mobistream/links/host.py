@@ -106,6 +106,13 @@ class Host:
     async def resolve(self, name: str) -> list[str]:
         return await dns.resolve(name)
 
+    def recall(self, name: str) -> list[str]:
+        """What any of this user's programs has been told to `remember`."""
+        return dns.recall(name)
+
+    def remember(self, name: str, ips: list[str]) -> None:
+        dns.remember(name, ips)
+
     def local_addresses(self) -> list[LocalAddress]:
         return interfaces.addresses()
 

@@ -123,8 +123,13 @@ class NetworkMonitor:
                 own, new = link.local.host, source_for(link.next_hop.host)
                 if new == own or (old and new and _is_renewal(local.get(old), local.get(new))):
                     self._links[link] = new
-                bound = _bound_to(link)
-                if own in gone or (bound not in uplinks if bound else new != self._links[link]):
+                if bound := _bound_to(link):
+                    # It must not go around a VPN that has come up since.
+                    picked = local[new].interface if new in local else bound
+                    has_changed = not {bound, picked} <= uplinks
+                else:
+                    has_changed = new != self._links[link]
+                if own in gone or has_changed:
                     touched.append(link)
         return touched
 

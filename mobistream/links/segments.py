@@ -54,7 +54,9 @@ class SegmentSizes:
             return
         hop, now = (link.local.host, link.next_hop.host), self._loop.time()
         last = self._stalls.get(hop, now)
-        is_second = last < link.spoke_at and now - last < STALLS_WITHIN + 10 * link.round_trip
+        # After an outage, the next link would have had to wait for its end.
+        came_at_once = 0 < link.spoke_at - last < STALLED_AFTER + 6 * link.round_trip
+        is_second = came_at_once and now - last < STALLS_WITHIN + 10 * link.round_trip
         if is_second and self._remember(hop, SMALL):
             self._log(hop)
         self._stalls.put(hop, now)

@@ -73,6 +73,7 @@ class Machine(Host):
         self._public: dict[str, str] = {}  # how the network sees each of `ips`
         self._listeners: dict[int, Callable[[], Link]] = {}
         self._watchers: list[tuple[Callable[[], None], Callable[[], None]]] = []
+        self._remembered: dict[str, list[str]] = {}
         self._claims: set[str] = set()
         self._ports = itertools.count(20000)
         self._hardware = self._boot = self.token().hex()
@@ -171,9 +172,20 @@ class Machine(Host):
 
     async def resolve(self, name: str) -> list[str]:
         await asyncio.sleep(self.network.round_trip)
-        if not self._public or name not in self.network.names:
+        source = self.source_for("0.0.0.0") or self.source_for("::")
+        if (
+            not source
+            or self._uplink_of(source) in self.dead_uplinks
+            or name not in self.network.names
+        ):
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         return list(self.network.names[name])
+
+    def recall(self, name: str) -> list[str]:
+        return self._remembered.get(name, [])
+
+    def remember(self, name: str, ips: list[str]) -> None:
+        self._remembered[name] = ips
 
     def watch(
         self, on_change: Callable[[], None], on_wake: Callable[[], None]

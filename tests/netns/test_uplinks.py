@@ -76,7 +76,6 @@ def test_a_vpn_is_no_uplink_even_where_sys_is_hidden(lab):
     assert listed.split() == ["eth0", "wwan0"]
 
 
-@pytest.mark.xfail(raises=TimeoutError, strict=True, reason="a bound link outlives the change")
 def test_a_vpn_that_comes_up_takes_over_from_the_backup_and_is_not_bypassed(with_backup):
     pair, client = with_backup("client", RELAYED)
     pair.flow(RATE)

@@ -121,3 +121,18 @@ async def test_an_outage_leaves_a_sound_path_its_full_segments(world, sizes, aft
     robot.machine.cut()
     await robot.echo()
     assert sizes and not any(sizes)
+
+
+@pytest.mark.parametrize("gap", [0.3, 0.6, 1])
+async def test_nor_do_two_outages_in_a_row_shrink_them(world, sizes, gap):
+    robot = await start(world)
+    driving = asyncio.create_task(robot.drive(10))
+    for length in 2, 1.5:
+        with robot.pair.outage():
+            await asyncio.sleep(length)
+        await asyncio.sleep(gap)
+    await driving
+    sizes.clear()
+    robot.machine.cut()
+    await robot.echo()
+    assert sizes and not any(sizes)

@@ -7,6 +7,7 @@ import pytest
 
 from mobistream import PeerUnreachable
 from mobistream.links.fallbacks import LONGEST_HOLD
+from mobistream.links.host import Host
 from tests.networks.robots import any_path, either_end, start
 from tests.roaming.support import HOUR, MINUTE, ROUND_TRIP, now
 from tests.traffic import until
@@ -67,6 +68,25 @@ async def test_a_program_that_starts_on_a_dead_uplink_is_reached(world, robot_op
     ends = await world.endpoint(machine), await world.endpoint()
     async with asyncio.timeout(2):
         await world.connect(*(ends if robot_opens else reversed(ends)))
+
+
+async def test_a_nameserver_s_name_is_remembered_for_such_a_start(world):
+    world.network.names["ns.example"] = world.nameserver_machine.ips
+    machine, nameserver = world.network.machine(), f"{world.nameserver.id}@ns.example"
+    machine.add_modem()
+    for dead in set(), {"eth0"}:
+        machine.dead_uplinks = dead
+        robot = await world.endpoint(machine, nameserver=nameserver)
+        async with asyncio.timeout(2):
+            await world.connect(await world.endpoint(), robot)
+        await world.stop(robot)
+
+
+async def test_what_is_remembered_outlasts_the_process():
+    assert Host().recall("ns.example") == []
+    Host().remember("ns.example", ["192.0.2.1", "2001:db8::1"])
+    assert Host().recall("ns.example") == ["192.0.2.1", "2001:db8::1"]
+    assert Host().recall("other.example") == []
 
 
 async def test_an_idle_nameserver_link_does_not_hide_that_the_uplink_has_died(world):

@@ -33,6 +33,7 @@ class SegmentSizes:
         self._tasks = tasks
         self._sizes = _Cache[int | None]()
         self._stalls = _Cache[float]()
+        self._small_until = _Cache[float]()
         self._racing: set[tuple[Hop, int]] = set()
 
     def size_for(self, hop: Hop) -> int | None:
@@ -41,24 +42,29 @@ class SegmentSizes:
 
     async def secure(self, hop: Hop, connect: Connect) -> Link:
         """Give a link that has had its handshake. `connect` takes a segment size."""
-        size = self.size_for(hop)
+        size, small_until = self.size_for(hop), self._small_until.get(hop, -inf)
+        if self._loop.time() < small_until:
+            size = size or SMALL
         link = await self._secure(hop, connect, size)
-        if size is None and self.size_for(hop) is None:
+        if self._loop.time() < small_until and self._remember(hop, SMALL):
+            self._log(hop)
+        elif size is None and self.size_for(hop) is None:
             self._sizes.put((hop[0], None), None)  # so this network is not to blame for others
         return link
 
     def note_stall(self, link: Link) -> None:
-        """`link` has gone silent. If the one before just did too, only handshakes get through."""
+        """`link` has gone silent.
+
+        If two links in a row do, and each time a handshake passes at once, then there is no
+        outage, and only data fails to get through.
+        """
         link = link.carrier
         if not (link.local and link.next_hop):
             return
         hop, now = (link.local.host, link.next_hop.host), self._loop.time()
-        last = self._stalls.get(hop, now)
-        # After an outage, the next link would have had to wait for its end.
-        came_at_once = 0 < link.spoke_at - last < STALLED_AFTER + 6 * link.round_trip
-        is_second = came_at_once and now - last < STALLS_WITHIN + 10 * link.round_trip
-        if is_second and self._remember(hop, SMALL):
-            self._log(hop)
+        last, at_once = self._stalls.get(hop, now), STALLED_AFTER + 6 * link.round_trip
+        if 0 < link.spoke_at - last < at_once and now - last < STALLS_WITHIN + 10 * link.round_trip:
+            self._small_until.put(hop, now + at_once)
         self._stalls.put(hop, now)
 
     async def _secure(self, hop: Hop, connect: Connect, size: int | None) -> Link:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mobistream.protocol.reasons import Reason as Reason
     from mobistream.settings import Settings as Settings
     from mobistream.streams.access import ANYONE as ANYONE
+    from mobistream.streams.access import FLEET as FLEET
     from mobistream.streams.server import Server as Server
     from mobistream.streams.stream import State as State
     from mobistream.streams.stream import Stats as Stats
@@ -27,6 +28,7 @@ else:
         "ANYONE": "streams.access",
         "ConfigError": "errors",
         "Endpoint": "endpoint",
+        "FLEET": "streams.access",
         "Identity": "identity",
         "PeerRefused": "errors",
         "PeerUnreachable": "errors",

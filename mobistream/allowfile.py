@@ -40,6 +40,7 @@ class AllowList(Generic[Entry]):
         self.entries, self.faults = parse()
         self._missing_since: dict[Entry, float] = {}
         self._settles_at: dict[EntryFile, float] = {}
+        self.is_stale = False  # set it when `parse` would give something else for the same files
 
     def __contains__(self, entry: Entry) -> bool:
         return entry in self.entries
@@ -55,15 +56,15 @@ class AllowList(Generic[Entry]):
                 await asyncio.sleep(POLL_INTERVAL)
                 now = asyncio.get_running_loop().time()
                 listed_before, faults_before = listed, faults
-                if self._load(now):
-                    listed, faults = self._parse()
+                if self._load(now) or self.is_stale:
+                    (listed, faults), self.is_stale = self._parse(), False
                 # A new line must be seen twice, because half of a nickname may be another nickname.
                 self._report([fault for fault in faults if fault in faults_before])
                 added = (listed - self.entries) & listed_before
                 removed = self._overdue(self.entries - listed, now)
                 if added or removed:
                     self.entries = (self.entries | added) - removed
-                    edited = next(reversed(self._settles_at)).path
+                    edited = next(reversed(self._settles_at), self._files[-1]).path
                     log.info("allow file reloaded", path=str(edited), entries=len(self.entries))
                     on_change()
 

@@ -15,6 +15,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import platformdirs
 
@@ -28,11 +29,22 @@ FORMAT = 1
 _NICKNAME = re.compile(r"\w[\w.-]{0,31}")
 
 
+class Members(Protocol):
+    """A fleet's names and grants, which may change at any time."""
+
+    def id_of(self, name: str) -> str | None: ...
+
+    def name_of(self, id: str) -> str | None: ...
+
+    def allows(self, source: str, target: str, service: str) -> bool: ...
+
+
 @dataclass
 class Config:
     peers: dict[str, Contact] = field(default_factory=dict)
     nameservers: list[Contact] = field(default_factory=list)  # one for each address
     faults: list[Fault] = field(default_factory=list)
+    members: Members | None = None  # a nickname goes before a member's name
 
     @classmethod
     def parse(cls, file: EntryFile) -> "Config":
@@ -48,13 +60,18 @@ class Config:
         return self
 
     def contact(self, peer: str) -> Contact:
-        """Look up a nickname, or read an id or `ID@host[:port]`."""
-        name = peer.strip().lower()
-        if name in self.peers:
+        """Read a nickname, a member's name or an id, each with an optional `@host[:port]`."""
+        name, at, where = peer.partition("@")
+        name = name.strip().lower()
+        if name in self.peers and not at:
             return self.peers[name]
-        if is_nickname(name):
+        if id := self.peers[name].id if name in self.peers else self._member(name):
+            return Contact.parse(id + at + where)
+        if is_nickname(name) and not at:
             unknown = (
-                f"{name!r} is neither a known nickname nor an id: "
+                f"{name!r} is no member, nickname or id: see `mobistream fleet list`"
+                if self.members
+                else f"{name!r} is neither a known nickname nor an id: "
                 f"add it with `mobistream peer add {name} ID`"
             )
             if self.faults:
@@ -64,7 +81,12 @@ class Config:
 
     def name_of(self, id: str) -> str:
         """What to call `id` in a message."""
-        return next((name for name, peer in self.peers.items() if peer.id == id), short(id))
+        member = self.members.name_of(id) if self.members else None
+        otherwise = member if member and member not in self.peers else short(id)
+        return next((name for name, peer in self.peers.items() if peer.id == id), otherwise)
+
+    def _member(self, name: str) -> str | None:
+        return self.members.id_of(name) if self.members else None
 
     def _add_entry(self, entry: str) -> None:
         kind, *words = entry.split()
@@ -108,11 +130,14 @@ def _replace(entries: list[str], entry: str) -> None:
 
 
 class Home:
-    def __init__(self) -> None:
-        chosen = os.environ.get("MOBISTREAM_HOME") or platformdirs.user_config_dir("mobistream")
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        chosen = (
+            path or os.environ.get("MOBISTREAM_HOME") or platformdirs.user_config_dir("mobistream")
+        )
         self.path = Path(chosen).expanduser()
         self.config_file = self.path / "config"
         self.identity_file = self.path / "identity"
+        self.roster_file = self.path / "roster"
 
     def identity(self) -> Identity:
         """Load the identity, making it on first use."""

@@ -11,7 +11,9 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from mobistream import log
-from mobistream.config import Config, Home
+from mobistream.config import Config, Home, is_nickname
+from mobistream.errors import PeerRefused, PeerUnreachable
+from mobistream.fleet.storage import add_members
 from mobistream.identity import Identity
 from mobistream.ids import Contact
 from mobistream.links.advertised import Advertised, advertised_in_environment
@@ -20,6 +22,7 @@ from mobistream.links.manager import LinkManager
 from mobistream.links.proxy import ProxySettings
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
+from mobistream.protocol.reasons import Reason
 from mobistream.runtime import Runtime
 from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
@@ -47,7 +50,8 @@ class Default(enum.Enum):
 class Endpoint:
     """One program's presence on the network. Use it as `async with Endpoint() as endpoint`.
 
-    Without `identity`, the identity, nicknames and nameservers come from the user's config folder.
+    Without `identity`, the identity, nicknames and nameservers come from the config folder `home`,
+    which by default is the user's. So does the fleet, if any.
     `nameserver` is `ID@host[:port]` or a list of those. `listen` is `host:port`,
     `serial:///dev/NAME?baud=N` or a list of those; by default any address and a free port, and
     with None the endpoint only dials. `advertise` is `[host]:port`, or a list of those, at which a
@@ -63,12 +67,15 @@ class Endpoint:
         listen: str | Sequence[str] | Default | None = Default.LISTEN,
         advertise: str | Sequence[str] | None = None,
         proxy: str | None = None,
+        home: str | os.PathLike[str] | None = None,
         settings: Settings | None = None,
         host: Host | None = None,
     ) -> None:
         if identity is None:
-            home = Home()
-            self.identity, self.config = home.identity(), home.config()
+            folder = Home(home)
+            self.identity, self.config = folder.identity(), add_members(folder.config(), folder)
+        elif home is not None:
+            raise ValueError("give either an identity, or the `home` that holds one")
         elif isinstance(identity, Identity):
             self.identity, self.config = identity, Config()
         else:
@@ -135,13 +142,13 @@ class Endpoint:
         Without `wait` it returns at once, and the first bytes go right behind the request, which
         saves a round trip. If the stream can't be opened, reads and writes raise the error.
         """
-        await self._opener(peer, service)(protocol := ReaderProtocol(limit), wait=wait)
+        await (await self._opener(peer, service))(protocol := ReaderProtocol(limit), wait=wait)
         return protocol.reader, Writer(protocol.transport, protocol)
 
     async def create_connection(
         self, protocol_factory: Callable[[], P], peer: str, service: str
     ) -> tuple[asyncio.Transport, P]:
-        open, protocol = self._opener(peer, service), protocol_factory()
+        open, protocol = await self._opener(peer, service), protocol_factory()
         return (await open(protocol)).transport, protocol
 
     async def start_server(
@@ -156,12 +163,20 @@ class Endpoint:
     async def create_server(
         self, protocol_factory: Callable[[], asyncio.BaseProtocol], service: str, *, allow: Allow
     ) -> Server:
-        allows = predicate_of(allow, self.config.contact)
-        return self._running().services.add(service, protocol_factory, allows)
+        runtime = self._running()
+        for peer in allow if isinstance(allow, list | tuple | set | frozenset) else ():
+            await self._hear_of(peer, only_if_unknown=True)
+        granted = None
+        if runtime.membership:
+            granted = functools.partial(
+                runtime.membership.roster.allows, target=self.id, service=service
+            )
+        allows = predicate_of(allow, self.config.contact, granted)
+        return runtime.services.add(service, protocol_factory, allows)
 
     async def open_socket(self, peer: str, service: str) -> socket.socket:
         """Open a stream as a real, blocking TCP socket. A loss shows on it as a reset."""
-        return await self._running().bridges.open_socket(self._opener(peer, service))
+        return await self._running().bridges.open_socket(await self._opener(peer, service))
 
     async def start_socket_server(
         self, on_socket: Callable[[socket.socket, str], object], service: str, *, allow: Allow
@@ -182,7 +197,9 @@ class Endpoint:
         There, only this user and root may connect, unless `any_user` is set.
         Leaving stops the listening, and the connections go on.
         """
-        carry = functools.partial(self._running().bridges.forward, open=self._opener(peer, service))
+        carry = functools.partial(
+            self._running().bridges.forward, open=await self._opener(peer, service)
+        )
         async with accepting(parse_place(listen), carry, any_user=any_user) as address:
             yield address
 
@@ -192,6 +209,11 @@ class Endpoint:
         if isinstance(place, Address) and not place.port:
             raise ValueError(f"{target!r} is no target: port 0 can't be connected to")
         return await self.create_server(lambda: bridges.to_target(place), service, allow=allow)
+
+    def on_roster_change(self, callback: Callable[[], None]) -> None:
+        """Call `callback` whenever the fleet's members or grants may have changed."""
+        if membership := self._running().membership:
+            membership.on_change.append(lambda _: asyncio.get_running_loop().call_soon(callback))
 
     async def migrate(self, to: str | None = None) -> None:
         """Drop every link as a move would, and with `to="host:port"` change the local address.
@@ -235,10 +257,39 @@ class Endpoint:
     def __repr__(self) -> str:
         return f"<Endpoint {self.id}>"
 
-    def _opener(self, peer: str, service: str) -> Opener:
-        opening, contact = self._running().opening, self.config.contact(peer)
+    async def _opener(self, peer: str, service: str) -> Opener:
+        """Check the arguments now. A member's name is looked up again for each stream."""
+        opening, service = self._running().opening, check_service(service)
+        await self._hear_of(peer, only_if_unknown=True)
+        contact = self.config.contact(peer)
         opening.check_findable(contact, self.config.name_of(contact.id))
-        return functools.partial(opening.open, contact, check_service(service))
+
+        async def open(protocol: asyncio.BaseProtocol, *, wait: bool = True) -> Stream:
+            await self._hear_of(peer, only_if_unknown="@" in peer)
+            return await opening.open(self._contact_now(peer), service, protocol, wait=wait)
+
+        return open
+
+    def _member_name(self, peer: object) -> str | None:
+        """The name in `peer`, if only the fleet can say whose it is."""
+        name = peer.partition("@")[0].strip().lower() if isinstance(peer, str) else ""
+        is_member = self.config.members and is_nickname(name) and name not in self.config.peers
+        return name if is_member else None
+
+    async def _hear_of(self, peer: object, *, only_if_unknown: bool) -> None:
+        name, membership = self._member_name(peer), self._runtime and self._runtime.membership
+        if name and membership and not (only_if_unknown and membership.roster.id_of(name)):
+            await membership.wait_for_news(name)
+
+    def _contact_now(self, peer: str) -> Contact:
+        membership = self._runtime.membership if self._runtime else None
+        if membership and self._member_name(peer) and membership.roster.was_removed(self.id):
+            message = f"cannot reach {peer}: our id was removed from the fleet"
+            raise PeerRefused(message, Reason.NOT_ALLOWED)
+        try:
+            return self.config.contact(peer)
+        except ValueError as error:  # it was a member's name when it was checked
+            raise PeerUnreachable(str(error)) from None
 
     def _running(self) -> Runtime:
         if self._runtime is None or self._leaving:

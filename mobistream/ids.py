@@ -18,6 +18,10 @@ def id_of(public_key: bytes) -> str:
     return base64.b32encode(public_key + checksum).decode().lower()
 
 
+def key_of(id: str) -> bytes:
+    return base64.b32decode(id.upper())[:KEY_SIZE]
+
+
 def parse_id(text: str) -> str:
     """The id in `text`, which may be in upper case or have spaces around it."""
     return _checked(text.strip().lower())
@@ -27,7 +31,7 @@ def parse_id(text: str) -> str:
 def _checked(id: str) -> str:
     if len(id) != ID_LENGTH:
         raise ValueError(f"{id[:80]!r} is no id: it has {len(id)} characters, not {ID_LENGTH}")
-    if not re.fullmatch("[a-z2-7]+", id) or id_of(base64.b32decode(id.upper())[:KEY_SIZE]) != id:
+    if not re.fullmatch("[a-z2-7]+", id) or id_of(key_of(id)) != id:
         raise ValueError(f"the id {id!r} fails its checksum: it is probably mistyped")
     return id
 

@@ -2,6 +2,9 @@
 
 from mobistream.config import Config
 from mobistream.discovery.directory import Directory
+from mobistream.fleet.enforcement import Enforcement
+from mobistream.fleet.membership import Membership
+from mobistream.fleet.storage import StoredRoster
 from mobistream.links.manager import LinkManager
 from mobistream.links.tasks import Tasks
 from mobistream.peers.finder import Network
@@ -31,8 +34,22 @@ class Runtime:
         network = Network(links, lines, directory)
         self.services = Services(own_id, links, directory)
         admission = Admission(links, self.services, self.streams, settings)
-        directory.consents = lambda id: id in directory.watched or admission.serves_any_to(id)
-        self._table = Table(network, settings, config.name_of, admission.on_open)
+        roster = config.members if isinstance(config.members, StoredRoster) else None
+
+        def why_refused(id: str, service: str) -> str:
+            return roster.why_refused(id, own_id, service) if roster else ""
+
+        # A member gets a relay even without a grant, so that it can be told so.
+        directory.consents = lambda id: (
+            id in directory.watched
+            or bool(roster and id in roster.members)
+            or admission.serves_any_to(id)
+        )
+        self._table = Table(network, settings, config.name_of, admission.on_open, why_refused)
+        self.membership = Membership(roster, links, directory) if roster else None
+        if self.membership:
+            enforcement = Enforcement(self.membership.roster, config, self._table, self.streams)
+            self.membership.on_change.append(enforcement.on_change)
         self.opening = Opening(own_id, network, self._table, self.streams, settings)
         self._shutdown = Shutdown(self._table, self.streams, settings.linger)
         self.opening.on_loss = self._shutdown.note_loss

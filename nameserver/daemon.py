@@ -17,17 +17,21 @@ from mobistream.links.link import Link
 from mobistream.links.tasks import Tasks
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address, candidates
+from mobistream.protocol.codec import ProtocolError
 from mobistream.streams.access import ANYONE, predicate_of
+from nameserver.fleets import Fleets
 from nameserver.fronts import AcceptedLink, Fronts
-from nameserver.limits import Accounts, Limits
+from nameserver.limits import Accounts, Limits, Refusal
 from nameserver.metrics import Gauges, Totals
 from nameserver.relay import Relay
 from nameserver.replicas import CODEC, ReplicaLinks
-from nameserver.server import ClientHandler, Refusal, Registry, deny
+from nameserver.server import ClientHandler, Registry, deny
 from nameserver.store import Store
 from nameserver.stores.memory import MemoryStore
+from nameserver.strangers import REMOVED, deny_member, is_about_fleet, serve_stranger
 
 REMEMBERED_REFUSALS = 1024
+REMOVAL_GRACE = 1.0  # in which a removed member's peers can still tell it why, through the relay
 # Bytes to read for each frame of `frame_rate`. A look-up takes half of that, so only `frame_rate`
 # limits look-ups.
 REQUEST_SIZE = 128
@@ -36,7 +40,8 @@ REQUEST_SIZE = 128
 class Nameserver:
     """Use it as `async with Nameserver(identity, allow=...) as nameserver`.
 
-    `allow` is a predicate on ids: call `check_access()` when its answers change. Without `store`,
+    `allow` is a predicate on ids: call `check_access()` when its answers change. The members of the
+    fleets that `admins` founded are admitted too. Without `store`,
     records are kept in memory. Without `relay`, it relays unless `allow` is `ANYONE`.
     `advertise` is where other replicas dial it, if not where it listens. `front` is the
     `IP[/PREFIX]` of a proxy whose PROXY headers are believed. Those two and `listen` may be lists.
@@ -47,7 +52,8 @@ class Nameserver:
         identity: Identity,
         *,
         listen: str | Sequence[str] = f":{NAMESERVER_PORT}",
-        allow: Callable[[str], bool],
+        allow: Callable[[str], bool] = lambda id: False,
+        admins: str | Sequence[str] | None = None,
         store: Store | None = None,
         advertise: str | Sequence[str] | None = None,
         front: str | Sequence[str] | None = None,
@@ -65,8 +71,9 @@ class Nameserver:
         if not all(address.host for address in self._advertised):
             raise ValueError("an address without a host can't be advertised: expected HOST[:PORT]")
         self._fronts = Fronts(_listed(front))
-        self._allows = predicate_of(allow, Contact.parse)
+        self._allowed = predicate_of(allow, Contact.parse)
         self._store = store or MemoryStore()
+        self._fleets = Fleets(_listed(admins), self._store, self._on_removal)
         self._host = host or Host()
         self._limits = limits or Limits()
         self._tls_context = TlsContext(identity)
@@ -113,11 +120,13 @@ class Nameserver:
         for id, account in list(self._accounts.items()):
             if not self._allows(id):
                 for connection in list(account.connections):
-                    connection.revoke(_not_admitted(id))
+                    connection.revoke(self._not_admitted(id))
         self._tasks.start(self._forget_unadmitted())
 
     async def __aenter__(self) -> Self:
-        self._registry = Registry(self._store, self._limits, self._accounts, self.totals)
+        self._registry = Registry(
+            self._store, self._limits, self._accounts, self.totals, self._fleets
+        )
         self._replicas = ReplicaLinks(self._store, self._host, self._tls_context)
         self._relay = Relay(self._registry, self._tasks, self._replicas, self._allows)
         self._acceptor = Acceptor(self._tasks, self._on_first_frame)
@@ -126,8 +135,14 @@ class Nameserver:
         async with contextlib.AsyncExitStack() as stack:
             await self._store.open(self._on_change)
             stack.push_async_callback(self._store.aclose)
-            await self._forget_unadmitted()
+            stack.push_async_callback(self._fleets.save_sightings)
             stack.push_async_callback(self._close_links)
+            for fleet in self._fleets:
+                await fleet.sightings.load()
+            await self._forget_unadmitted()
+            if any(self._fleets):
+                self._tasks.start(self._fleets.follow_store())
+                self._tasks.start(self._fleets.keep_sightings())
             bound = []
             for address in self._addresses:
                 listener = await self._host.listen(address, self._accept)
@@ -165,15 +180,31 @@ class Nameserver:
             link.drop()
         await asyncio.sleep(0)  # transports close on the next turn of the loop
 
-    async def _forget_unadmitted(self) -> None:
-        for id in await self._store.ids():
-            if not self._allows(id):
-                await self._store.forget(id)
+    def _allows(self, id: str) -> bool:
+        return self._fleets.admits(id) or self._allowed(id)
+
+    def _not_admitted(self, id: str) -> str:
+        if any(fleet.roster.was_removed(id) for fleet in self._fleets):
+            return REMOVED
+        return f"this id is not admitted: add {id} to the nameserver's --allow or --allow-file"
+
+    def _on_removal(self) -> None:
+        self._tasks.start(self._check_access_soon())
+
+    async def _check_access_soon(self) -> None:
+        await asyncio.sleep(REMOVAL_GRACE)
+        self.check_access()
+
+    async def _forget_unadmitted(self, ids: Iterable[str] | None = None) -> None:
+        if await self._fleets.refresh():  # another replica may just have admitted it
+            for id in ids or await self._store.ids():
+                if not self._allows(id):
+                    await self._store.forget(id)
 
     def _on_change(self, id: str) -> None:
         self._registry.on_change(id)
         if not self._allows(id):  # a replica may have died before it dropped that id
-            self._tasks.start(self._store.forget(id))
+            self._tasks.start(self._forget_unadmitted([id]))
 
     def _accept(self) -> Link:
         return AcceptedLink(
@@ -192,14 +223,32 @@ class Nameserver:
         self._acceptor.admit(link, from_proxy=link.remote_is_front)
 
     def _on_first_frame(self, link: Link, first_frame: object) -> None:
+        self.totals.handshakes += 1
+        if is_about_fleet(first_frame) and not self._allows(link.peer_id):
+            self._tasks.start(self._hear_stranger(link, first_frame))
+        else:
+            self._dispatch(link, first_frame)
+
+    async def _hear_stranger(self, link: Link, frame: object) -> None:
+        try:
+            frame = await serve_stranger(link, frame, self._fleets)
+            if self._allows(link.peer_id) or not is_about_fleet(frame):
+                self._dispatch(link, frame)
+            else:
+                self._refuse(link, *deny_member(link, frame, self._fleets))
+        except Refusal as refusal:
+            self._refuse(link, str(refusal))
+        except (OSError, ProtocolError):
+            link.drop()
+
+    def _dispatch(self, link: Link, first_frame: object) -> None:
         """Decide whether to admit a link, and what serves it."""
         assert isinstance(link, AcceptedLink)
-        self.totals.handshakes += 1
         try:
             sender = self._replicas.sender(link, first_frame)
             match first_frame:
                 case _ if not self._allows(sender):
-                    raise Refusal(_not_admitted(sender))
+                    raise Refusal(self._not_admitted(sender))
                 case m.Relay() | m.Accept() if not self.relays:
                     raise Refusal(m.NOT_RELAYING)
                 case m.Relay():
@@ -214,18 +263,14 @@ class Nameserver:
         else:
             self._acceptor.release(link)
 
-    def _refuse(self, link: Link, detail: str) -> None:
+    def _refuse(self, link: Link, detail: str, wants_roster: bool = False) -> None:
         self.totals.denials += 1
         # Clients retry for ever, so log each refusal only once.
         if (link.peer_id, detail) not in self._refusals and self._log_limiter.allows(link.peer_id):
             self._refusals.append((link.peer_id, detail))
             log.info("denied", peer=link.peer_id, source=str(link.remote), cause=detail)
-        deny(link, detail)
+        deny(link, detail, wants_roster)
 
 
 def _listed(texts: str | Sequence[str] | None) -> Sequence[str]:
     return [texts] if isinstance(texts, str) else texts or []
-
-
-def _not_admitted(id: str) -> str:
-    return f"this id is not admitted: add {id} to the nameserver's --allow or --allow-file"

@@ -11,6 +11,10 @@ from mobistream.protocol.rates import TokenBucket
 FRAME_BURST, RELAY_BURST = 2.0, 0.1
 
 
+class Refusal(Exception):
+    """A request that ends its link. The client gets the text, which says what to do if it can."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     links: int = 512

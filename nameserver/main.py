@@ -35,13 +35,15 @@ GC_NEVER = 2**31 - 1
 
 EXAMPLES = """\b
 Examples:
+  mobistream-nameserver --admin ADMIN_ID
   mobistream-nameserver --allow-file /etc/mobistream/fleet
   mobistream-nameserver --listen :7500 --allow ROBOT_ID --allow LAPTOP_ID
   mobistream-nameserver --listen 127.0.0.1:7400 --open --store memory:
   mobistream-nameserver --allow-file /etc/mobistream/fleet --monitor 7402
   mobistream-nameserver list
 
-It logs its contact, ID@HOST:PORT. Give that to `mobistream nameserver add` on each machine.
+It logs its contact, ID@HOST:PORT. Give that to `mobistream fleet create`, or without a fleet to
+`mobistream nameserver add` on each machine.
 """
 
 
@@ -58,6 +60,13 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream nameserver add` on e
     multiple=True,
     default=[f":{NAMESERVER_PORT}"],
     help="Where to listen. Without a host, on every address. May be repeated.",
+)
+@click.option(
+    "--admin",
+    "admins",
+    metavar="ID",
+    multiple=True,
+    help="Keep the fleet that this id creates, and admit its members. May be repeated.",
 )
 @click.option("--allow", metavar="ID", multiple=True, help="Admit this id. May be repeated.")
 @click.option(
@@ -129,6 +138,7 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream nameserver add` on e
 @one_line_errors()
 def main(
     listen: tuple[str, ...],
+    admins: tuple[str, ...],
     allow: tuple[str, ...],
     allow_files: tuple[Path, ...],
     is_open: bool,
@@ -148,8 +158,10 @@ def main(
         return
     if is_open and (allow or allow_files):
         raise ValueError("--open admits anyone, so it can't go with --allow or --allow-file")
-    if not (is_open or allow or allow_files):
-        raise ValueError("say who may use it: --allow ID, --allow-file FILE, or --open for anyone")
+    if not (is_open or admins or allow or allow_files):
+        raise ValueError(
+            "say who may use it: --admin ID, --allow ID, --allow-file FILE, or --open for anyone"
+        )
     http_addresses = [Address.parse_local(text, default_host=LOOPBACK) for text in monitor_at]
     configure_logging(json=json_logs, verbose=verbose)
     home = Home()
@@ -157,6 +169,7 @@ def main(
     nameserver = Nameserver(
         listen=listen,
         allow=ANYONE if is_open else lambda id: id in admitted,
+        admins=admins,
         store=SqliteStore(home.path / DATABASE) if store is None else _store_at(store),
         advertise=advertise,
         front=front,

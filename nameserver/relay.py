@@ -14,10 +14,10 @@ from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
 from mobistream.links.tasks import Tasks, Timer, Waiters
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.parameters import milliseconds
-from nameserver.limits import Account
+from nameserver.limits import Account, Refusal
 from nameserver.metrics import Totals
 from nameserver.replicas import AcceptFor, Joined, RelayFor, ReplicaLinks
-from nameserver.server import Refusal, Registry, deny
+from nameserver.server import Registry, deny
 from nameserver.store import Replica
 
 # A target that is attached here is asked this much sooner than at other replicas. They are asked

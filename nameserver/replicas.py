@@ -14,7 +14,7 @@ from mobistream.links.routes import Route
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, ProtocolError, printable
-from nameserver.server import Refusal
+from nameserver.limits import Refusal
 from nameserver.store import TOKEN_SIZE, Replica, Store
 
 DIAL_TIMEOUT = 3.0

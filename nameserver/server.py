@@ -16,29 +16,30 @@ from mobistream.links.link import Link
 from mobistream.links.tasks import Timer, Waiters
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.frames import Ping, Pong
+from nameserver.fleets import Fleet, Fleets
 from nameserver.fronts import AcceptedLink
-from nameserver.limits import Accounts, Limits
+from nameserver.limits import Accounts, Limits, Refusal
 from nameserver.metrics import Totals
 from nameserver.store import Store, StoreFull
 
 BATCH = 64  # how many frames and records one link handles before the others get a turn
 PUBLISH_COST = 100  # in frames, as it goes to the disk and to every watcher
+APPEND_COST = 10  # for its signatures
 
 
-class Refusal(Exception):
-    """A request that ends its link. The client gets the text, which says what to do if it can."""
-
-
-def deny(link: Link, detail: str) -> None:
-    link.send([m.Denied(detail)])
+def deny(link: Link, detail: str, wants_roster: bool = False) -> None:
+    link.send([m.Denied(detail, wants_roster)])
     link.finish()
 
 
 class Registry:
     """What the links share: the store, the accounts, who watches whom, and who is attached here."""
 
-    def __init__(self, store: Store, limits: Limits, accounts: Accounts, totals: Totals) -> None:
+    def __init__(
+        self, store: Store, limits: Limits, accounts: Accounts, totals: Totals, fleets: Fleets
+    ) -> None:
         self.store = store
+        self.fleets = fleets
         self.limits = limits
         self.accounts = accounts
         self.totals = totals
@@ -116,6 +117,10 @@ class ClientHandler:
         self._requests: deque[Any] = deque()
         self._watched: set[str] = set()
         self._changed: OrderedDict[str, None] = OrderedDict()
+        self._fleet: Fleet | None = None  # that it follows
+        self._cursor = m.Cursor(0, b"")  # of what it has been sent
+        self._owes_entries = False
+        self._restored: set[str] = set()
         self._heard_at = self._loop.time()
         self._timer = Timer(self._check_silence)
         self._waiters = Waiters()
@@ -139,6 +144,8 @@ class ClientHandler:
         self._requests.clear()
         for id in list(self._watched):
             self._unwatch(id)
+        if self._fleet:
+            self._fleet.followers.pop(self._on_roster_change, None)
         self._waiters.check()
 
     def revoke(self, detail: str) -> None:
@@ -192,7 +199,8 @@ class ClientHandler:
             await self._serve_batch()
 
     def _has_work(self) -> bool:
-        return bool(self._link.error or (self._link.room and (self._requests or self._changed)))
+        owes = self._requests or self._changed or self._owes_entries
+        return bool(self._link.error or (self._link.room and owes))
 
     async def _serve_batch(self) -> None:
         frames: list[object] = []
@@ -203,6 +211,10 @@ class ClientHandler:
                 if answer := await self._answer(request):
                     frames.append(answer)
                 cost += PUBLISH_COST if isinstance(request, m.Publish) else _cost(answer)
+            if self._owes_entries and self._fleet:
+                frames.append(news := self._fleet.news(self.id, self._cursor))
+                self._cursor, self._owes_entries = news.cursor, news.more
+                cost += len(news.entries)
         except Refusal as refusal:
             self._send(frames)
             self._refuse(str(refusal))
@@ -238,6 +250,16 @@ class ClientHandler:
                 self._totals.publishes += 1
                 await self._publish(request)
                 return m.Published()
+            case m.Follow(fleet):
+                self._follow(self._own_fleet(fleet), request.cursor)
+            case m.Describe(fleet):
+                return self._registry.fleets.get(fleet).outline()
+            case m.Append(fleet, entry):
+                return await self._registry.fleets.get(fleet).append(entry, self.id, self._restored)
+            case m.Census(fleet, ids):
+                sightings = self._own_fleet(fleet).sightings
+                await sightings.load()
+                return m.Presences(tuple([await sightings.presence(id) for id in ids]))
             case m.Unwatch(id):
                 self._unwatch(id)
             case m.Withdraw():
@@ -248,6 +270,24 @@ class ClientHandler:
                 name = "data" if type(request) is bytes else type(request).__name__
                 raise Refusal(f"a {name} frame has no place here")
         return None
+
+    def _own_fleet(self, id: str) -> Fleet:
+        if self.id not in (fleet := self._registry.fleets.get(id)).roster.members:
+            raise Refusal("this id is not in the fleet")
+        return fleet
+
+    def _follow(self, fleet: Fleet, cursor: m.Cursor) -> None:
+        if not (self._fleet or self._link.error):
+            self._fleet, self._cursor, self._owes_entries = fleet, cursor, True
+            fleet.followers[self._on_roster_change] = None
+
+    def _on_roster_change(self) -> None:
+        self._owes_entries = True
+        self._waiters.check()
+
+    async def _note_sighting(self, publish: m.Publish | None = None) -> None:
+        if self._fleet and self.id in self._fleet.roster.members:
+            await self._fleet.sightings.note(self.id, publish)
 
     def _watch(self, id: str) -> None:
         if id not in self._watched:
@@ -282,7 +322,10 @@ class ClientHandler:
             held = await self._store.hold(self.id, record, ttl, limit)
         except StoreFull:
             raise Refusal(f"this id has {limit} instances attached, which is the limit") from None
+        if publish.follow and (fleet := self._registry.fleets.find(publish.follow.fleet)):
+            self._follow(fleet, publish.follow.cursor)
         if held:
+            await self._note_sighting(publish)
             log.debug("published", peer=self.id, addresses=list(map(str, addresses)))
             self._record, self.ttl = record, ttl
             self._registry.attach(self.id, record.instance, self)
@@ -303,6 +346,7 @@ class ClientHandler:
             self._record = None
             self._registry.detach(self.id, record.instance, self)
             await self._store.release(self.id, record, lifetime)
+            await self._note_sighting()
 
     def _send(self, frames: list[object]) -> None:
         if frames:
@@ -321,4 +365,11 @@ class ClientHandler:
 
 
 def _cost(answer: object) -> int:
-    return max(len(answer.records), 1) if isinstance(answer, m.Records) else 1
+    match answer:
+        case m.Records(records=records):
+            return max(len(records), 1)
+        case m.Presences(presences):
+            return max(len(presences), 1)
+        case m.Appended():
+            return APPEND_COST
+    return 1

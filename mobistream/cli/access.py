@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mobistream import log
 from mobistream.allowfile import AllowList, allow_file
-from mobistream.config import Config, Home, is_nickname
+from mobistream.config import Config, Home, Members, is_nickname
 from mobistream.files import Fault
 from mobistream.ids import ID_LENGTH, Contact
 from mobistream.protocol.mux_frames import check_service
@@ -28,8 +28,13 @@ class AccessList:
     """What `--allow` and the allow files grant, with nicknames as `config` has them now."""
 
     def __init__(
-        self, services: Collection[str], given: Iterable[str], paths: Iterable[Path]
+        self,
+        services: Collection[str],
+        given: Iterable[str],
+        paths: Iterable[Path],
+        members: Members | None = None,
     ) -> None:
+        self._members = members
         self._services = services
         self._given = list(map(self._parse_grant, given))
         # A file may name other services, as several `serve`s may share it.
@@ -46,6 +51,8 @@ class AccessList:
 
     def how_to_allow(self, service: str, id: str) -> str:
         entry = f"{service}={id}" if service else id
+        if self._members and self._members.name_of(id):
+            return f"an administrator runs `mobistream fleet grant GROUP GROUP {service}`"
         if self._files:
             return f"add the line `{entry}` to {self._files[0].path}"
         return f"restart with `--allow {entry}`"
@@ -53,7 +60,9 @@ class AccessList:
     def _parse_files(self) -> tuple[set[Grant], list[Fault]]:
         config = Config.parse(self._config_file)
         grants, faults = set(), list(config.faults)
-        nicknames = Config(config.peers)  # without the faults, which each error would repeat
+        nicknames = Config(
+            config.peers, members=self._members
+        )  # without the faults, which each error would repeat
 
         def add(grant: Grant) -> None:
             grants.add(Grant(grant.service, nicknames.contact(grant.peer).id))

@@ -12,6 +12,8 @@ COMMANDS = {
     "id": "config:id_command",
     "peer": "config:peer_command",
     "nameserver": "config:nameserver_command",
+    "fleet": "fleet:command",
+    "join": "join:command",
     "serve": "serve:command",
     "forward": "forward:command",
     "connect": "connect:command",
@@ -25,6 +27,8 @@ Examples:
   mobistream id                        print the id to give to others
   mobistream peer add robot ID         give a peer's id a nickname
   mobistream nameserver add ID@HOST    find peers wherever they are
+  mobistream fleet create ID@HOST      or manage many machines by name
+  mobistream join TOKEN                add this machine to a fleet
   mobistream serve --allow ID ssh=22   offer this machine's sshd
   mobistream forward robot 8080=web    reach a peer's service on a local port
   mobistream status                    see what is running

@@ -13,17 +13,21 @@ import click
 
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
+from mobistream.cli.join import join_fleet, name_option, own_name
 from mobistream.cli.options import Options, with_options
-from mobistream.config import Home
+from mobistream.config import Config, Home
 from mobistream.endpoint import Endpoint
+from mobistream.fleet.storage import add_members
+from mobistream.fleet.token import Token
 from mobistream.ids import PEER_PORT, Contact
-from mobistream.process import run_daemon
+from mobistream.process import run, run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.mux_frames import check_service
 from mobistream.streams.local import parse_place
 
 EXAMPLES = """\b
 Examples:
+  mobistream serve ssh=22    # in a fleet, whose grants say who may
   mobistream serve --allow laptop ssh=22
   mobistream serve --allow ssh=laptop --allow web=base ssh=22 web=8080
   mobistream serve --allow-file fleet db=/run/postgresql/.s.PGSQL.5432
@@ -45,19 +49,38 @@ Examples:
     multiple=True,
     help="Likewise for each line of this file. Edits need no restart. May be repeated.",
 )
+@click.option(
+    "--join",
+    "token",
+    metavar="TOKEN",
+    help="First join a fleet, as `mobistream join --wait` does, unless that has been done.",
+)
+@name_option
 @with_options
 def command(
-    options: Options, offers: tuple[str, ...], allow: tuple[str, ...], allow_file: tuple[Path, ...]
+    options: Options,
+    offers: tuple[str, ...],
+    allow: tuple[str, ...],
+    allow_file: tuple[Path, ...],
+    token: str | None,
+    name: str | None,
 ) -> None:
-    """Offer local servers to the peers that you allow.
+    """Offer local servers to the peers that you, or the fleet's grants, allow.
 
     TARGET is [HOST:]PORT, on loopback unless it names a host, or the path of a Unix socket. Peers
     dial port 7401, unless --listen says otherwise. It prints what to run on the other side.
     """
     targets = _parse_offers(offers)
-    access = AccessList(targets, allow, allow_file)
     options.start_logging()
-    run_daemon(_serve(options, targets, access))
+    if token is not None:
+        member = run(join_fleet(Token.parse(token), own_name(name), options.proxy, wait=True))
+        log.info("in the fleet", name=member.name, group=member.group)
+    elif name is not None:
+        raise ValueError("--name goes with --join")
+    # Start even if the config is unusable: this may be the only way into a remote device.
+    config = add_members(Home().overridden(Home().stored_config()), Home())
+    access = AccessList(targets, allow, allow_file, config.members)
+    run_daemon(_serve(options, targets, config, access))
 
 
 def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
@@ -71,9 +94,9 @@ def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
     return targets
 
 
-async def _serve(options: Options, targets: dict[str, str], access: AccessList) -> None:
-    # Start even if the config is unusable: this may be the only way into a remote device.
-    config = Home().overridden(Home().stored_config())
+async def _serve(
+    options: Options, targets: dict[str, str], config: Config, access: AccessList
+) -> None:
     async with contextlib.AsyncExitStack() as stack:
         try:
             endpoint = await stack.enter_async_context(options.endpoint(PEER_PORT, config))
@@ -85,8 +108,13 @@ async def _serve(options: Options, targets: dict[str, str], access: AccessList) 
                 )
             raise
         log.logger.addFilter(refusals := RefusalFilter(access))
+
+        def allows(service: str, id: str) -> bool:
+            granted = config.members and config.members.allows(id, endpoint.id, service)
+            return granted or access.allows(service, id)
+
         servers = [
-            await endpoint.expose(target, service, allow=functools.partial(access.allows, service))
+            await endpoint.expose(target, service, allow=functools.partial(allows, service))
             for service, target in targets.items()
         ]
 
@@ -95,6 +123,10 @@ async def _serve(options: Options, targets: dict[str, str], access: AccessList) 
             for server in servers:
                 server.check_access()
 
+        def on_roster_change() -> None:
+            access.grants.is_stale = True  # it may have members' names
+
+        endpoint.on_roster_change(on_roster_change)
         _announce(endpoint, targets, access)
         await access.grants.follow(on_access_change)
 
@@ -103,7 +135,7 @@ def _announce(endpoint: Endpoint, targets: dict[str, str], access: AccessList) -
     with contextlib.suppress(BrokenPipeError):  # keep serving even if nobody reads stdout
         click.echo("\n".join(_client_commands(endpoint, targets)))
     log.info("serving", id=endpoint.id, port=endpoint.port, services=targets)
-    if not access.grants.entries:
+    if not (access.grants.entries or endpoint.config.members):
         log.warning("nobody is allowed yet: see --allow and --allow-file")
 
 
@@ -115,6 +147,8 @@ def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator
     best, others = next(iter(addresses), None), addresses[1:]
     line = LineAddress.parse(endpoint.lines[0]) if endpoint.lines else None
     peer = str(Contact(endpoint.id, None if nameservers else best, line))
+    if name := endpoint.config.members and endpoint.config.members.name_of(endpoint.id):
+        peer, options = name, []
     for service, target in targets.items():
         connect = shlex.join(["mobistream", "connect", *options, peer, service])
         yield f"To reach {service}, run this on the other side:"

@@ -19,8 +19,8 @@ from mobistream.files import Fault
 from mobistream.ids import short
 from mobistream.links import control
 from mobistream.links.control import Message
-from mobistream.links.proxy import without_password
 from mobistream.protocol.codec import printable
+from mobistream.redaction import redacted
 
 JSON_VERSION = 1
 ANSWER_TIMEOUT = 3.0
@@ -100,7 +100,7 @@ def _describe_unresponsive(pid: int, error: Exception) -> Message:
     command, problem = [], "its event loop is blocked" if waited else describe(error)
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
-        command = list(map(without_password, process.cmdline()))
+        command = redacted(process.cmdline())
         if process.status() == psutil.STATUS_STOPPED:
             problem = f"it is stopped: `kill -CONT {pid}` continues it"
     return {

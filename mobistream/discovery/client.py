@@ -27,11 +27,13 @@ class Subscriber(Protocol):
     @property
     def watched(self) -> Collection[str]: ...
 
-    def publication(self) -> m.Publish: ...
+    def publication(self, client: "Client") -> m.Publish: ...
 
     def on_records(self, id: str) -> None: ...
 
     def on_incoming(self, client: "Client", incoming: m.Incoming) -> None: ...
+
+    def on_roster_news(self, client: "Client", frame: m.Entries | m.Denied) -> None: ...
 
 
 class Client:
@@ -161,7 +163,7 @@ class Client:
             self.link.drop()
         self.link, self.route, self._round_trip = link, route, link.round_trip
         self._liveness = Liveness(self._liveness.heartbeat, RoundTrip.first(link.round_trip))
-        self.ask(self._subscriber.publication(), *map(m.Watch, self._subscriber.watched))
+        self.ask(self._subscriber.publication(self), *map(m.Watch, self._subscriber.watched))
         link.attach(self)
 
     # The link's owner
@@ -184,7 +186,10 @@ class Client:
                     self._subscriber.on_records(id)
                 case m.Incoming() if link.room:
                     self._subscriber.on_incoming(self, frame)
+                case m.Entries():
+                    self._subscriber.on_roster_news(self, frame)
                 case m.Denied(detail):
+                    self._subscriber.on_roster_news(self, frame)
                     self.attached = False  # so that it is reported, and the retries slow down
                     link.fail(ConnectionRefusedError(f"it refused us: {printable(detail)}"))
                     if not self.refused:

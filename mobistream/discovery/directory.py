@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from mobistream import log
 from mobistream.discovery import messages as m
@@ -17,10 +18,21 @@ from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
 from mobistream.protocol.parameters import milliseconds
+from mobistream.version import VERSION
 
 HEARTBEATS_TO_EXPIRY = 4
 SHORTEST_TTL = 60.0
 MAX_ACCEPTING = 128
+
+
+class Follower(Protocol):
+    """Whoever follows a fleet's roster."""
+
+    def follow(self, client: Client) -> m.Follow: ...
+
+    def on_entries(self, client: Client, frame: m.Entries) -> None: ...
+
+    def on_denied(self, client: Client, denied: m.Denied) -> None: ...
 
 
 class Directory:
@@ -28,6 +40,7 @@ class Directory:
         self, links: LinkManager, nameservers: Sequence[Contact], heartbeat: float | None
     ) -> None:
         self.consents: Callable[[str], bool] = lambda id: False  # to being relayed to that id
+        self.follower: Follower | None = None
         self._links = links
         self._heartbeat = heartbeat or DEFAULT_HEARTBEAT
         self._services: tuple[str, ...] = ()
@@ -124,13 +137,12 @@ class Directory:
     def watched(self) -> Collection[str]:
         return self._watchers
 
-    def publication(self) -> m.Publish:
+    def publication(self, client: Client) -> m.Publish:
         self._serial += 1
         ttl = milliseconds(max(HEARTBEATS_TO_EXPIRY * self._heartbeat, SHORTEST_TTL))
-        links = self._links
-        return m.Publish(
-            links.instance, self._serial, self._services, links.monitor.address_update, ttl
-        )
+        update = self._links.monitor.address_update
+        fleet = (self.follower.follow(client), VERSION) if self.follower else (None, "")
+        return m.Publish(self._links.instance, self._serial, self._services, update, ttl, *fleet)
 
     def on_records(self, id: str) -> None:
         known = [record for client in self.clients for record in client.records.get(id, ())]
@@ -138,6 +150,12 @@ class Directory:
         self._records[id] = {record.instance: record for record in known}
         for on_change in list(self._watchers.get(id, ())):
             on_change()
+
+    def on_roster_news(self, client: Client, frame: m.Entries | m.Denied) -> None:
+        if self.follower and isinstance(frame, m.Entries):
+            self.follower.on_entries(client, frame)
+        elif self.follower and isinstance(frame, m.Denied):
+            self.follower.on_denied(client, frame)
 
     def on_incoming(self, client: Client, incoming: m.Incoming) -> None:
         if self._accepting < MAX_ACCEPTING and self.consents(incoming.id):
@@ -162,7 +180,7 @@ class Directory:
 
     def _publish(self) -> None:
         for client in self.clients:
-            client.ask(self.publication())
+            client.ask(self.publication(client))
 
 
 def _addresses_by_id(nameservers: Sequence[Contact]) -> dict[str, list[Address]]:

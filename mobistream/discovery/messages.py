@@ -15,6 +15,8 @@ VERSION = 1
 MAX_SERVICES = 32
 MAX_INSTANCES = 64  # of one id
 MAX_WATCHES = 20_000  # of one id
+DIGEST_SIZE = 16
+MAX_CENSUS = 64  # ids, which fit in one frame
 # The details of a `Denied` that programs act on.
 DECLINED = "the peer declined"
 NOT_RELAYING = "relaying is off: start the nameserver with --relay"
@@ -61,6 +63,14 @@ class Sighting:
         _check_services(self.services)
 
 
+@dataclass(frozen=True, slots=True)
+class Cursor:
+    """Which of a roster's entries somebody has: their number, and the sum of their hashes."""
+
+    count: int
+    digest: bytes
+
+
 def names_served_twice(records: Iterable[Record]) -> set[str]:
     """The services that two machines offer under one id, as after a disk was cloned."""
     attached = [(Origin.of(each.instance), each.services) for each in records if each.attached]
@@ -76,6 +86,40 @@ def names_served_twice(records: Iterable[Record]) -> set[str]:
 
 
 @dataclass(frozen=True, slots=True)
+class _AboutFleet:
+    fleet: str  # its founder's id
+
+    def __post_init__(self) -> None:
+        check_id(self.fleet)
+
+
+@dataclass(frozen=True, slots=True)
+class Follow(_AboutFleet):
+    """`Entries` come now, and after each change."""
+
+    cursor: Cursor
+
+
+@dataclass(frozen=True, slots=True)
+class Describe(_AboutFleet):
+    """The answer is `Outline`. Anyone may ask."""
+
+
+@dataclass(frozen=True, slots=True)
+class Append(_AboutFleet):
+    """The answer is `Appended`. Anyone may ask, since the entry's signature is what counts."""
+
+    entry: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Census(_AboutFleet):
+    """The answer is `Presences`."""
+
+    ids: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Publish:
     """Replace the record of one of the sender's instances. The answer is `Published`.
 
@@ -87,6 +131,8 @@ class Publish:
     services: tuple[str, ...]
     address_update: AddressUpdate
     ttl_ms: int
+    follow: Follow | None = None  # a field, so that a nameserver without fleets ignores it
+    version: str = ""  # of a member's mobistream
 
     def __post_init__(self) -> None:
         check_token(self.instance)
@@ -172,10 +218,43 @@ class Spliced:
 
 
 @dataclass(frozen=True, slots=True)
+class Entries:
+    entries: tuple[bytes, ...]
+    cursor: Cursor  # of the nameserver's entries up to the last of these
+    more: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    cursor: Cursor
+    parents: tuple[bytes, ...]  # for a new entry
+
+
+@dataclass(frozen=True, slots=True)
+class Appended:
+    cursor: Cursor
+    refusal: str  # empty if the roster has the entry now
+
+
+@dataclass(frozen=True, slots=True)
+class Presence:
+    online: bool
+    sighting: Sighting | None
+
+
+@dataclass(frozen=True, slots=True)
+class Presences:
+    """One for each id of the `Census`."""
+
+    presences: tuple[Presence, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Denied:
     """The last frame of a link that the nameserver will not serve."""
 
     detail: str
+    wants_roster: bool = False  # it may have lost the entry that admits the hearer
 
 
 _HELLO = Hello("mobistream-nameserver", VERSION)
@@ -195,6 +274,14 @@ _MESSAGES: dict[int, type] = {
     14: Accept,
     15: Decline,
     16: Spliced,
+    17: Follow,
+    18: Entries,
+    19: Describe,
+    20: Outline,
+    21: Append,
+    22: Appended,
+    23: Census,
+    24: Presences,
 }
 
 AS_NAMESERVER = Codec(_HELLO, _MESSAGES)

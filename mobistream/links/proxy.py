@@ -169,11 +169,6 @@ class ProxySettings:
         return self.proxy
 
 
-def without_password(text: str) -> str:
-    """Mask the login in a command's argument, if it is a URL. The user may be a token."""
-    return re.sub(r"(?s)^([^:]*:(?://)?).*@", r"\1***@", text)
-
-
 def _fits_socks(text: str) -> bool:
     return text.isascii() and len(text) <= MAX_SOCKS_FIELD
 

@@ -44,6 +44,9 @@ class Supervisor(Protocol):
     @property
     def address_update(self) -> AddressUpdate: ...
 
+    def refusal(self, service: str) -> Loss:
+        """For a stream that the peer is not allowed."""
+
     def review(self, driver: "Driver") -> None:
         """Its links have changed, or it has got its first stream or lost its last."""
 
@@ -160,13 +163,12 @@ class Driver:
         """Rule 17: a peer that may use none of its streams any more is not even sent a replay."""
         ask = functools.cache(lambda allows: allows(self.peer_id))
         revoked = [stream for stream, allows in self._allows.items() if not ask(allows)]
-        loss = Loss(Reason.NOT_ALLOWED, by_peer=False)
         may_replay = any(stream.delivered < stream.sent for stream in revoked)
         if may_replay and len(revoked) == len(self.streams):
-            self.session.close(loss)
+            self.session.close(self._supervisor.refusal(revoked[0].service))
         else:
             for stream in revoked:
-                stream.lose(loss)
+                stream.lose(self._supervisor.refusal(stream.service))
                 self._mux.review(stream)
 
     # The session

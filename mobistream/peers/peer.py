@@ -18,6 +18,7 @@ from mobistream.protocol.checkpoints import largest_window
 from mobistream.protocol.frames import Dead, Notice, Query
 from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase
 from mobistream.protocol.windows import Budget, Share, Window
 from mobistream.settings import Settings
@@ -32,6 +33,7 @@ class Environment:
     budget: Budget
     on_open: Callable[["Peer", Driver, int, Open], None]
     on_change: Callable[["Peer", Driver | None], None]
+    why_refused: Callable[[str, str], str]  # given an id and a service
 
 
 class Peer:
@@ -105,6 +107,9 @@ class Peer:
     @property
     def address_update(self) -> AddressUpdate:
         return self._links.monitor.address_update
+
+    def refusal(self, service: str) -> Loss:
+        return Loss(Reason.NOT_ALLOWED, False, self._environment.why_refused(self.id, service))
 
     def review(self, driver: Driver) -> None:
         if driver not in self.resumers:

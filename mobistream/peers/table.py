@@ -34,12 +34,15 @@ class Table:
         settings: Settings,
         name_of: Callable[[str], str],
         on_open: Callable[[Peer, Driver, int, Open], None],
+        why_refused: Callable[[str, str], str],
     ) -> None:
         self.drivers: dict[Key, Driver] = {}
         self._links = links = network.links
         self._name_of = name_of
         budget = Budget(settings.window_budget)
-        self._environment = Environment(network, settings, budget, on_open, self._review)
+        self._environment = Environment(
+            network, settings, budget, on_open, self._review, why_refused
+        )
         self._peers: dict[str, Peer] = {}
         # What a late link is told. Strangers can't crowd out what keeps a `start` from repeating.
         self._ended: dict[Key, Reason] = {}
@@ -58,6 +61,10 @@ class Table:
         if id not in self._peers:
             self._peers[id] = Peer(id, self._name_of(id), self._environment)
         return self._peers[id]
+
+    def check_access(self) -> None:
+        self._for_each(Driver.check_access)
+        self._for_each(Driver.pump)
 
     async def close(self, loss: Loss) -> None:
         """Return once every peer has heard."""

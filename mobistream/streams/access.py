@@ -1,12 +1,22 @@
 """Who may use a service."""
 
+import contextlib
+import enum
 import inspect
 from collections.abc import Callable, Collection
 
 from mobistream import log
 from mobistream.ids import Contact
 
-Allow = Collection[str] | Callable[[str], bool]
+
+class Fleet(enum.Enum):
+    FLEET = "fleet"
+
+
+FLEET = Fleet.FLEET
+"""As `allow`, or in its list, this lets in the members that the fleet's grants name."""
+
+Allow = Collection[str | Fleet] | Callable[[str], bool] | Fleet
 
 
 def ANYONE(peer_id: str) -> bool:
@@ -14,8 +24,15 @@ def ANYONE(peer_id: str) -> bool:
     return True
 
 
-def predicate_of(allow: Allow, contact: Callable[[str], Contact]) -> Callable[[str], bool]:
-    """Check `allow` now, and give a function that asks it afresh each time and never raises."""
+def predicate_of(
+    allow: Allow, contact: Callable[[str], Contact], granted: Callable[[str], bool] | None = None
+) -> Callable[[str], bool]:
+    """Check `allow` now, and give a function that asks it afresh each time and never raises.
+
+    `granted` asks the fleet's grants, if there is a fleet.
+    """
+    if allow is FLEET:
+        allow = [FLEET]
     if callable(allow):
         if any(map(inspect.iscoroutinefunction, (allow, type(allow).__call__))):
             raise TypeError("allow can't be an async function: its coroutine would count as true")
@@ -23,16 +40,27 @@ def predicate_of(allow: Allow, contact: Callable[[str], Contact]) -> Callable[[s
     elif isinstance(allow, str | bytes) or not isinstance(allow, Collection):
         raise TypeError(
             "allow takes a collection of peers such as ['laptop'], a function of the id, "
-            f"or mobistream.ANYONE, not {type(allow).__name__}"
+            f"mobistream.FLEET or mobistream.ANYONE, not {type(allow).__name__}"
         )
     else:
-        for peer in allow:
-            if not isinstance(peer, str):
+        peers = allow
+        for peer in peers:
+            if isinstance(peer, str):
+                contact(peer)
+            elif peer is not FLEET:
                 raise TypeError(f"allow holds {peer!r}, where a nickname or an id belongs")
-            contact(peer)
+            elif not granted:
+                raise ValueError("allow has FLEET, but this is no member: run `mobistream join`")
+
+        def matches(peer: str | Fleet, peer_id: str) -> bool:
+            if peer is FLEET:
+                return granted is not None and granted(peer_id)
+            with contextlib.suppress(ValueError):  # a member of that name has been removed
+                return contact(peer).id == peer_id
+            return False
 
         def ask(peer_id: str) -> bool:
-            return peer_id in allow or any(contact(peer).id == peer_id for peer in allow)
+            return peer_id in peers or any(matches(peer, peer_id) for peer in peers)
 
     def allows(peer_id: str) -> bool:
         try:

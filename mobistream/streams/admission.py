@@ -41,7 +41,7 @@ class Admission:
         elif not server.allows(peer.id):
             if self._log_limiter.allows(peer.id):
                 log.warning("peer refused", peer=peer.id, service=request.service)
-            driver.refuse(number, Loss(Reason.NOT_ALLOWED, by_peer=False))
+            driver.refuse(number, peer.refusal(request.service))
         elif busy := self._why_busy(peer.id):
             driver.refuse(number, busy)
         else:

@@ -88,8 +88,9 @@ class Opening:
         what = _describe(channel)
         if not loss.by_peer and loss.reason in (Reason.PATIENCE, Reason.SHUTDOWN, Reason.LINGER):
             return PeerUnreachable(f"could not reach {what}: {loss}")
-        if loss.reason is Reason.NOT_ALLOWED:
-            return PeerRefused(f"{what} does not allow our id, {self._own_id}", loss.reason)
+        if loss.reason is Reason.NOT_ALLOWED and loss.by_peer:
+            why = f": {loss.detail}" if loss.detail else ""
+            return PeerRefused(f"{what} does not allow our id, {self._own_id}{why}", loss.reason)
         return PeerRefused(f"could not open {what}: {loss}", loss.reason)
 
 

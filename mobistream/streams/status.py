@@ -9,9 +9,9 @@ from mobistream.discovery.directory import Directory
 from mobistream.ids import short
 from mobistream.links.control import Message
 from mobistream.links.manager import LinkManager
-from mobistream.links.proxy import without_password
 from mobistream.peers.channel import Channel
 from mobistream.protocol.reasons import Reason
+from mobistream.redaction import redacted
 from mobistream.streams.opening import Opening
 from mobistream.streams.server import Services
 from mobistream.streams.stream import State, Stream, Streams
@@ -37,7 +37,7 @@ class Status:
             if count % STREAMS_PER_TURN == 0:
                 await asyncio.sleep(0)
         return {
-            "command": list(map(without_password, sys.argv)),
+            "command": redacted(sys.argv),
             "id": self.services.own_id,
             "addresses": list(map(str, self.links.monitor.address_update.addresses)),
             "services": list(self.services.servers),

@@ -81,8 +81,10 @@ class World:
     ) -> Endpoint:
         """Start an `Endpoint` with `options`, by default on a machine of its own."""
         machine = machine or self.network.machine()
-        options.setdefault("nameserver", self.nameserver.contact)
-        endpoint = Endpoint(identity or self.identity(), host=machine, **options)
+        if "home" not in options:
+            identity = identity or self.identity()
+            options.setdefault("nameserver", self.nameserver.contact)
+        endpoint = Endpoint(identity, host=machine, **options)
         self._machines[await endpoint.__aenter__()] = machine
         return endpoint
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from mobistream.cli.access import AccessList
 from mobistream.config import Config, Home
 from mobistream.ids import Contact, id_of, parse_id
-from mobistream.links.proxy import Proxy, ProxySettings, without_password
+from mobistream.links.proxy import Proxy, ProxySettings
 from mobistream.protocol.addresses import Address
+from mobistream.redaction import redacted
 from nameserver.main import allow_list
 
 ID = id_of(bytes(32))
@@ -47,7 +48,7 @@ def check_proxy_url(data):
     else:
         assert Proxy.parse(str(proxy)) == Proxy(proxy.scheme, proxy.address)
         assert str(proxy).isprintable()
-        masked = Proxy.parse(without_password(text))
+        masked = Proxy.parse(*redacted([text]))
         assert masked.address == proxy.address and masked.password.lstrip("/") in ("", "***")
 
 

@@ -2,8 +2,9 @@ import traceback
 
 import pytest
 
-from mobistream.links.proxy import VARIABLES, Proxy, ProxySettings, without_password
+from mobistream.links.proxy import VARIABLES, Proxy, ProxySettings
 from mobistream.protocol.addresses import Address
+from mobistream.redaction import redacted
 from tests.loopback import endpoint
 
 
@@ -110,4 +111,4 @@ def test_no_proxy_lists_the_hosts_that_are_only_dialled_directly(name, listed, d
     ],
 )
 def test_a_login_is_masked_in_an_argument(argument, shown):
-    assert without_password(argument) == shown
+    assert redacted([argument]) == [shown]

@@ -1,0 +1,22 @@
+"""Links for a command that only asks a nameserver something, and so needs no endpoint."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import click
+
+from mobistream.config import Home
+from mobistream.links.host import Host
+from mobistream.links.manager import LinkManager
+from mobistream.links.proxy import ProxySettings
+
+
+@contextlib.asynccontextmanager
+async def dialling(home: Home, proxy: str | None) -> AsyncIterator[LinkManager]:
+    host = Host()
+    proxies = ProxySettings.read(proxy, host.environment)
+    if proxies.fault:
+        click.echo(f"Warning: ignored {proxies.fault}", err=True)
+    async with contextlib.aclosing(LinkManager(host, home.identity(), proxies)) as links:
+        await links.start([])
+        yield links

@@ -1,0 +1,89 @@
+"""`mobistream join`"""
+
+import re
+import socket
+import sys
+from pathlib import Path
+
+import click
+
+from mobistream.cli.dialling import dialling
+from mobistream.cli.options import proxy_option
+from mobistream.config import Home
+from mobistream.fleet.entries import MAX_NAME, parse_name
+from mobistream.fleet.joining import join
+from mobistream.fleet.roster import Member
+from mobistream.fleet.token import MAX_TEXT, Token
+from mobistream.links import control
+from mobistream.process import configure_logging, run
+
+EXAMPLES = """\b
+Examples:
+  mobistream join TOKEN --name rover-7
+  mobistream fleet invite robots | ssh rover-7 mobistream join
+  mobistream join --file /etc/mobistream/token --rename --wait
+"""
+
+name_option = click.option(
+    "--name", metavar="NAME", help="What others call this machine.  [default: its host name]"
+)
+
+
+@click.command("join", epilog=EXAMPLES)
+@click.argument("words", metavar="[TOKEN]", nargs=-1)
+@name_option
+@click.option("--file", metavar="FILE", type=Path, help="Read the token from this file.")
+@click.option(
+    "--rename", is_flag=True, help="If the name is in use, add the start of this machine's id."
+)
+@click.option("--wait", is_flag=True, help="Keep trying until the nameserver answers.")
+@proxy_option
+def command(
+    words: tuple[str, ...],
+    name: str | None,
+    file: Path | None,
+    rename: bool,
+    wait: bool,
+    proxy: str | None,
+) -> None:
+    """Join a fleet, with a token from `mobistream fleet invite`.
+
+    This also sets the nameserver. Without TOKEN, or with `-`, it reads the token from stdin.
+    """
+    token, name = _read_token(words, file), own_name(name)
+    configure_logging(json=False, verbose=False)
+    was_member = Home().roster_file.exists()
+    member = run(join_fleet(token, name, proxy, rename=rename, wait=wait))
+    click.echo(f"This machine is {member.name}, in the group {member.group}.")
+    if control.sockets() and not was_member:
+        click.echo("Restart any mobistream that is running, for it to use the fleet.", err=True)
+
+
+async def join_fleet(
+    token: Token, name: str, proxy: str | None, *, rename: bool = False, wait: bool = False
+) -> Member:
+    async with dialling(home := Home(), proxy) as links:
+        return await join(home, links, token, name, rename=rename, wait=wait)
+
+
+def own_name(given: str | None) -> str:
+    if given is not None:
+        return parse_name(given)
+    host = socket.gethostname().partition(".")[0].lower()
+    if not (name := re.sub("[^a-z0-9_]+", "-", host).strip("-_")[:MAX_NAME]):
+        raise ValueError("the host name can't be a member's name: give one with --name")
+    return name
+
+
+def _read_token(words: tuple[str, ...], file: Path | None) -> Token:
+    """A token that was pasted with spaces arrives as several words."""
+    if file and words:
+        raise ValueError("give either a token or --file")
+    if words and words != ("-",):
+        return Token.parse("".join(words))
+    if file:
+        with file.open(errors="replace") as opened:
+            return Token.parse(opened.read(MAX_TEXT + 1))
+    if sys.stdin.isatty():
+        click.echo("Paste the token, and then press Enter and Ctrl-D.", err=True)
+    return Token.parse(sys.stdin.read(MAX_TEXT + 1))

@@ -1,0 +1,1 @@
+"""A fleet's signed roster: who is in it, under which name, and who may use what."""

@@ -1,0 +1,101 @@
+"""Getting a machine into a fleet: as its founder, or with a token."""
+
+import asyncio
+from collections.abc import Iterable
+
+from mobistream import log
+from mobistream.config import Home
+from mobistream.fleet import entries as e
+from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.requests import Denied, Requests, Unreachable
+from mobistream.fleet.roster import ALREADY_MEMBER, NAME_IN_USE, Member
+from mobistream.fleet.storage import StoredRoster
+from mobistream.fleet.token import Token
+from mobistream.ids import Contact, short
+from mobistream.links.manager import LinkManager
+
+RETRY_AFTER = 5.0
+
+
+async def create(
+    home: Home, links: LinkManager, nameserver: Contact, name: str, group: str
+) -> Member:
+    """If the nameserver or this machine has the fleet already, the other gets it."""
+    identity = home.identity()
+    roster = _roster_for(home, identity.id)
+    async with Requests.open(links, [nameserver], roster.fleet) as requests:
+        if not (roster.entries or (await requests.outline()).cursor.count):
+            roster.add(Entry.sign(roster.fleet, e.Create(identity.id, (), name, group), identity))
+        await requests.sync(roster)
+    return _settle(home, roster, [nameserver])
+
+
+async def join(
+    home: Home,
+    links: LinkManager,
+    token: Token,
+    name: str,
+    *,
+    rename: bool = False,
+    wait: bool = False,
+) -> Member:
+    """With `rename`, a name that is in use gets the start of our id added.
+
+    With `wait`, it keeps trying until a nameserver has answered. Joining twice does no harm.
+    """
+    id, roster = home.identity().id, _roster_for(home, token.fleet)
+    if (member := roster.members.get(id)) and member.invitation == token.identity.id:
+        return member
+    names = [name, f"{name[: e.MAX_NAME - len(short(id)) - 1]}-{short(id)}"] if rename else [name]
+    complaint = ""
+    while True:
+        try:
+            async with Requests.open(links, token.nameservers, token.fleet) as requests:
+                await _sign_in(home, requests, token, names)
+                await requests.fetch(roster)
+            return _settle(home, roster, token.nameservers)
+        except (Unreachable, Denied) as error:
+            if not wait:
+                raise
+            if complaint != str(error):
+                log.warning("waiting to join", cause=(complaint := str(error)))
+        await asyncio.sleep(RETRY_AFTER)
+
+
+async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str]) -> None:
+    identity, invitation = home.identity(), token.identity
+    parents = (await requests.outline()).parents
+    for name in names:
+        change = e.Join(invitation.id, parents, identity.id, name)
+        try:
+            await requests.append(Entry.sign(token.fleet, change, invitation, identity))
+            return
+        except Rejected as error:
+            if str(error) == ALREADY_MEMBER:
+                return
+            if str(error) != NAME_IN_USE:
+                raise ValueError(f"cannot join: {error}") from None
+    raise ValueError(
+        f"cannot join: the name {names[-1]} is in use. "
+        "Choose another with --name, or have an administrator remove its holder"
+    )
+
+
+def _roster_for(home: Home, fleet: str) -> StoredRoster:
+    home.stored_config().usable()  # before an invitation is used up
+    roster = StoredRoster.load(home.roster_file)
+    if roster and roster.fleet != fleet:
+        raise ValueError(
+            f"this machine is in another fleet, that of {short(roster.fleet)}: "
+            "run `mobistream fleet leave` first"
+        )
+    return roster or StoredRoster(fleet, home.roster_file)
+
+
+def _settle(home: Home, roster: StoredRoster, nameservers: Iterable[Contact]) -> Member:
+    if not (member := roster.members.get(home.identity().id)):
+        raise ValueError("the roster that the nameserver sent does not have this machine in it")
+    for nameserver in nameservers:
+        home.add_nameserver(nameserver)
+    (roster.save if home.roster_file.exists() else roster.create)()
+    return member

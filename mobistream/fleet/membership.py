@@ -1,0 +1,118 @@
+"""A running endpoint's part in its fleet: it follows the roster, and acts on each change."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mobistream import log
+from mobistream.discovery import messages as m
+from mobistream.discovery.client import Client
+from mobistream.discovery.directory import Directory
+from mobistream.errors import ConfigError, describe
+from mobistream.fleet.entries import Entry
+from mobistream.fleet.requests import Download, Requests
+from mobistream.fleet.storage import StoredRoster
+from mobistream.ids import Contact
+from mobistream.links.manager import LinkManager
+from mobistream.links.tasks import Waiters
+
+# Waiting for the first news, which may give a name to another id, or be the first to know it.
+KNOWN_NAME_TIMEOUT, UNKNOWN_NAME_TIMEOUT = 2.0, 10.0
+UPLOAD_SPREAD = 1.0  # seconds, and as many again for each thousand members
+UPLOAD_REST = 30.0
+
+
+@dataclass
+class _Source:
+    """What we keep about one nameserver."""
+
+    download: Download
+    cursor: m.Cursor | None = None  # as it last told us
+    uploading: bool = False
+    difference: int = 0  # between its roster and ours, that our last upload left
+
+
+class Membership:
+    def __init__(self, roster: StoredRoster, links: LinkManager, directory: Directory) -> None:
+        self.roster = roster
+        self.on_change: list[Callable[[list[Entry]], object]] = []
+        self._links, self._directory = links, directory
+        self._sources = {client: _Source(Download(roster)) for client in directory.clients}
+        self._is_current = not directory.clients  # or we have given up waiting
+        self._waiters = Waiters()
+        directory.follower = self
+
+    async def wait_for_news(self, name: str) -> None:
+        """The roster on disk may be old, so a name is looked up once a nameserver has answered."""
+        if self._is_current:
+            return
+        id = self.roster.id_of(name)
+        with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
+            if id:  # so that its records come with the news, and no round trip is lost
+                self._directory.watch(id, nobody := lambda: None)
+                loop = asyncio.get_running_loop()
+                stack.callback(loop.call_soon, self._directory.unwatch, id, nobody)
+            async with asyncio.timeout(KNOWN_NAME_TIMEOUT if id else UNKNOWN_NAME_TIMEOUT):
+                await self._waiters.until(lambda: self._is_current)
+        self._is_current |= id is not None
+
+    # What the nameservers' clients ask
+
+    def follow(self, client: Client) -> m.Follow:
+        return m.Follow(self.roster.fleet, self._sources[client].cursor or self.roster.cursor)
+
+    def on_entries(self, client: Client, frame: m.Entries) -> None:
+        source = self._sources[client]
+        source.cursor = frame.cursor
+        if gained := source.download.take(frame):
+            for callback in self.on_change:
+                callback(gained)
+            self._save()
+        if not frame.more:
+            self._stop_waiting()
+            for other, each in self._sources.items():
+                if each.cursor and self.roster.difference(each.cursor) not in (0, each.difference):
+                    self._upload_soon(other)
+
+    def on_denied(self, client: Client, denied: m.Denied) -> None:
+        self._stop_waiting()
+        if denied.wants_roster:
+            self._upload_soon(client)
+
+    # Internals
+
+    def _stop_waiting(self) -> None:
+        self._is_current = True
+        self._waiters.check()
+
+    def _save(self) -> None:
+        try:
+            self.roster.save()
+        except (OSError, ConfigError) as error:
+            log.warning("cannot save the roster", file=str(self.roster.path), cause=describe(error))
+
+    def _upload_soon(self, client: Client) -> None:
+        if not self._sources[client].uploading:
+            self._sources[client].uploading = True
+            self._links.tasks.start(self._upload(client, self._sources[client]))
+
+    async def _upload(self, client: Client, source: _Source) -> None:
+        """Give a nameserver what it has lost. All members try, so most should find it done."""
+        roster = self.roster
+        spread = UPLOAD_SPREAD * (1 + len(roster.members) / 1000)
+        await asyncio.sleep(spread * self._links.host.jitter())
+        try:
+            if client.route and not (client.attached and source.cursor == roster.cursor):
+                contacts = [Contact(client.id, client.route.named)]
+                async with Requests.open(self._links, contacts, roster.fleet) as requests:
+                    cursor = (await requests.outline()).cursor
+                    if roster.difference(cursor) != source.difference:
+                        await requests.upload(roster, cursor)
+                        source.difference = roster.difference((await requests.outline()).cursor)
+                client.hurry()
+        except OSError as error:
+            log.debug("cannot give the roster back", nameserver=client.address, cause=str(error))
+            await asyncio.sleep(UPLOAD_REST)
+        await asyncio.sleep(spread)
+        source.uploading = False

@@ -1,0 +1,151 @@
+"""Asking a nameserver about a roster, on a link of its own."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import TypeVar
+
+from mobistream import log
+from mobistream.discovery import messages as m
+from mobistream.errors import describe
+from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.roster import Roster
+from mobistream.ids import Contact
+from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
+from mobistream.links.single import dial_any
+from mobistream.protocol.codec import ProtocolError, printable
+
+T = TypeVar("T")
+
+DIAL_TIMEOUT, ANSWER_TIMEOUT = 10.0, 30.0
+PIPELINE = 16  # requests at once
+MAX_PENDING = 10_000
+
+
+class Unreachable(ConnectionError):
+    """No nameserver gave an answer, so a later try may succeed."""
+
+
+class Denied(ConnectionRefusedError):
+    """The nameserver will not serve us."""
+
+
+class Download:
+    """Holds entries back until the last has come, so that no state in between grants anything."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._pending: list[Entry] = []
+        self._complained = False
+
+    def take(self, frame: m.Entries) -> list[Entry]:
+        """Give the entries that the roster has gained."""
+        roster, gained = self._roster, []
+        for raw in frame.entries:
+            with self._ignoring_bad_ones():
+                if (entry := Entry.parse(raw)) not in roster:
+                    self._pending.append(entry.verify(roster.fleet))
+        if not frame.more or len(self._pending) > MAX_PENDING:
+            pending, self._pending = self._pending, []
+            for entry in pending:
+                with self._ignoring_bad_ones():
+                    if roster.add(entry):
+                        gained.append(entry)
+        return gained
+
+    @contextlib.contextmanager
+    def _ignoring_bad_ones(self) -> Iterator[None]:
+        try:
+            yield
+        except Rejected as error:
+            if not self._complained:
+                log.warning("roster entry ignored", cause=str(error))
+            self._complained = True
+
+
+class Requests:
+    def __init__(self, link: Link, fleet: str) -> None:
+        self._link, self._fleet = link, fleet
+        self._download: Download | None = None
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls, links: LinkManager, nameservers: Sequence[Contact], fleet: str
+    ) -> AsyncIterator["Requests"]:
+        try:
+            link = await dial_any(links, nameservers, m.AS_ENDPOINT, DIAL_TIMEOUT)
+        except ConnectionError as error:
+            raise Unreachable(f"cannot reach the nameserver: {error}") from None
+        try:
+            yield cls(link, fleet)
+        finally:
+            link.drop()
+
+    async def outline(self) -> m.Outline:
+        self._link.send([m.Describe(self._fleet)])
+        return await self._answer(m.Outline)
+
+    async def append(self, entry: Entry) -> None:
+        """Raise `Rejected` if the nameserver won't have it."""
+        self._link.send([m.Append(self._fleet, entry.raw)])
+        if refusal := (await self._answer(m.Appended)).refusal:
+            raise Rejected(printable(refusal))
+
+    async def sync(self, roster: Roster) -> None:
+        """Give each end what it lacks."""
+        cursor = (await self.outline()).cursor
+        is_behind = cursor.count <= len(roster.entries)  # so it may not know us
+        if is_behind:
+            await self.upload(roster, cursor)
+        cursor = await self.fetch(roster)
+        if not is_behind:
+            await self.upload(roster, cursor)
+
+    async def fetch(self, roster: Roster) -> m.Cursor:
+        self._download = Download(roster)
+        self._link.send([m.Follow(self._fleet, roster.cursor)])
+        while (frame := await self._answer(m.Entries)).more:
+            pass
+        return frame.cursor
+
+    async def upload(self, roster: Roster, cursor: m.Cursor) -> None:
+        """Give a nameserver that has `cursor` what it may lack. Others may be doing the same."""
+        at = 0
+        while roster.difference(cursor):
+            at = max(at, roster.shared_with(cursor))
+            if not (batch := roster.entries[at : at + PIPELINE]):
+                return
+            self._link.send([m.Append(self._fleet, entry.raw) for entry in batch])
+            for _ in batch:
+                cursor = (await self._answer(m.Appended)).cursor
+            at += len(batch)
+
+    async def census(self, ids: Sequence[str]) -> dict[str, m.Presence]:
+        presences: dict[str, m.Presence] = {}
+        for pages in _batched(_batched(ids, m.MAX_CENSUS), PIPELINE):
+            self._link.send([m.Census(self._fleet, tuple(page)) for page in pages])
+            for page in pages:
+                presences |= zip(page, (await self._answer(m.Presences)).presences, strict=False)
+        return presences
+
+    async def _answer(self, kind: type[T]) -> T:
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT):
+                while isinstance(frame := await self._link.receive(), m.Entries) and self._download:
+                    self._download.take(frame)
+                    if kind is m.Entries:
+                        break
+        except (OSError, ProtocolError) as error:
+            cause = f"{describe(error)}; one of release 0.1.0 knows no fleets"
+            raise Unreachable(f"the nameserver gave no answer ({cause})") from None
+        if isinstance(frame, m.Denied):
+            raise Denied(f"the nameserver refused: {printable(frame.detail)}")
+        if not isinstance(frame, kind):
+            raise Unreachable(f"the nameserver sent {type(frame).__name__} out of turn")
+        return frame
+
+
+def _batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[at : at + size] for at in range(0, len(items), size)]

@@ -1,0 +1,3 @@
+"""The release. Asking `importlib.metadata` would slow every command's start."""
+
+VERSION = "0.2.0"

@@ -84,7 +84,7 @@ class MemoryStore(Store):
             self.remove(*row.key)
 
     async def read_roster(self, fleet: str, start: int) -> list[bytes]:
-        return self._rosters.get(fleet, [])[start:]
+        return self._rosters.get(fleet, [])[max(start, 0) :]
 
     async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
         entries = self._rosters.setdefault(fleet, [])
@@ -93,7 +93,7 @@ class MemoryStore(Store):
         return fits
 
     async def sightings(self, fleet: str) -> Mapping[str, Sighting]:
-        return self._sightings.get(fleet, {})
+        return dict(self._sightings.get(fleet, {}))
 
     async def save_sightings(self, fleet: str, changes: Mapping[str, Sighting | None]) -> None:
         sightings = self._sightings.setdefault(fleet, {})

@@ -17,7 +17,7 @@ from nameserver.stores.redis.replication import Timing
 from nameserver.stores.redis.store import RedisStore
 from tests import needs
 
-QUICK = Timing(beat=0.05, lease=0.5, timeout=10)
+QUICK = Timing(beat=0.05, lease=0.5, timeout=10, fleet_timeout=10)
 
 
 class Server(contextlib.AbstractContextManager):

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,8 @@ from nameserver.sqlite import SqliteStore
 from tests import needs
 from tests.nameserver.redis_servers import until
 from tests.nameserver.test_command import COMMAND
-from tests.nameserver.test_stores import ID, detached, opened, record
+from tests.nameserver.test_released_stores import RECORDS, START, dump, released_file
+from tests.nameserver.test_stores import FLEET, ID, SEEN, detached, opened, record
 from tests.netns.programs import PIPES
 
 pytestmark = pytest.mark.one_loop
@@ -27,6 +30,19 @@ database = sqlite3.connect(sys.argv[1])
 database.executescript("PRAGMA locking_mode = EXCLUSIVE; UPDATE records SET written = written + 1")
 print(flush=True)
 sys.stdin.read()
+"""
+APPENDER = """
+import asyncio, os, sys
+from nameserver.sqlite import SqliteStore
+async def main():
+    store = SqliteStore(sys.argv[1])
+    await store.open(print)
+    for at in range(3):
+        os.write(1, b"<")
+        await store.append_roster("fleet", at, b"entry")
+        os.write(1, b">")
+    os._exit(0)
+asyncio.run(main())
 """
 
 
@@ -42,8 +58,8 @@ def disk(tmp_path):
 
 
 @contextlib.contextmanager
-def full(disk):
-    (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free))
+def full(disk, but=0):
+    (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - but))
     yield
     (disk / "filler").unlink()
 
@@ -90,6 +106,51 @@ async def test_a_first_start_on_a_full_disk_makes_the_file_once_there_is_room(di
             assert await store.hold(ID, record(), 60, 9)
         await until(lambda: not store.problem)
     assert await records_in(disk / "db") == {detached(record())}
+
+
+async def test_a_full_disk_refuses_a_fleets_changes_and_still_gives_its_roster(disk):
+    async with opened(SqliteStore(disk / "db")) as store:
+        await store.append_roster(FLEET, 0, b"first")
+    async with contextlib.AsyncExitStack() as stack:
+        with full(disk):
+            store = await stack.enter_async_context(opened(SqliteStore(disk / "db")))
+            with pytest.raises(OSError, match="disk is full"):
+                await store.append_roster(FLEET, 1, b"refused")
+            with pytest.raises(OSError, match="disk is full"):
+                await store.save_sightings(FLEET, {ID: SEEN})
+            assert await store.read_roster(FLEET, 0) == [b"first"]
+        assert await store.append_roster(FLEET, 1, b"second")
+        with full(disk), pytest.raises(OSError, match="disk is full"):
+            await store.append_roster(FLEET, 2, b"refused")
+    async with opened(SqliteStore(disk / "db")) as store:
+        assert await store.read_roster(FLEET, 0) == [b"first", b"second"]
+
+
+@pytest.mark.parametrize("room", [0, 40 << 10], ids=["at the start", "in the middle"])
+async def test_a_migration_that_fills_the_disk_leaves_the_old_file(disk, monkeypatch, room):
+    monkeypatch.setattr(time, "time", lambda: START + 10)
+    monkeypatch.setattr("nameserver.stores.sqlite.RETRY_AFTER", 0.01)
+    path = released_file(disk, "*.db")
+    before = dump(path)
+    with full(disk, but=room):
+        async with opened(SqliteStore(path)) as store:
+            await until(lambda: store.problem)
+            assert "disk is full (it stays whole in format 2" in store.problem
+            assert await store.get(RECORDS[0][0]) == (detached(RECORDS[0][1]),)
+    assert dump(path) == before
+    async with opened(SqliteStore(path)) as store:
+        assert await store.get(RECORDS[0][0]) == (detached(RECORDS[0][1]),)
+    assert dump(path)[0] == 3
+
+
+async def test_each_append_is_synced_before_it_returns(tmp_path):
+    tracing = needs.program("strace", "strace"), "-f", "-e", "trace=write,fsync,fdatasync"
+    command = *tracing, sys.executable, "-c", APPENDER, tmp_path / "db"
+    trace = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+    appends = re.findall(r'(?s)"<"(.*?)">"', trace)
+    assert ["sync(" in calls for calls in appends] == [True] * 3
+    async with opened(SqliteStore(tmp_path / "db")) as store:
+        assert await store.read_roster("fleet", 0) == [b"entry"] * 3
 
 
 async def test_a_log_that_cannot_be_read_for_lack_of_room_is_kept_for_later(disk):

@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from nameserver.main import main
 from tests.nameserver.redis_servers import QUICK, Server, replica, shows, until
-from tests.nameserver.test_stores import ID, detached, record
+from tests.nameserver.test_stores import FLEET, ID, SEEN, detached, record
 
 pytestmark = pytest.mark.one_loop
 
@@ -214,7 +215,10 @@ async def test_a_refused_password_is_never_shown(setting, caplog):
     with Server(setting) as server:
         async with replica(server.url.replace("//", "//:hunter2@")) as store:
             assert store.problem and DOWN in caplog.text
-            assert "hunter2" not in store.problem + caplog.text
+            with pytest.raises(OSError, match="Redis is unusable") as refusal:
+                await store.read_roster(FLEET, 0)
+            shown = "".join(traceback.format_exception(refusal.value))
+            assert "hunter2" not in store.problem + caplog.text + shown
 
 
 async def test_tls_checks_the_server_and_shows_our_certificate(tmp_path):
@@ -252,6 +256,7 @@ async def test_replicas_follow_a_failover_that_loses_writes(fault):
         master.ask("CLIENT", "KILL", "TYPE", "replica")
         await one.hold(ID, record(1), 60, 9)
         await shows(other, ID, record(1))
+        assert await one.append_roster(FLEET, 0, b"lost")
         if fault == "killed":
             master.kill()
         else:
@@ -262,6 +267,66 @@ async def test_replicas_follow_a_failover_that_loses_writes(fault):
         newcomer = await stack.enter_async_context(replica(url))
         for store in other, newcomer:
             await shows(store, ID, record(1), record(2))
+        assert await one.append_roster(FLEET, 0, b"kept")
+        assert await newcomer.read_roster(FLEET, 0) == [b"kept"]
+
+
+async def test_replicas_that_race_to_append_never_share_a_position(server, pair, monkeypatch):
+    monkeypatch.setattr("nameserver.stores.redis.fleets.PAGE", 10)
+    for at in range(50):
+        entries = [b"%d by %d" % (at, number) for number in range(2)]
+        appends = (each.append_roster(FLEET, at, entries[n]) for n, each in enumerate(pair))
+        taken = await asyncio.gather(*appends)
+        assert sum(taken) == 1
+        assert await pair[0].read_roster(FLEET, at) == [entries[taken.index(True)]]
+    name = f"mobistream:1:roster:{FLEET}"
+    assert await pair[1].read_roster(FLEET, 0) == server.ask("LRANGE", name, 0, -1)
+    assert server.ask("PTTL", name) == -1
+
+
+async def test_the_manuals_user_may_do_all_that_fleets_need(server):
+    server.ask(*re.search("ACL SETUSER .*", MANUAL.read_text())[0].split())
+    async with replica(server.url.replace("//", "//mobistream:PASSWORD@")) as store:
+        assert [await store.append_roster(FLEET, 0, b"first") for _ in range(2)] == [True, False]
+        await store.save_sightings(FLEET, {ID: SEEN, FLEET: None})
+        assert await store.sightings(FLEET) == {ID: SEEN}
+        assert await store.read_roster(FLEET, 0) == [b"first"]
+        server.ask("ACL", "SETUSER", "mobistream", "-lrange")
+        with pytest.raises(OSError, match=r"no permissions.*lrange"):
+            await store.read_roster(FLEET, 0)
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+async def test_calls_about_fleets_fail_in_an_outage_and_work_after_it(server, fault):
+    async with replica(server.url, timing=dataclasses.replace(QUICK, fleet_timeout=1)) as store:
+        await store.read_roster(FLEET, 0)
+        with server.frozen() if fault == "frozen" else contextlib.ExitStack() as stack:
+            if stack:
+                server.kill()
+                stack.callback(server.start)
+            outcomes = await asyncio.gather(
+                store.sightings(FLEET),
+                store.read_roster(FLEET, 0),
+                store.append_roster(FLEET, 0, b"refused"),
+                store.save_sightings(FLEET, {ID: SEEN}),
+                return_exceptions=True,
+            )
+        assert [type(each) for each in outcomes] == [OSError] * 4
+        assert await store.append_roster(FLEET, 0, b"first")
+        assert await store.read_roster(FLEET, 0) == [b"first"]
+
+
+async def test_an_idle_connection_that_redis_closed_fails_no_call(server, pair):
+    assert await pair[0].append_roster(FLEET, 0, b"first")
+    server.ask("CLIENT", "KILL", "TYPE", "normal")
+    assert await pair[0].append_roster(FLEET, 1, b"second")
+
+
+async def test_a_malformed_sighting_hides_no_other(server, pair, events):
+    await pair[0].save_sightings(FLEET, {ID: SEEN})
+    server.ask("HSET", f"mobistream:1:sightings:{FLEET}", "other", "hello?")
+    assert await pair[1].sightings(FLEET) == {ID: SEEN}
+    assert events() == ["store entry ignored"]
 
 
 def refusal_of(url, monkeypatch):

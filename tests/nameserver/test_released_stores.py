@@ -1,20 +1,23 @@
 """What a released nameserver stored opens whole."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
 import time
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 
+from mobistream import ConfigError
 from mobistream.discovery.messages import Record
 from mobistream.protocol.addresses import Address
 from nameserver.sqlite import SqliteStore
 from nameserver.stores.redis.replication import Timing
 from tests.nameserver.redis_servers import Server, replica
 from tests.nameserver.support import instance
-from tests.nameserver.test_stores import ID, detached, opened, record
+from tests.nameserver.test_stores import FLEET, ID, SEEN, detached, execute, opened, record
 
 pytestmark = pytest.mark.one_loop
 
@@ -35,23 +38,49 @@ async def content(store):
     return {(id, record): int(since - START) for id, record, since in await store.listing()}
 
 
+def released_file(folder, files="*.db*"):
+    for file in DATA.glob(files):
+        shutil.copy(file, folder)
+    return folder / "nameserver.db"
+
+
+def dump(path):
+    """The file's format, and all that it holds."""
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        return database.execute("PRAGMA user_version").fetchone()[0], list(database.iterdump())
+
+
 @pytest.mark.parametrize(("files", "seconds"), [("*.db", [0]), ("*.db*", [0, 1, 1])])
 async def test_the_sqlite_file_opens_whole_and_takes_more(tmp_path, monkeypatch, files, seconds):
-    for file in DATA.glob(files):
-        shutil.copy(file, tmp_path)
+    path = released_file(tmp_path, files)
     monkeypatch.setattr(time, "time", lambda: START + 10)
     stored = [(id, detached(record)) for id, record in RECORDS]
     expected = dict(zip(stored, seconds, strict=False))
-    async with opened(SqliteStore(tmp_path / "nameserver.db")) as store:
+    async with opened(SqliteStore(path)) as store:
         assert await content(store) == expected
         await store.hold(ID, record(), 60, 1)
-    async with opened(SqliteStore(tmp_path / "nameserver.db")) as store:
+        assert await store.append_roster(FLEET, 0, b"first")
+        await store.save_sightings(FLEET, {ID: SEEN})
+    assert dump(path)[0] == 3
+    async with opened(SqliteStore(path)) as store:
+        assert await store.read_roster(FLEET, 0) == [b"first"]
+        assert await store.sightings(FLEET) == {ID: SEEN}
         assert await content(store) == expected | {(ID, detached(record())): 10}
 
 
-async def test_the_redis_layout_opens_whole():
+async def test_a_migration_that_fails_at_its_last_step_changes_nothing(tmp_path):
+    path = released_file(tmp_path)
+    execute(path, "CREATE INDEX sightings ON records (written)")  # takes the last table's name
+    before = dump(path)
+    with pytest.raises(ConfigError, match=r"index named sightings .*stays whole in format 2"):
+        await SqliteStore(path).open(print)
+    assert dump(path) == before and before[0] == 2
+
+
+async def test_the_redis_layout_opens_whole_and_fleets_leave_its_keys_alone():
     with Server() as server:
-        for name, key in json.loads((DATA / "redis.json").read_text()).items():
+        keys = json.loads((DATA / "redis.json").read_text())
+        for name, key in keys.items():
             if key["type"] == "set":
                 server.ask("SADD", name, *map(bytes.fromhex, key["value"]))
             else:
@@ -59,6 +88,10 @@ async def test_the_redis_layout_opens_whole():
                     server.ask("HSET", name, field, bytes.fromhex(value))
                 server.ask("PEXPIRE", name, key["pttl"])
         async with replica(server.url, timing=Timing(lease=60, timeout=10)) as store:
+            before = [server.ask("DUMP", name) for name in keys]
+            assert await store.append_roster(FLEET, 0, b"first")
+            await store.save_sightings(FLEET, {ID: SEEN})
+            assert [server.ask("DUMP", name) for name in keys] == before
             assert await content(store) == dict.fromkeys(RECORDS, 4)
             [writer] = store.replicas().values()
     assert writer.id == "lovayikrhgbxqqsmcykwsfajutern3qrexh75ozlwhz56mpms3t5nqaq"

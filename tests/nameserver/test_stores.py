@@ -9,7 +9,7 @@ import time
 import pytest
 
 from mobistream import ConfigError, Identity
-from mobistream.discovery.messages import Record
+from mobistream.discovery.messages import Record, Sighting
 from mobistream.protocol.addresses import Address
 from nameserver.daemon import Nameserver
 from nameserver.sqlite import SqliteStore
@@ -21,6 +21,8 @@ from tests.nameserver.support import instance
 pytestmark = pytest.mark.one_loop
 
 ID = Identity.generate().id
+FLEET = Identity.generate().id
+SEEN = Sighting(1_800_000_000, ("ssh", "web"), "0.2.0")
 
 
 def record(number=0, serial=1):
@@ -98,6 +100,62 @@ async def test_the_listing_tells_when_each_instance_first_registered(store):
     assert (await store.listing(), store.problem) == ([], None)
 
 
+async def test_a_roster_takes_an_entry_only_at_its_end(store):
+    entries = [b"", bytes(range(256)) * 5, b"\r\n"]
+    for at, entry in enumerate(entries):
+        taken = [await store.append_roster(FLEET, n, entry) for n in (at + 1, at - 1, at, at)]
+        assert taken == [False, False, True, False]
+    read = [await store.read_roster(FLEET, start) for start in (-1, 0, 2, 3, 9)]
+    assert read == [entries, entries, entries[2:], [], []]
+    assert await store.read_roster(ID, 0) == []
+
+
+async def test_one_of_many_appends_at_a_position_is_taken(store):
+    taken = await asyncio.gather(*(store.append_roster(FLEET, 0, bytes([n])) for n in range(9)))
+    assert sum(taken) == 1
+    assert await store.read_roster(FLEET, 0) == [bytes([taken.index(True)])]
+
+
+async def test_sightings_are_replaced_and_removed(store):
+    first = {f"member{number}": SEEN for number in range(2500)}
+    await store.save_sightings(FLEET, first)
+    before = await store.sightings(FLEET)
+    later = Sighting(SEEN.at + 1, (), "")
+    await store.save_sightings(FLEET, {"member0": None, "member1": later, "unknown": None})
+    await store.save_sightings(FLEET, {})
+    assert before == first
+    del first["member0"]
+    assert await store.sightings(FLEET) == first | {"member1": later}
+    assert await store.sightings(ID) == {}
+
+
+async def test_only_redis_is_shared(store, request):
+    assert store.is_shared == (request.node.callspec.params["store"] == "redis")
+
+
+async def test_fleets_outlive_the_daemon(path):
+    async with opened(SqliteStore(path)) as store:
+        await store.append_roster(FLEET, 0, b"first")
+        await store.save_sightings(FLEET, {ID: SEEN, FLEET: SEEN})
+        await store.save_sightings(FLEET, {FLEET: None})
+    with pytest.raises(OSError, match="closed"):
+        await store.append_roster(FLEET, 1, b"late")
+    async with opened(SqliteStore(path)) as store:
+        assert await store.append_roster(FLEET, 1, b"second")
+        assert await store.read_roster(FLEET, 0) == [b"first", b"second"]
+        assert await store.sightings(FLEET) == {ID: SEEN}
+
+
+async def test_a_cancelled_append_does_not_block_its_position(path):
+    async with opened(SqliteStore(path)) as store:
+        append = asyncio.create_task(store.append_roster(FLEET, 0, b"cancelled"))
+        await asyncio.sleep(0)
+        append.cancel()
+        assert await store.append_roster(FLEET, 0, b"taken")
+    async with opened(SqliteStore(path)) as store:
+        assert await store.read_roster(FLEET, 0) == [b"taken"]
+
+
 @pytest.mark.parametrize(("later", "survivors"), [(0, [1, 2]), (-1e9, [1, 2]), (61, [1])])
 async def test_unexpired_records_return_detached(path, monkeypatch, later, survivors):
     async with opened(SqliteStore(path)) as store:
@@ -147,7 +205,10 @@ async def test_two_daemons_cannot_share_a_file(path):
         (lambda path: execute(path, "PRAGMA application_id = 0"), "another program's"),
         (lambda path: execute(path, "DROP TABLE records"), "corrupt"),
         (lambda path: execute(path, "PRAGMA user_version = 1"), "format 1.*move it away"),
-        (lambda path: execute(path, "PRAGMA user_version = 3"), "format 3.*newer mobistream"),
+        (lambda path: execute(path, "PRAGMA user_version = 4"), "format 4.*newer mobistream"),
+        (lambda path: execute(path, "DROP TABLE rosters"), "corrupt"),
+        (lambda path: execute(path, "INSERT INTO rosters VALUES ('f', 1, x'00')"), "lacks entry 0"),
+        (lambda path: execute(path, "INSERT INTO sightings VALUES ('f', 'm', x'c1')"), "corrupt"),
     ],
 )
 async def test_an_unusable_file_is_named_and_left_untouched(path, damage, cause):

@@ -98,6 +98,13 @@ class Connector:
         self._timeout = timeout
         self._addresses = deque(location.addresses)
         self._context: RedisSSLContext | None = None  # kept, as making one blocks the loop
+        self._master = None if location.master else location.addresses[0]
+
+    def last_master(self) -> Address:
+        """What `find_master` last found, which spares the wait for a silent Sentinel."""
+        if self._master is None:
+            raise ConnectionError("no Sentinel has named the master yet")
+        return self._master
 
     async def find_master(self) -> Address:
         if self._location.master is None:
@@ -105,7 +112,8 @@ class Connector:
         causes = []
         for _ in range(len(self._addresses)):
             try:
-                return await self._ask_sentinel(self._addresses[0], self._location.master)
+                self._master = await self._ask_sentinel(self._addresses[0], self._location.master)
+                return self._master
             except FAILURES as error:
                 causes.append(f"{self._addresses[0]}: {self._location.explain(error)}")
                 self._addresses.rotate(-1)
@@ -161,7 +169,8 @@ async def ask(connection: Connection, *commands: Command) -> Any:
 
 
 async def transact(connection: Connection, commands: Sequence[Command]) -> list[Any]:
-    answers: list[Any] = await ask(connection, ("MULTI",), *commands, ("EXEC",))
+    """Return the commands' answers, or none if a watched key has changed."""
+    answers: list[Any] = await ask(connection, ("MULTI",), *commands, ("EXEC",)) or []
     for answer in answers:
         if isinstance(answer, RedisError):
             raise answer

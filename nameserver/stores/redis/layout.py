@@ -1,7 +1,8 @@
 """What is kept in Redis, and under which keys.
 
 Each replica writes only its own hash, and announces each write on a channel. So writes never
-conflict, and no script has to compare serials, which are too large for Lua's numbers.
+conflict, and no script has to compare serials, which are too large for Lua's numbers. Only a
+fleet's keys are written by every replica.
 """
 
 from collections.abc import Iterable
@@ -44,6 +45,14 @@ _CODEC = Codec(Hello("mobistream-replica", FORMAT), {2: Head, 3: Row, 4: Gone}, 
 
 def hash_of(token: bytes) -> str:
     return f"{PREFIX}replica:{token.hex()}"
+
+
+def roster_of(fleet: str) -> str:
+    return f"{PREFIX}roster:{fleet}"
+
+
+def sightings_of(fleet: str) -> str:
+    return f"{PREFIX}sightings:{fleet}"
 
 
 def channel_of(database: int) -> str:

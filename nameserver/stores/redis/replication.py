@@ -34,6 +34,9 @@ class Timing:
     timeout: float = 3.0
     """How long Redis has to answer."""
 
+    fleet_timeout: float = 2.0
+    """The same for a request about a fleet, for which a caller is waiting."""
+
 
 class Replicator:
     """`rows()` gives all of our own rows, and `note_change` tells it of each change to them."""
@@ -41,6 +44,7 @@ class Replicator:
     def __init__(
         self,
         location: Location,
+        connector: Connector,
         timing: Timing,
         rows: Callable[[], Iterable[Row]],
         mirrors: Mirrors,
@@ -52,7 +56,7 @@ class Replicator:
         self._location = location
         self._timing = timing
         self._rows, self._mirrors = rows, mirrors
-        self._connector = Connector(location, timing.timeout)
+        self._connector = connector
         self._channel = layout.channel_of(location.database)
         self._sequence = 0
         self._longest_lifetime = 0.0

@@ -5,11 +5,12 @@ import dataclasses
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from mobistream.discovery.messages import Record
+from mobistream.discovery.messages import Record, Sighting
 from mobistream.protocol.addresses import Address
 from nameserver.store import Replica
 from nameserver.stores.memory import Key, MemoryStore, Row
-from nameserver.stores.redis.connection import Location
+from nameserver.stores.redis.connection import Connector, Location
+from nameserver.stores.redis.fleets import Fleets
 from nameserver.stores.redis.mirrors import Mirrors
 from nameserver.stores.redis.replication import Replicator, Timing
 
@@ -20,7 +21,7 @@ class RedisStore(MemoryStore):
     An instance may be attached to several replicas at once, so each may have a row for it. Its
     record is the row with the highest serial, and is attached if any row is.
 
-    No call waits for Redis, apart from one try on opening and one on closing.
+    Only the calls about fleets wait for Redis, apart from one try on opening and one on closing.
     """
 
     def __init__(self, url: str, timing: Timing | None = None) -> None:
@@ -32,7 +33,11 @@ class RedisStore(MemoryStore):
     async def open(self, on_change: Callable[[str], None]) -> None:
         self._on_merged_change = on_change
         self._mirrors = Mirrors(self._merge, self._timing.lease)
-        self._replicator = Replicator(self._location, self._timing, self.rows, self._mirrors)
+        connector = Connector(self._location, self._timing.timeout)
+        self._fleets = Fleets(self._location, connector, self._timing.fleet_timeout)
+        self._replicator = Replicator(
+            self._location, connector, self._timing, self.rows, self._mirrors
+        )
         try:
             await self._replicator.wait_for_first_try()
         except BaseException:
@@ -41,6 +46,7 @@ class RedisStore(MemoryStore):
 
     async def aclose(self) -> None:
         await self._replicator.aclose()
+        await self._fleets.aclose()
         await super().aclose()
         await self._mirrors.aclose()
         self._merged.clear()
@@ -68,6 +74,22 @@ class RedisStore(MemoryStore):
         for mirror in self._mirrors:
             if not mirror.alive:
                 await mirror.forget(id)
+
+    async def read_roster(self, fleet: str, start: int) -> list[bytes]:
+        return await self._fleets.read_roster(fleet, start)
+
+    async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
+        return await self._fleets.append_roster(fleet, at, entry)
+
+    async def sightings(self, fleet: str) -> Mapping[str, Sighting]:
+        return await self._fleets.sightings(fleet)
+
+    async def save_sightings(self, fleet: str, changes: Mapping[str, Sighting | None]) -> None:
+        await self._fleets.save_sightings(fleet, changes)
+
+    @property
+    def is_shared(self) -> bool:
+        return True
 
     def introduce(self, id: str, addresses: Sequence[Address]) -> bytes:
         return self._replicator.introduce(id, addresses)

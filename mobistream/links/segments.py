@@ -19,7 +19,7 @@ SMALL, SMALLEST = 1200, 536
 SMALLER = {None: SMALL, SMALL: SMALLEST}
 STALLED_AFTER = 0.4  # and two round trips, in which TCP makes good a single loss
 MAX_RACES = 8  # as each takes a descriptor more
-STALLS_WITHIN = 5.0
+STALLS_WITHIN = 1.5  # and six round trips, if a link carries no data from its start
 REMEMBER_FOR, MAX_REMEMBERED = 3600.0, 1024
 
 Hop = tuple[str | None, str | None]  # our IP address and the other end's; without that, any
@@ -63,7 +63,8 @@ class SegmentSizes:
             return
         hop, now = (link.local.host, link.next_hop.host), self._loop.time()
         last, at_once = self._stalls.get(hop, now), STALLED_AFTER + 6 * link.round_trip
-        if 0 < link.spoke_at - last < at_once and now - last < STALLS_WITHIN + 10 * link.round_trip:
+        never_worked = now - link.spoke_at < STALLS_WITHIN + 6 * link.round_trip
+        if never_worked and 0 < link.spoke_at - last < at_once:
             self._small_until.put(hop, now + at_once)
         self._stalls.put(hop, now)
 

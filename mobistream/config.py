@@ -1,4 +1,4 @@
-"""The user's config folder: an identity, nicknames and nameservers.
+"""The user's config folder: an identity, nicknames, nameservers and services.
 
 The file `config` has one entry a line, and `#` starts a comment:
 
@@ -6,6 +6,7 @@ The file `config` has one entry a line, and `#` starts a comment:
     peer NAME ID[@HOST[:PORT]]
     peer NAME ID@[HOST[:PORT],]serial://DEVICE[?baud=N]
     nameserver ID@HOST[:PORT]
+    service NAME TARGET
 """
 
 import contextlib
@@ -23,6 +24,8 @@ from mobistream.errors import ConfigError
 from mobistream.files import EntryFile, Fault, encode, entry_of, write_private
 from mobistream.identity import Identity
 from mobistream.ids import Contact, short
+from mobistream.places import parse_target
+from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 
 FORMAT = 1
 # A nickname is much shorter than an id, so that a mistyped id is never taken for a nickname.
@@ -44,6 +47,7 @@ class Config:
     peers: dict[str, Contact] = field(default_factory=dict)
     nameservers: list[Contact] = field(default_factory=list)  # one for each address
     faults: list[Fault] = field(default_factory=list)
+    services: dict[str, str] = field(default_factory=dict)  # the target of each, for `serve`
     members: Members | None = None  # a nickname goes before a member's name
 
     @classmethod
@@ -97,8 +101,21 @@ class Config:
                     raise ValueError(f"the nickname {name!r} is taken by an earlier line")
             case "nameserver", [nameserver]:
                 self.nameservers.append(Contact.parse_nameserver(nameserver))
+            case "service", [name, _, *_]:
+                self.add_service(name, entry.split(maxsplit=2)[2])  # a path may have spaces
             case _:
-                raise ValueError("expected `peer NAME ID[@HOST]` or `nameserver ID@HOST`")
+                raise ValueError(
+                    "expected `peer NAME ID[@HOST]`, `nameserver ID@HOST` or `service NAME TARGET`"
+                )
+
+    def add_service(self, name: str, target: str) -> None:
+        parse_target(target)
+        known = next((each for each in self.services if each.lower() == name.lower()), None)
+        if known and self.services[known] != target:
+            raise ValueError(f"the service {known!r} has another target on an earlier line")
+        if not known and len(self.services) >= MAX_SERVICES:
+            raise ValueError(f"one `serve` offers at most {MAX_SERVICES} services")
+        self.services[known or check_service(name)] = target
 
 
 def is_nickname(text: str) -> bool:
@@ -201,6 +218,22 @@ class Home:
                 raise ValueError(f"there is no nameserver '{nameserver}' in {self.config_file}")
             entries[:] = [line for line in entries if _nameserver_of(line) != nameserver]
 
+    def add_service(self, name: str, target: str) -> None:
+        """Add a service, or change its target."""
+        name, target = name.strip(), target.strip()
+        if isinstance(place := parse_target(target), str):
+            target = os.path.abspath(place)  # `serve` may run in another folder
+        if "#" in target or not target.isprintable():
+            raise ValueError(f"{target!r} can't stand in the config: it has a # or a control code")
+        with self._editing("service", name.lower()) as entries:
+            others = self.stored_config().services
+            others = {each: at for each, at in others.items() if each.lower() != name.lower()}
+            Config(services=others).add_service(name, target)
+            _replace(entries, f"service {name} {target}")
+
+    def remove_service(self, name: str) -> None:
+        self._remove("service", name.strip().lower())
+
     def _remove(self, kind: str, key: str) -> None:
         with self._editing(kind, key) as entries:
             if not entries:
@@ -209,7 +242,7 @@ class Home:
 
     @contextlib.contextmanager
     def _editing(self, kind: str, key: str) -> Iterator[list[str]]:
-        """Yield the lines of one nickname or nameserver as a list, and save the edited list.
+        """Yield the lines of one nickname, nameserver or service as a list, and save it as edited.
 
         Broken lines are included, so that a command can replace them. Other lines stay as typed.
         """

@@ -20,16 +20,17 @@ from mobistream.links.advertised import Advertised, advertised_in_environment
 from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
 from mobistream.links.proxy import ProxySettings
+from mobistream.places import parse_place, parse_target
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason
 from mobistream.runtime import Runtime
+from mobistream.saved import SavedState
 from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
 from mobistream.streams.access import Allow, predicate_of
 from mobistream.streams.bridges import Opener
 from mobistream.streams.forwarder import accepting
-from mobistream.streams.local import parse_place
 from mobistream.streams.protocols import (
     DEFAULT_LIMIT,
     Handler,
@@ -98,6 +99,7 @@ class Endpoint:
         self._host = host or Host()
         self._proxies = ProxySettings.read(proxy, self._host.environment)
         self._runtime: Runtime | None = None
+        self._saved: SavedState | None = None  # by the program before, if a command has reloaded
         self._leaving = False
 
     @property
@@ -197,17 +199,16 @@ class Endpoint:
         There, only this user and root may connect, unless `any_user` is set.
         Leaving stops the listening, and the connections go on.
         """
+        open = await self._opener(peer, service)
         carry = functools.partial(
-            self._running().bridges.forward, open=await self._opener(peer, service)
+            self._running().bridges.forward, open=open, peer=peer, service=service
         )
         async with accepting(parse_place(listen), carry, any_user=any_user) as address:
             yield address
 
     async def expose(self, target: str, service: str, *, allow: Allow) -> Server:
         """Join each stream to a new connection to `target`: `[HOST:]PORT` or a socket's path."""
-        bridges, place = self._running().bridges, parse_place(target)
-        if isinstance(place, Address) and not place.port:
-            raise ValueError(f"{target!r} is no target: port 0 can't be connected to")
+        bridges, place = self._running().bridges, parse_target(target)
         return await self.create_server(lambda: bridges.to_target(place), service, allow=allow)
 
     def on_roster_change(self, callback: Callable[[], None]) -> None:
@@ -227,10 +228,20 @@ class Endpoint:
             raise RuntimeError("this endpoint is running already")
         if self._proxies.fault:
             log.warning("proxy ignored", cause=self._proxies.fault)
-        links = LinkManager(self._host, self.identity, self._proxies, self._advertised)
-        lines = Lines(links)
+        saved = self._saved.runtime if self._saved else None
+        links = LinkManager(
+            self._host,
+            self.identity,
+            self._proxies,
+            self._advertised,
+            saved.instance if saved else None,
+        )
+        lines = Lines(links, self._saved.reloads if self._saved else 0)
         try:
-            await links.start([each for each in self._listen if isinstance(each, Address)])
+            addresses = [each for each in self._listen if isinstance(each, Address)]
+            await links.start(addresses, moves=saved.moves + 1 if saved else 0)
+            for line in saved.lines if saved else ():
+                await lines.open(line, required=False)
             for line in (each for each in self._listen if isinstance(each, LineAddress)):
                 await lines.open(line)
         except BaseException:

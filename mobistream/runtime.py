@@ -1,5 +1,7 @@
 """The parts of a running endpoint: the order in which they start, and in which they stop."""
 
+from collections.abc import Callable, Sequence
+
 from mobistream.config import Config
 from mobistream.discovery.directory import Directory
 from mobistream.fleet.enforcement import Enforcement
@@ -7,17 +9,22 @@ from mobistream.fleet.membership import Membership
 from mobistream.fleet.storage import StoredRoster
 from mobistream.links.manager import LinkManager
 from mobistream.links.tasks import Tasks
+from mobistream.peers.channel import Channel
+from mobistream.peers.driver import Allows
 from mobistream.peers.finder import Network
 from mobistream.peers.table import Table
+from mobistream.protocol.reasons import Loss
+from mobistream.saved import SavedRuntime
 from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
 from mobistream.streams.admission import Admission
 from mobistream.streams.bridges import Bridges
 from mobistream.streams.opening import Opening
+from mobistream.streams.saving import Saving
 from mobistream.streams.server import Services
 from mobistream.streams.shutdown import SHUTDOWN, Shutdown
 from mobistream.streams.status import Status
-from mobistream.streams.stream import Streams
+from mobistream.streams.stream import Stream, Streams
 
 
 class Runtime:
@@ -26,7 +33,7 @@ class Runtime:
     def __init__(
         self, own_id: str, links: LinkManager, lines: Lines, config: Config, settings: Settings
     ) -> None:
-        self.links, self.lines = links, lines
+        self.links, self.lines, self._own_id = links, lines, own_id
         self.streams: Streams = {}
         self.handlers = Tasks()
         self.bridges = Bridges()
@@ -53,8 +60,35 @@ class Runtime:
         self.opening = Opening(own_id, network, self._table, self.streams, settings)
         self._shutdown = Shutdown(self._table, self.streams, settings.linger)
         self.opening.on_loss = self._shutdown.note_loss
+        self._saving = Saving(self._table, admission, self.opening)
         status = Status(links, directory, self.services, self.streams, self.opening)
         links.tasks.start(links.host.serve_status(status.answer))
+
+    def check_access(self) -> None:
+        self._table.check_access()
+
+    def save(self, channels: Sequence[Channel]) -> SavedRuntime:
+        """It holds only until the loop's next turn, when a link may send or receive again."""
+        moves, lines = self.links.monitor.address_update.moves, tuple(self.lines.addresses)
+        drivers, saved_channels = self._saving.save(channels)
+        return SavedRuntime(
+            self._own_id,
+            self.links.instance,
+            moves,
+            self._directory.serial,
+            lines,
+            drivers,
+            self._table.endings(),
+            saved_channels,
+        )
+
+    def restore(self, saved: SavedRuntime, allows: Callable[[str], Allows]) -> list[Stream]:
+        """Call this before the loop's next turn, or peers hear that their streams are lost."""
+        self._directory.serial = saved.serial
+        return self._saving.restore(saved, allows)
+
+    def give_up(self, loss: Loss) -> None:
+        self._table.give_up(loss)
 
     async def leave(self, *, in_good_order: bool) -> None:
         """End every stream while the network still works, so that streams can resume meanwhile."""

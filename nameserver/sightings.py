@@ -8,6 +8,7 @@ from math import inf
 
 from mobistream.discovery import messages as m
 from mobistream.protocol.codec import printable
+from mobistream.protocol.mux_frames import MAX_SERVICES
 from nameserver.store import Store
 
 MAX_VERSION = 40
@@ -37,7 +38,7 @@ class Sightings:
     async def presence(self, id: str) -> m.Presence:
         online, sighting = await self.is_online(id), self._latest.get(id)
         if online:
-            services = tuple(sorted(await self._served_now(id)))[: m.MAX_SERVICES]
+            services = tuple(sorted(await self._served_now(id)))[:MAX_SERVICES]
             sighting = m.Sighting(int(time.time()), services, sighting.version if sighting else "")
         return m.Presence(online, sighting)
 

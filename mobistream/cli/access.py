@@ -37,14 +37,16 @@ class AccessList:
         self._members = members
         self._services = services
         self._given = list(map(self._parse_grant, given))
-        # A file may name other services, as several `serve`s may share it.
-        for grant in self._given:
-            if grant.service and grant.service not in services:
-                served = ", ".join(services)
-                raise ValueError(f"--allow names {grant.service!r}, but only {served} is served")
         self._files = list(map(allow_file, paths))
         self._config_file = Home().load_config()
         self.grants = AllowList([self._config_file, *self._files], self._parse_files)
+
+    def check_services(self) -> None:
+        """Only `--allow`: a file may name other services, as several `serve`s may share it."""
+        for grant in self._given:
+            if grant.service and grant.service not in self._services:
+                served = ", ".join(self._services)
+                raise ValueError(f"--allow names {grant.service!r}, but only {served} is served")
 
     def allows(self, service: str, id: str) -> bool:
         return Grant(service, id) in self.grants or Grant(None, id) in self.grants

@@ -1,4 +1,4 @@
-"""`mobistream id`, `peer` and `nameserver`: the commands that manage the config folder."""
+"""`mobistream id`, `peer`, `nameserver` and `service`: the commands for the config folder."""
 
 import os
 import shlex
@@ -28,6 +28,14 @@ Examples:
   mobistream nameserver remove ID              all its addresses
 
 To run one, see `mobistream-nameserver --help`.
+"""
+
+SERVICE_EXAMPLES = """\b
+Examples:
+  mobistream service add ssh 22
+  mobistream service add db /run/postgresql/.s.PGSQL.5432
+  mobistream service remove db
+  mobistream reload                            have a running `serve` follow
 """
 
 
@@ -106,6 +114,46 @@ def remove_nameserver(nameserver: str) -> None:
     Home().remove_nameserver(nameserver)
     _check_config()
     _mention_override()
+
+
+@click.group("service", epilog=SERVICE_EXAMPLES)
+def service_command() -> None:
+    """Choose what `mobistream serve` offers when it is given no SERVICE=TARGET."""
+
+
+@service_command.command("add")
+@click.argument("name")
+@click.argument("target")
+def add_service(name: str, target: str) -> None:
+    """Offer TARGET, which is [HOST:]PORT or a socket's path, as NAME.
+
+    Adding a name again changes its target.
+    """
+    Home().add_service(name, target)
+    _check_config()
+    _mention_reload()
+
+
+@service_command.command("list")
+def list_services() -> None:
+    """Print each service, and its target."""
+    services = _check_config().services
+    width = max(map(len, services), default=0)
+    for name, target in sorted(services.items()):
+        click.echo(f"{name:{width}}  {target}")
+
+
+@service_command.command("remove")
+@click.argument("name")
+def remove_service(name: str) -> None:
+    """Stop offering NAME. Its open streams go on."""
+    Home().remove_service(name)
+    _check_config()
+    _mention_reload()
+
+
+def _mention_reload() -> None:
+    click.echo("A running `serve` follows this after `mobistream reload`.", err=True)
 
 
 def _mention_override() -> None:

@@ -7,9 +7,11 @@ import functools
 import click
 
 from mobistream import log
-from mobistream.cli.options import Options, with_options
+from mobistream.cli.options import Options, saved_state_option, with_options
 from mobistream.process import run_daemon
 from mobistream.protocol.addresses import Address
+from mobistream.reload.endpoint import ReloadableEndpoint
+from mobistream.reload.reloader import Reloader
 
 EXAMPLES = """\b
 Examples:
@@ -24,15 +26,20 @@ Examples:
 @click.option(
     "--any-user", is_flag=True, help="Let every user of this machine connect, with your identity."
 )
+@saved_state_option
 @with_options
-def command(options: Options, peer: str, routes: tuple[str, ...], any_user: bool) -> None:
+def command(
+    options: Options, peer: str, routes: tuple[str, ...], any_user: bool, saved_state: str | None
+) -> None:
     """Make a peer's services appear at local addresses.
 
     PEER is a nickname, an id or ID@HOST[:PORT]. LOCAL is [HOST:]PORT, on loopback unless it names
     a host, or the path of a Unix socket. On loopback, only you and root may connect.
     """
     options.start_logging()
-    run_daemon(_forward(options, peer, [_parse_route(route) for route in routes], any_user))
+    run_daemon(
+        _forward(options, peer, list(map(_parse_route, routes)), any_user, Reloader(saved_state))
+    )
 
 
 def _parse_route(text: str) -> tuple[str, str]:
@@ -43,15 +50,22 @@ def _parse_route(text: str) -> tuple[str, str]:
 
 
 async def _forward(
-    options: Options, peer: str, routes: list[tuple[str, str]], any_user: bool
+    options: Options, peer: str, routes: list[tuple[str, str]], any_user: bool, reloader: Reloader
 ) -> None:
-    async with options.endpoint() as endpoint, contextlib.AsyncExitStack() as stack:
-        name = endpoint.config.name_of(endpoint.config.contact(peer).id)
+    def prepare(endpoint: ReloadableEndpoint) -> None:
+        if reloader.is_check:
+            endpoint.config.contact(peer)
+        reloader.prepare(endpoint)
+
+    async with options.endpoint(prepare=prepare) as endpoint, contextlib.AsyncExitStack() as stack:
+        reloader.restore(endpoint, allows=lambda service, id: False)
         forward = functools.partial(endpoint.forward, peer, any_user=any_user)
         bound = [
             (await stack.enter_async_context(forward(service, local)), service)
             for local, service in routes
         ]
+        await stack.enter_async_context(reloader.serving(endpoint))
+        name = endpoint.config.name_of(endpoint.config.contact(peer).id)
         for (host, port), service in bound:
             local = str(Address(host, port)) if port else host
             log.info("forwarding", local=local, peer=name, service=service)

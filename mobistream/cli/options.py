@@ -13,10 +13,11 @@ from typing import Any
 import click
 
 from mobistream.config import Config, Home
-from mobistream.endpoint import Endpoint
 from mobistream.links.advertised import advertised_in_environment
 from mobistream.process import configure_logging
 from mobistream.protocol.addresses import Address, LineAddress, names_line
+from mobistream.reload import program
+from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.settings import Settings
 
 SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -57,6 +58,7 @@ proxy_option = click.option(
     help="Also dial through this http:// or socks5:// proxy, or with '' through none.  "
     "[default: from https_proxy or all_proxy]",
 )
+saved_state_option = click.option(program.OPTION, hidden=True)
 _OPTIONS = [
     click.option(
         "--listen",
@@ -133,9 +135,12 @@ class Options:
 
     @contextlib.asynccontextmanager
     async def endpoint(
-        self, default_port: int = 0, config: Config | None = None
-    ) -> AsyncIterator[Endpoint]:
-        """Given a `config`, the endpoint does not read its own."""
+        self,
+        default_port: int = 0,
+        config: Config | None = None,
+        prepare: Callable[[ReloadableEndpoint], None] | None = None,
+    ) -> AsyncIterator[ReloadableEndpoint]:
+        """Given a `config`, the endpoint does not read its own. `prepare` precedes its start."""
         settings = Settings(
             patience=self.patience,
             heartbeat=self.heartbeat,
@@ -148,7 +153,7 @@ class Options:
         # As with MOBISTREAM_LISTEN, the variable's port is that of `serve`.
         serves_port = default_port and any(isinstance(each, Address) for each in listen)
         advertise = self.advertise or (advertised_in_environment() if serves_port else ())
-        endpoint = Endpoint(
+        endpoint = ReloadableEndpoint(
             identity,
             nameserver=nameserver,
             listen=list(map(str, listen)),
@@ -159,6 +164,8 @@ class Options:
         if config:
             nameservers = endpoint.config.nameservers or config.nameservers
             endpoint.config = dataclasses.replace(config, nameservers=nameservers)
+        if prepare:
+            prepare(endpoint)
         async with endpoint:
             try:
                 yield endpoint

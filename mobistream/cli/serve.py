@@ -14,16 +14,17 @@ import click
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
 from mobistream.cli.join import join_fleet, name_option, own_name
-from mobistream.cli.options import Options, with_options
+from mobistream.cli.options import Options, saved_state_option, with_options
 from mobistream.config import Config, Home
 from mobistream.endpoint import Endpoint
 from mobistream.fleet.storage import add_members
 from mobistream.fleet.token import Token
 from mobistream.ids import PEER_PORT, Contact
+from mobistream.places import parse_place, parse_target
 from mobistream.process import run, run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.mux_frames import check_service
-from mobistream.streams.local import parse_place
+from mobistream.reload.reloader import Reloader
 
 EXAMPLES = """\b
 Examples:
@@ -35,7 +36,7 @@ Examples:
 
 
 @click.command("serve", epilog=EXAMPLES)
-@click.argument("offers", metavar="SERVICE=TARGET...", nargs=-1, required=True)
+@click.argument("offers", metavar="[SERVICE=TARGET]...", nargs=-1)
 @click.option(
     "--allow",
     metavar="[SERVICE=]PEER",
@@ -56,6 +57,7 @@ Examples:
     help="First join a fleet, as `mobistream join --wait` does, unless that has been done.",
 )
 @name_option
+@saved_state_option
 @with_options
 def command(
     options: Options,
@@ -64,23 +66,32 @@ def command(
     allow_file: tuple[Path, ...],
     token: str | None,
     name: str | None,
+    saved_state: str | None,
 ) -> None:
     """Offer local servers to the peers that you, or the fleet's grants, allow.
 
-    TARGET is [HOST:]PORT, on loopback unless it names a host, or the path of a Unix socket. Peers
-    dial port 7401, unless --listen says otherwise. It prints what to run on the other side.
+    TARGET is [HOST:]PORT, on loopback unless it names a host, or the path of a Unix socket. Without
+    any, it offers those of `mobistream service list`. Peers dial port 7401, unless --listen says
+    otherwise. It prints what to run on the other side.
     """
-    targets = _parse_offers(offers)
+    reloader, given = Reloader(saved_state), _parse_offers(offers)
+    if not (given or reloader.has_reloaded or Home().stored_config().services):
+        raise ValueError(
+            "there is nothing to serve: give SERVICE=TARGET, or run `mobistream service add`"
+        )
     options.start_logging()
-    if token is not None:
+    if token is not None and not reloader.has_reloaded:
         member = run(join_fleet(Token.parse(token), own_name(name), options.proxy, wait=True))
         log.info("in the fleet", name=member.name, group=member.group)
-    elif name is not None:
+    elif name is not None and token is None:
         raise ValueError("--name goes with --join")
     # Start even if the config is unusable: this may be the only way into a remote device.
     config = add_members(Home().overridden(Home().stored_config()), Home())
+    targets = given or config.services
     access = AccessList(targets, allow, allow_file, config.members)
-    run_daemon(_serve(options, targets, config, access))
+    if given:  # those of the config come and go
+        access.check_services()
+    run_daemon(_serve(options, targets, config, access, reloader))
 
 
 def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
@@ -89,17 +100,24 @@ def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
         service, _, target = map(str.strip, offer.partition("="))
         if not (service and target):
             raise ValueError(f"{offer!r} is not SERVICE=TARGET, such as ssh=22")
+        parse_target(target)
         if targets.setdefault(check_service(service), target) != target:
             raise ValueError(f"the service {service!r} is given two targets")
     return targets
 
 
 async def _serve(
-    options: Options, targets: dict[str, str], config: Config, access: AccessList
+    options: Options,
+    targets: dict[str, str],
+    config: Config,
+    access: AccessList,
+    reloader: Reloader,
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         try:
-            endpoint = await stack.enter_async_context(options.endpoint(PEER_PORT, config))
+            endpoint = await stack.enter_async_context(
+                options.endpoint(PEER_PORT, config, reloader.prepare)
+            )
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 error.strerror = (
@@ -113,27 +131,29 @@ async def _serve(
             granted = config.members and config.members.allows(id, endpoint.id, service)
             return granted or access.allows(service, id)
 
-        servers = [
+        reloader.restore(endpoint, allows)
+        for service, target in targets.items():
             await endpoint.expose(target, service, allow=functools.partial(allows, service))
-            for service, target in targets.items()
-        ]
+        await stack.enter_async_context(reloader.serving(endpoint))
 
         def on_access_change() -> None:
             refusals.forget()
-            for server in servers:
-                server.check_access()
+            endpoint.check_access()
 
         def on_roster_change() -> None:
             access.grants.is_stale = True  # it may have members' names
 
         endpoint.on_roster_change(on_roster_change)
-        _announce(endpoint, targets, access)
+        _announce(endpoint, targets, access, is_new=not reloader.has_reloaded)
         await access.grants.follow(on_access_change)
 
 
-def _announce(endpoint: Endpoint, targets: dict[str, str], access: AccessList) -> None:
+def _announce(
+    endpoint: Endpoint, targets: dict[str, str], access: AccessList, *, is_new: bool
+) -> None:
     with contextlib.suppress(BrokenPipeError):  # keep serving even if nobody reads stdout
-        click.echo("\n".join(_client_commands(endpoint, targets)))
+        if is_new:
+            click.echo("\n".join(_client_commands(endpoint, targets)))
     log.info("serving", id=endpoint.id, port=endpoint.port, services=targets)
     if not (access.grants.entries or endpoint.config.members):
         log.warning("nobody is allowed yet: see --allow and --allow-file")

@@ -40,11 +40,11 @@ class Directory:
         self, links: LinkManager, nameservers: Sequence[Contact], heartbeat: float | None
     ) -> None:
         self.consents: Callable[[str], bool] = lambda id: False  # to being relayed to that id
+        self.serial = 0  # of our last `Publish`
         self.follower: Follower | None = None
         self._links = links
         self._heartbeat = heartbeat or DEFAULT_HEARTBEAT
         self._services: tuple[str, ...] = ()
-        self._serial = 0
         self._accepting = 0
         self._watchers: dict[str, dict[Callable[[], None], None]] = {}
         self._records: dict[str, dict[bytes, m.Record]] = {}
@@ -138,11 +138,11 @@ class Directory:
         return self._watchers
 
     def publication(self, client: Client) -> m.Publish:
-        self._serial += 1
+        self.serial += 1
         ttl = milliseconds(max(HEARTBEATS_TO_EXPIRY * self._heartbeat, SHORTEST_TTL))
         update = self._links.monitor.address_update
         fleet = (self.follower.follow(client), VERSION) if self.follower else (None, "")
-        return m.Publish(self._links.instance, self._serial, self._services, update, ttl, *fleet)
+        return m.Publish(self._links.instance, self.serial, self._services, update, ttl, *fleet)
 
     def on_records(self, id: str) -> None:
         known = [record for client in self.clients for record in client.records.get(id, ())]

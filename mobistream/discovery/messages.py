@@ -9,10 +9,9 @@ from mobistream.links.instances import Origin
 from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.codec import Codec, Hello
 from mobistream.protocol.frames import Ping, Pong, check_token
-from mobistream.protocol.mux_frames import check_service
+from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 
 VERSION = 1
-MAX_SERVICES = 32
 MAX_INSTANCES = 64  # of one id
 MAX_WATCHES = 20_000  # of one id
 DIGEST_SIZE = 16

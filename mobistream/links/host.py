@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from mobistream.links import control, dns, instances, interfaces, locks
+from mobistream.links import control, dns, handover, instances, interfaces, locks
 from mobistream.links.device import open_device
 from mobistream.links.events import Watcher
 from mobistream.links.interfaces import LocalAddress, Uplink
@@ -87,6 +87,8 @@ class Host:
 
     async def bind(self, address: Address) -> socket.socket:
         """A listening socket. With no host, it takes both IPv4 and IPv6 where it can."""
+        if inherited := handover.take(label := f"listener {address}"):
+            return handover.keep(label, socket.socket(fileno=inherited))
         try:
             host = address.host
             if host and not address.ip:
@@ -94,7 +96,9 @@ class Host:
             both = host in ("", "::") and socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
             where = socket_address(host, address.port)
-            return socket.create_server(where, family=family, dualstack_ipv6=both)
+            return handover.keep(
+                label, socket.create_server(where, family=family, dualstack_ipv6=both)
+            )
         except OSError as error:
             code = error.errno or errno.EINVAL
             cause = os.strerror(code) if code > 0 else error.strerror
@@ -152,9 +156,9 @@ class Host:
         """Hold `name` on this machine until the returned function is called. None if it is held."""
         return locks.claim(name)
 
-    def register(self) -> tuple[bytes, Callable[[], None]]:
-        """A new instance id, which is alive until the returned function is called."""
-        return instances.register()
+    def register(self, instance: bytes | None = None) -> tuple[bytes, Callable[[], None]]:
+        """`instance` or else a new instance id, which is alive until the function is called."""
+        return instances.register(instance)
 
     def is_dead(self, instance: bytes, own_instance: bytes) -> bool:
         """Did `instance` run on this machine, and has it ended?"""

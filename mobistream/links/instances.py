@@ -21,7 +21,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from mobistream.links import locks
+from mobistream.links import handover, locks
 
 Release = Callable[[], None]
 
@@ -66,9 +66,13 @@ class Origin(NamedTuple):
         return same_locks or self.is_other_boot_of(other)
 
 
-def register() -> tuple[bytes, Release]:
-    """A new instance id, which counts as alive until the function is called or the process ends."""
-    nonce, releases = os.urandom(NONCE_SIZE), contextlib.ExitStack()
+def register(instance: bytes | None = None) -> tuple[bytes, Release]:
+    """An instance id, which counts as alive until the function is called or the process ends.
+
+    It is new, unless this process had `instance` before it reloaded.
+    """
+    nonce = instance[-NONCE_SIZE:] if instance else os.urandom(NONCE_SIZE)
+    releases = contextlib.ExitStack()
 
     def held(lock: Callable[[str], Release | None], scope: Callable[[], str]) -> str:
         """Without our lock in it, a scope must not show in the id."""
@@ -79,9 +83,10 @@ def register() -> tuple[bytes, Release]:
         return ""
 
     namespace, folder = held(_bind_abstract, _namespace), held(locks.claim, _folder)
-    return Origin.from_facts(_hardware(), _boot(), namespace, folder).instance(
+    instance = instance or Origin.from_facts(_hardware(), _boot(), namespace, folder).instance(
         nonce
-    ), releases.close
+    )
+    return instance, releases.close
 
 
 def is_dead(instance: bytes, own_instance: bytes) -> bool:
@@ -105,7 +110,9 @@ def is_dead(instance: bytes, own_instance: bytes) -> bool:
 
 def _bind_abstract(name: str) -> Release | None:
     """A lock with no file, which all of a Linux network namespace sees."""
-    sock = socket.socket(socket.AF_UNIX)
+    if inherited := handover.take(label := f"abstract lock {name}"):
+        return handover.keep(label, socket.socket(fileno=inherited)).close
+    sock = handover.keep(label, socket.socket(socket.AF_UNIX))
     try:
         sock.bind(f"\0mobistream-{name}")
     except OSError as error:

@@ -8,6 +8,8 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
+from mobistream.links import handover
+
 # Cleaners of /tmp go by age. So files here are touched this often, and made again if they are gone.
 TEND_EVERY = 60.0
 
@@ -35,8 +37,8 @@ def runtime_folder() -> Path:
 def claim(name: str) -> Callable[[], None] | None:
     """Hold `name` until the returned function is called. None if it is held."""
     path = runtime_folder() / f"{name}.lock"
-    descriptor = _lock(path)
-    return None if descriptor is None else _Claim(path, descriptor).release
+    descriptor = handover.take(label := f"lock {name}") or _lock(path)
+    return None if descriptor is None else handover.keep(label, _Claim(path, descriptor)).release
 
 
 class _Claim:
@@ -45,11 +47,15 @@ class _Claim:
         self._descriptor = descriptor
         self._tend_later()
 
+    def fileno(self) -> int:
+        return self._descriptor
+
     def release(self) -> None:
         self._timer.cancel()
         if _is_linked(self._descriptor):  # or else the file at that path is someone else's
             self._path.unlink(missing_ok=True)
         os.close(self._descriptor)
+        self._descriptor = -1
 
     def _tend_later(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(TEND_EVERY, self._tend)

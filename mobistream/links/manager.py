@@ -27,18 +27,20 @@ class LinkManager:
         identity: Identity,
         proxies: ProxySettings | None = None,
         advertised: Advertised | None = None,
+        instance: bytes | None = None,
     ) -> None:
         self.host = host
         self.proxies = proxies or ProxySettings()
         self.needs_proxy = False  # for the last link that we dialled and used
         self._advertised = advertised or Advertised()
-        self.instance, self._unregister = host.register()
+        self.instance, self._unregister = host.register(instance)
         self.tls_context = TlsContext(identity, self.instance)
         self.tasks = Tasks()
         self.monitor = NetworkMonitor(host, lambda: self.listening, self._advertised)
         self.segments = SegmentSizes(self.tasks)
         self.dials, self.background_dials = DialLimit(), DialLimit(BACKGROUND_ROUNDS)
-        self.on_accepted: Callable[[Link], None] = Link.drop
+        self._early: list[Link] = []  # a peer may be waiting already, as after a reload
+        self.on_accepted: Callable[[Link], None] = self._early.append
         self._listeners: list[Listener] = []
         self._source: Address | None = None
 
@@ -46,10 +48,10 @@ class LinkManager:
     def listening(self) -> list[Address]:
         return [listener.address for listener in self._listeners]
 
-    async def start(self, addresses: Sequence[Address]) -> None:
+    async def start(self, addresses: Sequence[Address], moves: int = 0) -> None:
         for address in addresses:
             self._listeners.append(await self.host.listen(address, self.incoming))
-        self.monitor.start()
+        self.monitor.start(moves)
         self.tasks.start(self._advertised.follow(self.host, self.monitor.review))
 
     async def aclose(self) -> None:
@@ -58,6 +60,12 @@ class LinkManager:
         await self.tasks.aclose()
         self._unregister()
         await asyncio.sleep(0)  # transports close on the next turn of the loop
+
+    def accept_with(self, on_accepted: Callable[[Link], None]) -> None:
+        self.on_accepted = on_accepted
+        while self._early:
+            if not (link := self._early.pop(0)).error:
+                on_accepted(link)
 
     def is_dead(self, instance: bytes) -> bool:
         return self.host.is_dead(instance, self.instance)

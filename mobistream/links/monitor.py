@@ -30,10 +30,10 @@ class NetworkMonitor:
         self._uplinks: list[Uplink] = []
         self._stop_watching: Callable[[], None] = lambda: None
 
-    def start(self) -> None:
+    def start(self, moves: int) -> None:
         self._stop_watching = self._host.watch(self.review, self._on_wake)
         self._local, self._uplinks = self._read_local(), self._host.uplinks()
-        self.address_update = self._locate(0)
+        self.address_update = self._locate(moves)
 
     def close(self) -> None:
         self._stop_watching()

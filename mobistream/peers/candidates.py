@@ -6,6 +6,7 @@ from mobistream.discovery.directory import Directory
 from mobistream.discovery.messages import Record
 from mobistream.links.routes import Path, Route
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, AddressUpdate, LineAddress
+from mobistream.saved import SavedCandidates
 from mobistream.serial.lines import Lines
 
 RELAY_DELAY = 0.25
@@ -42,6 +43,27 @@ class Candidates:
         self._needed_relay = False  # for our last link
         self._told: tuple[Address, ...] = ()  # by the peer itself
         self._told_moves = -1
+
+    def save(self) -> SavedCandidates:
+        reached = self._reached
+        return SavedCandidates(
+            tuple(self.services),
+            tuple(self._given),
+            self._line,
+            reached.address if reached else None,
+            reached.looked_up if reached else None,
+            self._needed_relay,
+            self._told,
+            self._told_moves if self._told_moves >= 0 else None,
+        )
+
+    def restore(self, saved: SavedCandidates) -> None:
+        self.services, self._given, self._line = set(saved.services), list(saved.given), saved.line
+        self._reached = (
+            Route(saved.reached, looked_up=saved.reached_name) if saved.reached else None
+        )
+        self._needed_relay, self._told = saved.needed_relay, saved.told
+        self._told_moves = -1 if saved.told_moves is None else saved.told_moves
 
     # What we hear
 

@@ -85,7 +85,8 @@ class Channel:
             self.driver.wrote(self.state)
 
     def read(self) -> bytes:
-        data = self.driver.read(self.state) if self.driver else b""
+        # One that was over before a reload has no session, and may still have bytes.
+        data = self.driver.read(self.state) if self.driver else self.state.read(0.0, 1.0)
         if self.lost is not None:
             self._waiters.check()
         return data
@@ -146,6 +147,14 @@ class Channel:
             self._on_over()
         self.on_change()
         self._waiters.check()
+
+    def restore(self, driver: Driver | None) -> None:
+        """It was open before a reload, which is no news for the log."""
+        self.driver = driver
+        if driver and self.state.accepted:
+            self._first_period = driver.period
+        if self.state.over:
+            self.lost = self.error is not None
 
     def _on_accepted(self, driver: Driver) -> None:
         self._first_period = driver.period

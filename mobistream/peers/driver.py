@@ -23,6 +23,7 @@ from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.parameters import Parameters
 from mobistream.protocol.pull import pull
 from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.saved import SavedMux, SavedSession
 from mobistream.protocol.session import Dropped, Event, Phase, Resumed, Session
 from mobistream.protocol.stream import StreamState
 from mobistream.protocol.windows import Window
@@ -70,10 +71,15 @@ class Period:
 
 class Driver:
     def __init__(
-        self, link: Link, parameters: Parameters, window: Window, supervisor: Supervisor
+        self,
+        peer_id: str,
+        instance: bytes,
+        parameters: Parameters,
+        window: Window,
+        supervisor: Supervisor,
     ) -> None:
-        """`link` is the first, which the caller goes on to give to `dialled` or `accepted`."""
-        self.peer_id, self.instance = link.peer_id, link.peer_instance
+        """The caller goes on to `dialled`, `accepted` or `restore`."""
+        self.peer_id, self.instance = peer_id, instance
         self.id, self.initiator = parameters.id, parameters.initiator
         self.parameters = parameters
         self.session = Session[Link](parameters, window)
@@ -206,6 +212,26 @@ class Driver:
 
     def give_up(self, loss: Loss) -> None:
         self.session.give_up(loss)
+        self.pump()
+
+    # Reloading
+
+    def save(self) -> tuple[SavedSession, SavedMux]:
+        return self.session.save(self.loop.time()), self._mux.save()
+
+    def adopt(
+        self, stream: StreamState, on_change: Callable[[], None], allows: Allows | None
+    ) -> None:
+        """Take each of the saved session's streams, before `restore`."""
+        self.streams[stream], self._idle_at = on_change, inf
+        if allows:
+            self._allows[stream] = allows
+
+    def restore(self, session: SavedSession, mux: SavedMux) -> None:
+        self.session.restore(session, now := self.loop.time())
+        self._mux.restore(mux, self.streams, now)
+        self.period.handshakes, self.cause = session.handshakes, "reloaded"
+        self._on_links_changed()
         self.pump()
 
     # The links' owner

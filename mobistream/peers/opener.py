@@ -49,8 +49,9 @@ class Opener(Finder):
     def add(self, channel: Channel, on_answer: Callable[[], None]) -> None:
         self._unanswered[channel] = on_answer
         channel.on_answer = self._on_answer
-        self._waiting[channel] = None
-        self.place()
+        if not channel.driver:  # which it has if it was sent before a reload
+            self._waiting[channel] = None
+            self.place()
 
     def found(self, route: Route, driver: Driver) -> None:
         self._found[route] = driver

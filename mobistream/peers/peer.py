@@ -21,6 +21,7 @@ from mobistream.protocol.parameters import Parameters
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase
 from mobistream.protocol.windows import Budget, Share, Window
+from mobistream.saved import SavedDriver
 from mobistream.settings import Settings
 
 
@@ -50,12 +51,28 @@ class Peer:
         max_window, now = self._environment.settings.max_window, asyncio.get_running_loop().time()
         return Window.create(size, min(ceiling or max_window, max_window), self.share, now)
 
-    def add_session(self, link: Link, id: bytes, wrap: int, *, initiator: bool) -> Driver:
+    def add_session(self, instance: bytes, id: bytes, wrap: int, *, initiator: bool) -> Driver:
         settings = self._environment.settings
         parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat)
         # A checkpoint frees bytes a round trip later than a stream's reader can.
         window = self.window(2 * settings.window, largest_window(wrap))
-        self.resumers[driver := Driver(link, parameters, window, self)] = None
+        self.resumers[driver := Driver(self.id, instance, parameters, window, self)] = None
+        return driver
+
+    def save(self, driver: Driver) -> SavedDriver:
+        resumer = self.resumers[driver]
+        candidates = resumer.candidates.save() if resumer else None
+        return SavedDriver(self.id, driver.instance, *driver.save(), candidates)
+
+    def add_saved(self, saved: SavedDriver) -> Driver:
+        """The caller goes on to give the driver its streams, and then the rest of `saved`."""
+        session = saved.session
+        driver = self.add_session(
+            saved.instance, session.id, session.wrap, initiator=session.initiator
+        )
+        if saved.candidates:
+            driver.trusted = True
+            self._resumer(driver).candidates.restore(saved.candidates)
         return driver
 
     def open(self, target: Target, channel: Channel, on_answer: Callable[[], None]) -> Opener:
@@ -84,7 +101,9 @@ class Peer:
             if driver.takes_streams or driver.session.wants_link
         )
         wrap, token = self._environment.settings.wrap, self._links.host.token
-        driver = next(known, None) or self.add_session(link, token(), wrap, initiator=True)
+        driver = next(known, None) or self.add_session(
+            link.peer_instance, token(), wrap, initiator=True
+        )
         resumer = self._resumer(driver)
         resumer.candidates.add_given(opener.target)
         if driver.takes_streams:

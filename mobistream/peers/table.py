@@ -1,7 +1,7 @@
 """An endpoint's peers and sessions, and what becomes of an incoming link."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from mobistream.links.acceptor import Acceptor
@@ -18,6 +18,7 @@ from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase
 from mobistream.protocol.windows import Budget
+from mobistream.saved import SavedEnding
 from mobistream.settings import Settings
 
 MAX_REMEMBERED = 4096  # sessions that have ended, and also sessions without streams
@@ -50,7 +51,7 @@ class Table:
         self._without_streams: dict[Driver, None] = {}
         self._acceptor = Acceptor(links.tasks, self._on_greeting)
         self._waiters = Waiters()
-        links.on_accepted = self._acceptor.admit
+        links.accept_with(self._acceptor.admit)
         links.monitor.on_moved.append(lambda: self._for_each(Driver.tell_address))
         links.monitor.on_wake.append(lambda: self._for_each(Driver.probe))
         links.monitor.on_event.append(self._hurry)
@@ -73,6 +74,13 @@ class Table:
 
     def give_up(self, loss: Loss) -> None:
         self._for_each(lambda driver: driver.give_up(loss))
+
+    def endings(self) -> tuple[SavedEnding, ...]:
+        return tuple(SavedEnding(*key, reason) for key, reason in self._ended.items())
+
+    def restore_endings(self, endings: Iterable[SavedEnding]) -> None:
+        for each in endings:
+            self._ended[each.peer_id, each.instance, each.session, each.initiator] = each.reason
 
     # Incoming links
 
@@ -98,7 +106,9 @@ class Table:
             _answer(link, Close(Reason.UNKNOWN_STREAM))
         else:
             peer = self.peer(link.peer_id)
-            driver = peer.add_session(link, greeting.session, greeting.wrap, initiator=False)
+            driver = peer.add_session(
+                link.peer_instance, greeting.session, greeting.wrap, initiator=False
+            )
             driver.accepted(link, greeting)
 
     def _on_standby(self, link: Link, greeting: Standby) -> None:

@@ -75,6 +75,14 @@ class SendBuffer:
         self._kept.clear()
         self.cursor = self.freed
 
+    def unfreed(self) -> bytes:
+        return b"".join([*self._kept, *self._unsent])
+
+    def restore(self, freed: int, furthest: int, unfreed: bytes) -> None:
+        self.freed = self.cursor = self.written = freed
+        self.furthest = furthest
+        self.write([unfreed] if unfreed else [])
+
     def discard(self) -> None:
         self._kept.clear()
         self._unsent.clear()

@@ -85,9 +85,9 @@ def pack(message: object) -> bytes:
     return msgpack.packb(message, default=_fields_of)
 
 
-def decode(message: type, body: bytes) -> Any:
+def decode(message: type, body: bytes, max_array: int = MAX_ARRAY) -> Any:
     try:
-        return _reader(message)(msgpack.unpackb(body, use_list=False, max_array_len=MAX_ARRAY))
+        return _reader(message)(msgpack.unpackb(body, use_list=False, max_array_len=max_array))
     except (ValueError, TypeError) as error:
         cause = printable(str(error) or type(error).__name__)
         raise ProtocolError(f"malformed {message.__name__} frame: {cause}") from error

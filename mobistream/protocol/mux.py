@@ -10,13 +10,14 @@ and then writes `transmit()` to the pipe while that has room, tells the applicat
 and calls `expire()` at `deadline`. Streams keep their bytes until it is their turn.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import inf
 
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.codec import LARGE, MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.rates import TokenBucket
 from mobistream.protocol.reasons import Loss
+from mobistream.protocol.saved import SavedMux
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import idle_time
 
@@ -190,6 +191,28 @@ class Mux:
             small.clear()
         return chunks
 
+    # Reloading
+
+    def save(self) -> SavedMux:
+        waiting = tuple(stream.number for stream in self._waiting)
+        numbers = self._next_number, self._their_highest, waiting, tuple(self._unanswered)
+        return SavedMux(*numbers, bytes(self._control), *self._parser.save())
+
+    def restore(self, saved: SavedMux, streams: Iterable[StreamState], now: float) -> None:
+        """What each stream has to say follows from its state, so the queues are not saved."""
+        self._next_number, self._their_highest = saved.next_number, saved.their_highest
+        self._unanswered = set(saved.unanswered)
+        self._control += saved.control
+        self._parser = m.MuxParser(saved.partial, saved.partial_number, saved.partial_left)
+        self._streams = {stream.number: stream for stream in streams}
+        self._waiting = dict.fromkeys(map(self._streams.pop, saved.waiting))
+        for stream in list(self._streams.values()):
+            if stream.received:
+                self._unacknowledged[stream] = self._updates[stream] = None
+            self._note_surplus(stream, now, 0.0)
+            self.review(stream)
+        self._send_opens()
+
     # Sending
 
     def _take_turns(self, queue: Streams, room: int, small: bytearray, chunks: list[Chunk]) -> int:
@@ -254,12 +277,15 @@ class Mux:
     ) -> None:
         stream.on_control(frame)
         self._news[stream] = None
-        if stream.credit > stream.first_credit and stream not in self._surplus:
-            self._surplus[stream] = stream.sent
-            self._release_at = min(self._release_at, now + idle_time(round_trip))
+        self._note_surplus(stream, now, round_trip)
         if isinstance(frame, m.Reset) and stream.number in self._answered:
             self._count_waste(now)
         self.review(stream)
+
+    def _note_surplus(self, stream: StreamState, now: float, round_trip: float) -> None:
+        if stream.credit > stream.first_credit and stream not in self._surplus:
+            self._surplus[stream] = stream.sent
+            self._release_at = min(self._release_at, now + idle_time(round_trip))
 
     def _on_any(self, number: int, frame: m.Control | bytes, now: float) -> None:
         """Rule 15: this holds even if the stream has ended here, as frames may have crossed."""

@@ -12,6 +12,7 @@ from mobistream.protocol.frames import check_token
 from mobistream.protocol.reasons import Reason
 
 HEADER = struct.Struct("!II")
+MAX_SERVICES = 32  # of one endpoint
 MAX_NUMBER = (1 << 32) - 1
 _SERVICE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
@@ -108,6 +109,10 @@ class MuxParser:
     _partial: bytes = b""
     _number: int = 0
     _data_left: int = 0
+
+    def save(self) -> tuple[bytes, int, int]:
+        """The arguments for another."""
+        return self._partial, self._number, self._data_left
 
     def feed(self, received: bytes) -> list[tuple[int, Control | bytes]]:
         if self._partial:

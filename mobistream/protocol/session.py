@@ -29,6 +29,7 @@ from mobistream.protocol.parameters import Parameters
 from mobistream.protocol.rates import TokenBucket
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.resume import Link, Links
+from mobistream.protocol.saved import SavedSession
 from mobistream.protocol.windows import Window, idle_time
 
 # Rule 9: how much may follow a `resume` before its answer says what the peer really lacks.
@@ -269,6 +270,43 @@ class Session(Generic[Link]):
         if frames:
             liveness.spoke()
         return frames
+
+    # Reloading
+
+    def save(self, now: float) -> SavedSession:
+        """Nothing may be sent on a link after this, or the peer could hear of what it lacks."""
+        parameters, checkpoints, buffer = self._parameters, self._checkpoints, self._buffer
+        return SavedSession(
+            id=parameters.id,
+            initiator=parameters.initiator,
+            wrap=parameters.wrap,
+            patience=float(parameters.patience),
+            heartbeat=parameters.heartbeat and float(parameters.heartbeat),
+            state=int(self.state),
+            loss=self.loss,
+            handshakes=self.handshakes,
+            numbered=self._links.numbered,
+            highest_taken=self._links.highest_taken,
+            acked=checkpoints.acked,
+            received=checkpoints.received,
+            reported=checkpoints.reported,
+            needed=checkpoints.needed,
+            furthest=buffer.furthest,
+            unfreed=buffer.unfreed(),
+            absent_for=max(now - self._absent_since, 0.0),
+            close_within=self._close_by - now,
+        )
+
+    def restore(self, saved: SavedSession, now: float) -> None:
+        """For a new session with the same id, role and wrap. It then wants a link."""
+        self._parameters.patience, self._parameters.heartbeat = saved.patience, saved.heartbeat
+        self.state, self.loss, self.handshakes = State(saved.state), saved.loss, saved.handshakes
+        self._links.numbered, self._links.highest_taken = saved.numbered, saved.highest_taken
+        checkpoints = self._checkpoints
+        checkpoints.acked, checkpoints.received = saved.acked, saved.received
+        checkpoints.reported, checkpoints.needed = saved.reported, saved.needed
+        self._buffer.restore(saved.acked.sent, saved.furthest, saved.unfreed)
+        self._absent_since, self._close_by = now - saved.absent_for, now + saved.close_within
 
     # Sending
 

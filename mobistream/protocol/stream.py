@@ -6,15 +6,18 @@ in answer to that, or sooner if it closes. An end has finished once it has both 
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.buffers import append, pop
 from mobistream.protocol.codec import MAX_INT, Chunk, ProtocolError
 from mobistream.protocol.reasons import Loss
+from mobistream.protocol.saved import SavedStream
 from mobistream.protocol.windows import Window
 
 FIRST_CREDIT = 1 << 14  # what an opener may send before it is accepted
+_SAVED_AS_THEY_ARE = [each.name for each in fields(SavedStream)[5:]]
 
 
 @dataclass(slots=True, eq=False)
@@ -71,6 +74,21 @@ class StreamState:
     @property
     def has_unread(self) -> bool:
         return bool(self._unread)
+
+    def save(self) -> SavedStream:
+        buffers = (b"".join(chunks) for chunks in (self._unsent, self._unread, self._early))
+        values: tuple[Any, ...] = (self.window.floor, self.window.size, *buffers)
+        return SavedStream(*values, *(getattr(self, name) for name in _SAVED_AS_THEY_ARE))
+
+    @classmethod
+    def restore(cls, saved: SavedStream, window: Window) -> "StreamState":
+        stream = cls(window=window, **{name: getattr(saved, name) for name in _SAVED_AS_THEY_ARE})
+        stream._unsent += filter(None, [saved.unsent])
+        stream._unread += filter(None, [saved.unread])
+        stream._early = tuple(filter(None, [saved.early]))
+        if not stream.over:
+            window.restore(saved.window_size, saved.consumed)
+        return stream
 
     # From the application
 

@@ -67,6 +67,11 @@ class Window:
             self._end_lap((now - self._lap_time) / round_trip * self.size / passed)
             self._lap_position, self._lap_time = position, now
 
+    def restore(self, size: int, position: int) -> None:
+        """Whatever the budget says, as that much may be promised."""
+        self._resize(max(size, self.floor))
+        self._position = self._lap_position = position
+
     def shrink(self, size: int) -> None:
         self._resize(max(size, self.floor))
         self._target = min(self._target, self.size)

@@ -32,12 +32,13 @@ class LineDriver:
         self,
         address: LineAddress,
         instance: bytes,
+        epoch: int,
         opener: Opener,
         accept: Callable[[], Link],
         on_answer: Callable[[], None],
     ) -> None:
         self._port = Port(address, opener, self._on_data)
-        self._line = Line(instance, address.rate)
+        self._line = Line(instance, address.rate, epoch)
         self._loop = asyncio.get_running_loop()
         self._accept, self._on_answer = accept, on_answer
         self._channels: dict[int, ChannelTransport] = {}

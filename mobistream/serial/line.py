@@ -38,11 +38,11 @@ Event = Received | Closed | Reset
 
 
 class Line:
-    def __init__(self, name: bytes, rate: float) -> None:
-        """`name` is 16 bytes that differ on each start. `rate` is in bytes a second."""
+    def __init__(self, name: bytes, rate: float, epoch: int = 0) -> None:
+        """`name` is 16 bytes. It or `epoch` differs on each start. `rate` is in bytes a second."""
         self.rate = rate
         self.estimator = Estimator(rate)
-        self._sync = Sync(name)
+        self._sync = Sync(name, epoch)
         self._splitter = Splitter()
         self._free_at = -inf  # when the line will have carried all that we gave it
         self._forget_session()
@@ -153,8 +153,8 @@ class Sync:
     A run is a name and an epoch. A session is a pair of runs, and is up once both ends know both.
     """
 
-    def __init__(self, name: bytes) -> None:
-        self._name, self._epoch = name, 0
+    def __init__(self, name: bytes, epoch: int) -> None:
+        self._name, self._epoch = name, epoch
         self.start_over()
 
     @property
@@ -174,7 +174,7 @@ class Sync:
         return crc32(self._theirs + self._ours)
 
     def start_over(self) -> None:
-        self._epoch += 1
+        self._epoch = (self._epoch + 1) % (1 << 8 * EPOCH.size)
         self._ours, self._theirs = self._name + EPOCH.pack(self._epoch), b""
         self.is_up = False
         self.due, self._gap = -inf, FIRST_GAP

@@ -14,9 +14,12 @@ from mobistream.protocol.frames import SESSION
 if TYPE_CHECKING:
     from mobistream.serial.driver import LineDriver
 
+EPOCHS_A_RELOAD = 1 << 16
+
 
 class Lines:
-    def __init__(self, links: LinkManager) -> None:
+    def __init__(self, links: LinkManager, reloads: int = 0) -> None:
+        self._epoch = reloads * EPOCHS_A_RELOAD  # as our name on a line stays the same
         self.on_answer: Callable[[], None] = lambda: None  # called when a line's other end is new
         self._links = links
         self._drivers: dict[LineAddress, LineDriver] = {}
@@ -40,6 +43,7 @@ class Lines:
             driver = LineDriver(
                 address,
                 links.instance,
+                self._epoch,
                 links.host.open_device,
                 links.incoming,
                 lambda: self.on_answer(),

@@ -73,18 +73,26 @@ class Admission:
         channel = Channel(state, peer.id, peer.name)
         channel.driver = driver
         driver.accept(number, request, state, channel.notify, server.allows)
-        self._places[peer.id] += 1
-        self._count += 1
-        if roomy:
-            self._roomy.add(channel)
-        stream = self._streams[channel] = Stream(channel)
-        server.streams[stream] = None
-        channel.on_over = functools.partial(self._on_over, server)
+        stream = self.admit(channel, server)
         channel.notify()
         stream.transport.start(server.factory)
 
-    def _on_over(self, server: Server, channel: Channel) -> None:
-        del server.streams[self._streams.pop(channel)]
+    def admit(self, channel: Channel, server: Server | None = None) -> Stream:
+        """Give an accepted stream its place. One from before a reload has no server."""
+        self._places[channel.peer_id] += 1
+        self._count += 1
+        if channel.state.window.floor >= self._settings.window:
+            self._roomy.add(channel)
+        stream = self._streams[channel] = Stream(channel)
+        if server:
+            server.streams[stream] = None
+        channel.on_over = functools.partial(self._on_over, server)
+        return stream
+
+    def _on_over(self, server: Server | None, channel: Channel) -> None:
+        stream = self._streams.pop(channel)
+        if server:
+            del server.streams[stream]
         if channel.state.has_unread:
             self._links.tasks.start(self._release_once_read(channel))
         else:

@@ -16,6 +16,7 @@ from mobistream.links.flow import TCP_NOTSENT_LOWAT
 from mobistream.links.link import STEP, reset_on_close
 from mobistream.links.tasks import Timer
 from mobistream.protocol.reasons import Reason
+from mobistream.saved import SavedBridge
 from mobistream.streams import local
 from mobistream.streams.transport import Intermediary, StreamTransport
 
@@ -35,6 +36,7 @@ class Bridge(Intermediary):
     finds_write_errors = True
 
     def __init__(self, on_end: Callable[["Bridge"], None]) -> None:
+        self.target = self.peer = self.service = ""  # what it is for, in case of a reload
         self.sock: socket.socket | None = None
         self.stream: StreamTransport | None = None
         self.lent: weakref.ref[socket.socket] | None = None  # the application's end of `sock`
@@ -81,6 +83,34 @@ class Bridge(Intermediary):
         if self.stream:
             self.stream.fail(reason, detail)
 
+    def save(self, channel: int | None) -> SavedBridge:
+        """Whether the stream is over is told again by the stream."""
+        return SavedBridge(
+            self.sock.fileno() if self.sock else None,
+            channel,
+            self.target,
+            self.peer,
+            self.service,
+            bytes(self._unsent),
+            self._passed,
+            self.input_over.is_set(),
+            self._peer_ended,
+            self._output_over,
+            self._confirmed,
+        )
+
+    def restore(self, saved: SavedBridge) -> None:
+        """Call this before its stream starts."""
+        self.target, self.peer, self.service = saved.target, saved.peer, saved.service
+        self.sock = None if saved.descriptor is None else socket.socket(fileno=saved.descriptor)
+        if self.sock:
+            self.sock.setblocking(False)
+        self._unsent, self._passed = bytearray(saved.unsent), saved.passed
+        self._peer_ended, self._output_over = saved.peer_ended, saved.output_over
+        self._confirmed = saved.confirmed
+        if saved.input_over:
+            self.input_over.set()
+
     # From the stream to the socket
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -89,7 +119,7 @@ class Bridge(Intermediary):
         self.stream.channel.state.confirms = True
         if self.ended:
             self.abort()
-        elif not self.sock:
+        elif self._unsent or not self.sock:
             self.stream.pause_reading()
         self._update()
 

@@ -6,13 +6,15 @@ import inspect
 import os
 import socket
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.tasks import Tasks
+from mobistream.places import Place, parse_place
 from mobistream.protocol.reasons import Reason
+from mobistream.saved import SavedBridge
 from mobistream.streams import local
 from mobistream.streams.bridge import Bridge
 from mobistream.streams.stream import Stream
@@ -45,27 +47,18 @@ class Bridges:
             bridge.abort()
             raise
 
-    def forward(self, sock: socket.socket, open: Opener) -> None:
+    def forward(self, sock: socket.socket, open: Opener, peer: str, service: str) -> None:
         """Carry a connection that a local program has made."""
-
-        async def request() -> None:
-            stream = await open(bridge, wait=False)  # so that its first bytes follow at once
-            if error := await stream.transport.channel.answer():
-                log.warning("cannot forward", cause=describe(error))
-
         bridge = self._new()
+        bridge.peer, bridge.service = peer, service
         bridge.plug(sock)
-        self._set_up(bridge, request, "cannot forward")
+        self._request(bridge, open)
 
-    def to_target(self, target: local.Place) -> Bridge:
+    def to_target(self, target: Place) -> Bridge:
         """A bridge for a stream that a peer has opened."""
-
-        async def connect() -> None:
-            async with asyncio.timeout(TARGET_TIMEOUT):
-                bridge.plug(await local.connect(target))
-
         bridge = self._new()
-        self._set_up(bridge, connect, "cannot reach the target", target=str(target))
+        bridge.target = str(target)
+        self._connect(bridge, target)
         return bridge
 
     def to_application(self, on_socket: Callable[[socket.socket, str], object]) -> Bridge:
@@ -80,6 +73,19 @@ class Bridges:
         bridge = self._new()
         self._set_up(bridge, hand_over, "cannot accept")
         return bridge
+
+    def __iter__(self) -> Iterator[Bridge]:
+        return iter(self._all)
+
+    def restore(self, saved: SavedBridge, stream: Stream | None, open: Opener) -> None:
+        """`open` is for one that had yet to ask for its stream."""
+        (bridge := self._new()).restore(saved)
+        if not bridge.sock:
+            self._connect(bridge, parse_place(saved.target))
+        elif not (stream and stream.transport.channel.state.accepted):
+            self._request(bridge, open)
+        if stream:
+            stream.transport.start(lambda: bridge)
 
     async def wind_down(self) -> None:
         """Take in all that local programs have sent."""
@@ -99,6 +105,23 @@ class Bridges:
     def _new(self) -> Bridge:
         self._all[bridge := Bridge(self._forget)] = None
         return bridge
+
+    def _request(self, bridge: Bridge, open: Opener) -> None:
+        async def request() -> None:
+            if not bridge.stream:
+                await open(bridge, wait=False)  # so that its first bytes follow at once
+            assert bridge.stream
+            if error := await bridge.stream.channel.answer():
+                log.warning("cannot forward", cause=describe(error))
+
+        self._set_up(bridge, request, "cannot forward")
+
+    def _connect(self, bridge: Bridge, target: Place) -> None:
+        async def connect() -> None:
+            async with asyncio.timeout(TARGET_TIMEOUT):
+                bridge.plug(await local.connect(target))
+
+        self._set_up(bridge, connect, "cannot reach the target", target=str(target))
 
     def _set_up(
         self, bridge: Bridge, step: Callable[[], Awaitable[object]], failure: str, **about: str

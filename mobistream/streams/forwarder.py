@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.host import BACKLOG
+from mobistream.places import Place
 from mobistream.protocol.addresses import Address
 from mobistream.streams import local, owner
 
@@ -18,7 +19,7 @@ RETRY_ACCEPT_AFTER = 1.0
 
 @contextlib.asynccontextmanager
 async def accepting(
-    place: local.Place, on_connection: Callable[[socket.socket], None], *, any_user: bool
+    place: Place, on_connection: Callable[[socket.socket], None], *, any_user: bool
 ) -> AsyncIterator[tuple[str, int]]:
     """Listen, and give the host and port, or for a Unix socket the path and 0."""
     loop = asyncio.get_running_loop()

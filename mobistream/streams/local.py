@@ -12,12 +12,11 @@ import termios
 from collections.abc import Iterator
 
 from mobistream.errors import describe
-from mobistream.links import dns
+from mobistream.links import dns, handover
 from mobistream.links.host import BACKLOG, SocketAddress, socket_address
 from mobistream.links.link import reset_on_close
-from mobistream.protocol.addresses import LOOPBACK, Address
-
-Place = Address | str  # a str is the path of a Unix socket
+from mobistream.places import Place
+from mobistream.protocol.addresses import Address
 
 PAIR_TIMEOUT = 5.0
 FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
@@ -27,16 +26,6 @@ FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
 WIDE_BUFFER = 1 << 17
 LOOPBACK_BUFFER = 1 << 13 if sys.platform == "linux" else WIDE_BUFFER
 LOOPBACK_SEGMENT = 1400
-
-
-def parse_place(text: str) -> Place:
-    """Read `[HOST:]PORT`, which is on loopback unless it names a host, or a path with a `/`."""
-    text = text.strip()
-    if "/" in text:
-        return os.path.expanduser(text)
-    if ":" not in text and not text.isdecimal():
-        raise ValueError(f"{text!r} is neither [HOST:]PORT nor a socket's path, such as ./{text}")
-    return Address.parse_local(text, default_host=LOOPBACK)
 
 
 async def connect(place: Place) -> socket.socket:
@@ -65,6 +54,9 @@ async def _connect_unix(sock: socket.socket, path: str | SocketAddress) -> None:
 
 
 async def listen(place: Place) -> socket.socket:
+    if inherited := handover.take(label := f"local listener {place}"):
+        (sock := socket.socket(fileno=inherited)).setblocking(False)
+        return handover.keep(label, sock)
     try:
         family, address = (await _resolve(place))[0]
         with _new_socket(family, address) as sock:
@@ -76,7 +68,7 @@ async def listen(place: Place) -> socket.socket:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 sock.bind(address)
             sock.listen(BACKLOG)
-            return sock
+            return handover.keep(label, sock)
     except OSError as error:
         raise OSError(error.errno, f"cannot listen on {place}: {describe(error)}") from None
 

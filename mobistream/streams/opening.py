@@ -10,6 +10,7 @@ from mobistream.peers.channel import Channel
 from mobistream.peers.finder import Network
 from mobistream.peers.opener import Opener
 from mobistream.peers.table import Table
+from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
 from mobistream.settings import Settings
@@ -40,8 +41,10 @@ class Opening:
         network = self._network
         only_way = not (contact.address or network.directory.clients)
         line = contact.line and await network.lines.open(contact.line, required=only_way)
-        channel = self._request(Target(contact.id, None, service, contact.address, line))
-        stream = self._streams[channel] = Stream(channel, self.on_loss)
+        peer = self._table.peer(contact.id)
+        id, window = network.links.host.token(), peer.window(self._settings.window)
+        channel = Channel(StreamState(id, service, True, window), peer.id, peer.name)
+        stream = self.request(channel, contact.address, line)
         try:
             if wait and (error := await channel.answer()):
                 raise error
@@ -57,11 +60,20 @@ class Opening:
             return "no answer" if channel.driver.takes_streams else channel.driver.problem
         return self._openers[channel].report()
 
-    def _request(self, target: Target) -> Channel:
-        assert target.service
+    def target_of(self, channel: Channel) -> Target | None:
+        """Where an unanswered stream is being opened to."""
+        return opener.target if (opener := self._openers.get(channel)) else None
+
+    def request(
+        self, channel: Channel, address: Address | None, line: LineAddress | None
+    ) -> Stream:
+        """See to the opening of a stream of ours, unless it was accepted before a reload."""
+        stream = self._streams[channel] = Stream(channel, self.on_loss)
+        channel.on_over = self._on_over
+        if channel.state.accepted:
+            return stream
+        target = Target(channel.peer_id, None, channel.state.service, address, line)
         peer, timeout = self._table.peer(target.id), self._settings.open_timeout
-        id, window = self._network.links.host.token(), peer.window(self._settings.window)
-        channel = Channel(StreamState(id, target.service, True, window), peer.id, peer.name)
         timer = timeout and channel.loop.call_later(timeout, self._time_out, channel)
 
         def on_answer() -> None:
@@ -71,9 +83,8 @@ class Opening:
             if not channel.state.accepted and (loss := channel.state.loss):
                 channel.fail(self._error(channel, loss))
 
-        channel.on_over = self._on_over
         self._openers[channel] = peer.open(target, channel, on_answer)
-        return channel
+        return stream
 
     def _time_out(self, channel: Channel) -> None:
         waited = f"{self._settings.open_timeout:g} s"

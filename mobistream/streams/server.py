@@ -6,9 +6,8 @@ import errno
 from collections.abc import Callable
 
 from mobistream.discovery.directory import Directory
-from mobistream.discovery.messages import MAX_SERVICES
 from mobistream.links.manager import LinkManager
-from mobistream.protocol.mux_frames import check_service
+from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 from mobistream.streams.stream import Stream
 
 

@@ -199,9 +199,9 @@ class Machine(Host):
         self._claims.add(name)
         return lambda: self._claims.remove(name)
 
-    def register(self) -> tuple[bytes, Callable[[], None]]:
+    def register(self, instance: bytes | None = None) -> tuple[bytes, Callable[[], None]]:
         origin = Origin.from_facts(self._hardware, self._boot, self._boot, self._boot)
-        instance = origin.instance(self.token())
+        instance = instance or origin.instance(self.token())
         return instance, self.claim(instance.hex()) or (lambda: None)
 
     def is_dead(self, instance: bytes, own_instance: bytes) -> bool:

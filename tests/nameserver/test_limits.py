@@ -7,6 +7,7 @@ import pytest
 from mobistream import Identity
 from mobistream.discovery import messages as m
 from mobistream.protocol.frames import Ping, Pong
+from mobistream.protocol.mux_frames import MAX_SERVICES
 from nameserver.limits import Limits
 from tests.nameserver.support import ask, instance, now, publish
 
@@ -76,7 +77,7 @@ async def test_one_id_gets_the_whole_default_frame_rate_for_look_ups(world, monk
 
 async def test_a_watcher_that_does_not_read_is_owed_only_the_latest(world):
     await world.start()
-    services = tuple(f"{number:060}" for number in range(m.MAX_SERVICES))
+    services = tuple(f"{number:060}" for number in range(MAX_SERVICES))
     robot = await world.published(OTHER)
     world.network.rate = 1e6  # which gives its link a small buffer
     watcher = await world.dial(GREEDY)

@@ -14,6 +14,7 @@ import trio.testing
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, StreamLost
 from mobistream.links.flow import TCP_NOTSENT_LOWAT
+from mobistream.places import parse_place
 from mobistream.streams import local
 from tests.loopback import Wire, contact, endpoint
 from tests.traffic import echo, echoed, payload, round_trip, small, stream_of, until
@@ -264,9 +265,9 @@ async def test_a_stale_unix_socket_is_replaced_and_any_other_file_is_kept(server
     [(" 22 ", "127.0.0.1:22"), (":22", "127.0.0.1:22"), ("[::1]:5", "[::1]:5"), ("./a", "./a")],
 )
 def test_a_place_is_on_loopback_unless_it_names_a_host(text, place):
-    assert str(local.parse_place(text)) == place
+    assert str(parse_place(text)) == place
 
 
 def test_a_place_that_is_neither_a_port_nor_a_path_is_refused():
     with pytest.raises(ValueError, match=r"such as \./db\.sock"):
-        local.parse_place("db.sock")
+        parse_place("db.sock")

@@ -91,8 +91,8 @@ class Computer(Machine):
         successor._set_public(public)
         return successor
 
-    def register(self):
-        self.instance, release = super().register()
+    def register(self, instance=None):
+        self.instance, release = super().register(instance)
         return self.instance, release
 
     def notify(self):

@@ -1,0 +1,102 @@
+"""`mobistream reload`"""
+
+import contextlib
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import click
+import psutil
+
+from mobistream.links import control
+from mobistream.links.control import Message
+from mobistream.protocol.codec import printable
+from mobistream.reload.program import CHECK_TIMEOUT
+from mobistream.reload.reloader import SOCKET_PREFIX
+
+ANSWER_TIMEOUT, POLL_INTERVAL = 5.0, 0.02
+TIME_LIMIT = 2 * CHECK_TIMEOUT + 10
+
+EXAMPLES = """\b
+Examples:
+  pipx upgrade mobistream && mobistream reload
+  mobistream service add web 8080 && mobistream reload
+"""
+
+
+class Failure(Exception):
+    pass
+
+
+@click.command("reload", epilog=EXAMPLES)
+@click.option("--pid", type=int, help="Reload only this process.")
+def command(pid: int | None) -> None:
+    """Start this user's `serve` and `forward` again, and keep their streams.
+
+    Each becomes the code that is installed now, and reads the config anew. If that code doesn't
+    start, the old program carries on.
+    """
+    commands = {each: name for each, name in _running().items() if pid in (None, each)}
+    if not commands:
+        which = "is running as this user" if pid is None else f"of this user has the pid {pid}"
+        raise ValueError(f"no `serve` or `forward` {which}")
+    failed = False
+    with ThreadPoolExecutor(len(commands)) as pool:
+        for each, outcome in [(each, pool.submit(_reload, each)) for each in commands]:
+            who = f"pid {each} ({commands[each]})"
+            try:
+                answer = outcome.result()
+            except Failure as failure:
+                failed = True
+                click.echo(f"Error: {who}: {printable(str(failure), 1000)}", err=True)
+                continue
+            click.echo(f"{who} has reloaded, and runs {printable(answer['release'])}")
+            for fault in answer["ignored"]:
+                click.echo(f"Warning: ignored {printable(fault, 1000)}", err=True)
+    raise SystemExit(failed)
+
+
+def _running() -> dict[int, str]:
+    """By way of `status`'s sockets, which a release that can't reload has too."""
+    commands: dict[int, str] = {}
+    for pid in map(control.pid_of, control.sockets()):
+        with contextlib.suppress(psutil.Error):
+            words = psutil.Process(pid).cmdline()
+            for program, name in itertools.pairwise(words):
+                if "mobistream" in program and name in ("serve", "forward"):
+                    commands.setdefault(pid, name)
+    for path in control.sockets(SOCKET_PREFIX):
+        if (pid := control.pid_of(path)) not in commands and _ask(pid, {}):
+            commands[pid] = "mobistream"
+    return commands
+
+
+def _reload(pid: int) -> Message:
+    if not (started := _ask(pid, {"reload": True})):
+        raise Failure("it does not answer, or runs a release that can't reload: restart it")
+    deadline = time.monotonic() + TIME_LIMIT
+    while time.monotonic() < deadline:
+        time.sleep(POLL_INTERVAL)
+        if (answer := _ask(pid, {})) and answer["finished"] >= started["tried"]:
+            if answer["error"]:
+                raise Failure(answer["error"])
+            return answer
+        if not (answer or _is_alive(pid)):
+            raise Failure("it has ended, and its streams are lost: see its log")
+    raise Failure(f"it is not serving again after {TIME_LIMIT:g} s: see its log")
+
+
+def _ask(pid: int, request: Message) -> Message | None:
+    for path in control.sockets(SOCKET_PREFIX):
+        if control.pid_of(path) == pid:
+            with contextlib.suppress(OSError, ValueError):  # its program is being replaced
+                if answer := control.ask(path, request, ANSWER_TIMEOUT):
+                    return answer
+    return None
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

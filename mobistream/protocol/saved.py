@@ -1,0 +1,75 @@
+"""A session, its multiplexer and its streams as plain data, for a later program to carry on with.
+
+Nothing about a link is here: the peer sees a reload as a link that broke. Times are in seconds,
+and relative. These fields are a stored format: see `mobistream/saved.py` before you change one.
+"""
+
+from dataclasses import dataclass
+
+from mobistream.protocol.frames import Checkpoint
+from mobistream.protocol.reasons import Loss
+
+
+@dataclass(frozen=True, slots=True)
+class SavedSession:
+    id: bytes
+    initiator: bool
+    wrap: int
+    patience: float
+    heartbeat: float | None
+    state: int
+    loss: Loss | None
+    handshakes: int
+    numbered: int
+    highest_taken: int
+    acked: Checkpoint  # with true counts, like the positions that follow
+    received: int
+    reported: int
+    needed: int
+    furthest: int
+    unfreed: bytes
+    absent_for: float
+    close_within: float
+
+
+@dataclass(frozen=True, slots=True)
+class SavedMux:
+    next_number: int
+    their_highest: int
+    waiting: tuple[int, ...]  # the numbers of the streams whose `open` has yet to be sent
+    unanswered: tuple[int, ...]
+    control: bytes  # frames that are yet to be sent
+    partial: bytes  # of the frame that is being read, with its stream and what is left of its data
+    partial_number: int
+    partial_left: int
+
+
+@dataclass(frozen=True, slots=True)
+class SavedStream:
+    window_floor: int
+    window_size: int
+    unsent: bytes
+    unread: bytes
+    early: bytes
+    # The rest are as in `StreamState`.
+    id: bytes
+    service: str
+    opener: bool
+    number: int
+    accepted: bool
+    loss: Loss | None
+    written: int
+    sent: int
+    delivered: int
+    credit: int
+    first_credit: int
+    ending: bool
+    said_eof: bool
+    heard_stop: bool
+    received: int
+    consumed: int
+    granted: int
+    heard_eof: bool
+    confirms: bool
+    stopped_at: int | None
+    said_stop: bool

@@ -1,0 +1,106 @@
+"""Running our own command line again, with the code that is installed now.
+
+The saved state passes through a pipe, so that users' bytes never touch a disk.
+"""
+
+import asyncio
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+
+from mobistream.protocol.codec import printable
+from mobistream.saved import SavedState
+
+OPTION = "--saved-state"  # hidden. Its value is CHECK, or a pipe and the process that fills it
+CHECK = "check"
+CHECK_PASSED = b"mobistream can reload\n"
+CHECK_TIMEOUT = 60.0
+_INTERPRETER_ARGUMENTS = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+
+
+async def check(state: SavedState) -> None:
+    """Have the new program show that it starts, and reads its config and `state`."""
+    pipe = asyncio.subprocess.PIPE
+    child = await asyncio.create_subprocess_exec(
+        *_command(CHECK), stdin=pipe, stdout=pipe, stderr=pipe
+    )
+    try:
+        async with asyncio.timeout(CHECK_TIMEOUT):
+            output, errors = await child.communicate(state.encode())
+    except TimeoutError:
+        raise ValueError(f"the new program did not start in {CHECK_TIMEOUT:g} s") from None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+    if child.returncode or not output.endswith(CHECK_PASSED):
+        *_, last = errors.decode(errors="replace").strip().split("\n")
+        cause = printable(last.removeprefix("Error: "), 500) or f"exit status {child.returncode}"
+        raise ValueError(f"the new program does not start: {cause}")
+
+
+def replace(state: SavedState) -> None:
+    """Become the new program. If this raises, nothing has changed."""
+    data = state.encode()
+    with contextlib.ExitStack() as undo:
+        source, writer = _fill_pipe(data)
+        undo.callback(os.waitpid, writer, 0)
+        undo.callback(os.close, source)
+        for number in source, *_descriptors(state):
+            os.set_inheritable(number, True)
+            undo.callback(os.set_inheritable, number, False)
+        command = _command(f"{source},{writer}")
+        os.execv(command[0], command)
+
+
+def read_state(value: str) -> SavedState:
+    """In the new program, given the value of `OPTION`."""
+    sys.argv[:] = [each for each in sys.argv if not each.startswith(f"{OPTION}=")]
+    if value == CHECK:
+        return SavedState.decode(sys.stdin.buffer.read())
+    source, writer = map(int, value.split(","))
+    with open(source, "rb") as pipe:
+        state = SavedState.decode(pipe.read())
+    os.waitpid(writer, 0)
+    for number in _descriptors(state):
+        os.set_inheritable(number, False)
+    return state
+
+
+def _command(value: str) -> list[str]:
+    """A script is run by its path, which may now lead to another installation."""
+    script, subcommand, *arguments = sys.argv
+    if os.path.basename(script) == "__main__.py" or not os.access(script, os.X_OK):
+        program = [sys.executable, *_INTERPRETER_ARGUMENTS]
+    else:
+        program = [os.path.abspath(script)]
+    return [*program, subcommand, f"{OPTION}={value}", *arguments]
+
+
+def _descriptors(state: SavedState) -> Iterable[int]:
+    sockets = (bridge.descriptor for bridge in state.bridges if bridge.descriptor is not None)
+    return [*sockets, *(each.number for each in state.descriptors)]
+
+
+def _fill_pipe(data: bytes) -> tuple[int, int]:
+    """A pipe holds little, so a child writes while we start. Give the pipe, and the child."""
+    source, sink = os.pipe()
+    try:
+        with warnings.catch_warnings():  # about threads, whose locks the child never takes
+            warnings.simplefilter("ignore", DeprecationWarning)
+            writer = os.fork()
+    except OSError:
+        os.close(source)
+        os.close(sink)
+        raise
+    if writer:
+        os.close(sink)
+        return source, writer
+    try:
+        os.dup2(sink, 0)
+        os.closerange(1, os.sysconf("SC_OPEN_MAX"))  # or it would keep our links open
+        with open(0, "wb") as pipe:
+            pipe.write(data)
+    finally:
+        os._exit(0)

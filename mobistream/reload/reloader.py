@@ -1,0 +1,89 @@
+"""A running command's side of `mobistream reload`.
+
+A request is answered with the reload's number. The asker then polls for that one's outcome, which
+comes from the new program if all goes well, and from the old one if not.
+"""
+
+import contextlib
+import sys
+from collections.abc import AsyncIterator, Callable
+
+from mobistream import log
+from mobistream.errors import describe
+from mobistream.links import control, handover
+from mobistream.links.control import Message
+from mobistream.links.tasks import Tasks
+from mobistream.reload import program
+from mobistream.reload.endpoint import ReloadableEndpoint
+from mobistream.version import VERSION
+
+SOCKET_PREFIX = "reload-"
+
+
+class Reloader:
+    def __init__(self, option: str | None) -> None:
+        """`option` is the value of `program.OPTION`."""
+        self.is_check = option == program.CHECK
+        self._saved = program.read_state(option) if option else None
+        self.has_reloaded = option is not None
+        self._tried = self._finished = self._saved.reloads if self._saved else 0
+        self._error = ""  # of the last that finished
+        self._tasks = Tasks()
+
+    def prepare(self, endpoint: ReloadableEndpoint) -> None:
+        """The last step before the endpoint starts, and the end of a check."""
+        if not self._saved:
+            return
+        endpoint.continue_from(self._saved)
+        if self.is_check:
+            endpoint.config.usable()
+            if self._saved.runtime.lines:
+                import serialx  # noqa: F401
+            sys.stdout.buffer.write(program.CHECK_PASSED)
+            raise SystemExit(0)
+        handover.inherit(self._saved.descriptors)
+
+    def restore(self, endpoint: ReloadableEndpoint, allows: Callable[[str, str], bool]) -> None:
+        """The first step after the endpoint has started."""
+        if saved := self._saved:
+            self._saved = None
+            try:
+                endpoint.restore(allows)
+            except Exception as error:  # go on serving, as this may be the only way into a device
+                self._error = f"its streams are lost: {describe(error)}"
+                log.logger.exception("the streams could not be restored")
+            else:
+                log.info("reloaded", version=VERSION, streams=len(saved.bridges))
+
+    @contextlib.asynccontextmanager
+    async def serving(self, endpoint: ReloadableEndpoint) -> AsyncIterator[None]:
+        """Take requests. Enter this once the command is serving."""
+        handover.close_untaken()
+
+        async def answer(request: Message) -> Message:
+            if request.get("reload") and self._tried == self._finished:
+                self._tried += 1
+                self._tasks.start(self._reload(endpoint))
+            ignored = list(map(str, endpoint.config.faults))
+            return {
+                "tried": self._tried,
+                "finished": self._finished,
+                "error": self._error,
+                "release": VERSION,
+                "ignored": ignored,
+            }
+
+        async with contextlib.aclosing(self._tasks):
+            self._tasks.start(control.serve(answer, SOCKET_PREFIX))
+            yield
+
+    async def _reload(self, endpoint: ReloadableEndpoint) -> None:
+        try:
+            await program.check(endpoint.save(self._tried))
+            await endpoint.settle()
+            log.info("reloading")
+            program.replace(endpoint.save(self._tried))
+        except Exception as error:
+            where = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+            self._error, self._finished = where + describe(error), self._tried
+            log.warning("cannot reload", cause=self._error)

@@ -1,0 +1,120 @@
+"""What a program hands to its successor when it reloads. It is never written to a disk.
+
+Each dataclass, here and in `protocol/saved.py`, is a MessagePack array of its fields. Later
+releases must read it, so add a field only at the end, and with a default. For any other change,
+raise `FORMAT`, and convert the older one in `decode`.
+"""
+
+import struct
+from dataclasses import dataclass
+
+from mobistream.protocol import codec
+from mobistream.protocol.addresses import Address, LineAddress
+from mobistream.protocol.reasons import Reason
+from mobistream.protocol.saved import SavedMux, SavedSession, SavedStream
+
+FORMAT = 1
+_HEADER = struct.Struct("!16sI")
+_MAGIC = b"mobistream state"
+
+
+@dataclass(frozen=True, slots=True)
+class SavedCandidates:
+    services: tuple[str, ...]
+    given: tuple[Address, ...]
+    line: LineAddress | None
+    reached: Address | None
+    reached_name: str | None
+    needed_relay: bool
+    told: tuple[Address, ...]
+    told_moves: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class SavedDriver:
+    peer_id: str
+    instance: bytes
+    session: SavedSession
+    mux: SavedMux
+    candidates: SavedCandidates | None  # None for a stranger's
+
+
+@dataclass(frozen=True, slots=True)
+class SavedEnding:
+    """A session that has ended, and what a late link for it is told."""
+
+    peer_id: str
+    instance: bytes
+    session: bytes
+    initiator: bool
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class SavedChannel:
+    peer_id: str
+    state: SavedStream
+    driver: int | None  # its place in `drivers`, while a session carries it
+    address: Address | None = None  # where it is being opened to
+    line: LineAddress | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SavedRuntime:
+    id: str
+    instance: bytes
+    moves: int
+    serial: int
+    lines: tuple[LineAddress, ...]
+    drivers: tuple[SavedDriver, ...]
+    endings: tuple[SavedEnding, ...]
+    channels: tuple[SavedChannel, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SavedBridge:
+    descriptor: int | None  # None while it connects to `target`
+    channel: int | None  # its place in `channels`. None until it has asked `peer` for `service`
+    target: str
+    peer: str
+    service: str
+    unsent: bytes
+    passed: int
+    input_over: bool
+    peer_ended: bool
+    output_over: bool
+    confirmed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    """A listener or a lock that stays open."""
+
+    name: str
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class SavedState:
+    reloads: int  # how many have been tried, with this one
+    runtime: SavedRuntime
+    bridges: tuple[SavedBridge, ...]
+    descriptors: tuple[Descriptor, ...]
+
+    def encode(self) -> bytes:
+        return _HEADER.pack(_MAGIC, FORMAT) + codec.pack(self)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "SavedState":
+        magic, version = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size))
+        if magic == _MAGIC and version > FORMAT:
+            raise ValueError(
+                f"the saved state has format {version}, which needs a newer mobistream"
+            )
+        try:
+            if magic != _MAGIC:
+                raise codec.ProtocolError("it has no header")
+            state: SavedState = codec.decode(cls, data[_HEADER.size :], max_array=len(data))
+        except codec.ProtocolError as error:
+            raise ValueError(f"the saved state can't be read: {error}") from None
+        return state

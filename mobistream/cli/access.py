@@ -11,6 +11,7 @@ from mobistream import log
 from mobistream.allowfile import AllowList, allow_file
 from mobistream.config import Config, Home, Members, is_nickname
 from mobistream.files import Fault
+from mobistream.fleet.roster import Roster
 from mobistream.ids import ID_LENGTH, Contact
 from mobistream.protocol.mux_frames import check_service
 
@@ -22,6 +23,14 @@ MAX_REMEMBERED = 4096
 class Grant(NamedTuple):
     service: str | None  # None means every service
     peer: str  # an id or, until it is looked up, a nickname
+
+
+def how_to_grant(members: Members | None, source: str, target: str, service: str) -> str | None:
+    """The cure for a refusal, if both ids are members."""
+    if not (isinstance(members, Roster) and {source, target} <= members.members.keys()):
+        return None
+    groups = " ".join(members.members[id].group for id in (source, target))
+    return f"an administrator runs `mobistream fleet grant {groups} {service or 'SERVICE'}`"
 
 
 class AccessList:
@@ -49,10 +58,10 @@ class AccessList:
     def allows(self, service: str, id: str) -> bool:
         return Grant(service, id) in self.grants or Grant(None, id) in self.grants
 
-    def how_to_allow(self, service: str, id: str) -> str:
+    def how_to_allow(self, service: str, id: str, own_id: str) -> str:
         entry = f"{service}={id}" if service else id
-        if self._members and self._members.name_of(id):
-            return f"an administrator runs `mobistream fleet grant GROUP GROUP {service}`"
+        if cure := how_to_grant(self._members, id, own_id, service):
+            return cure
         if self._files:
             return f"add the line `{entry}` to {self._files[0].path}"
         return f"restart with `--allow {entry}`"
@@ -60,9 +69,8 @@ class AccessList:
     def _parse_files(self) -> tuple[set[Grant], list[Fault]]:
         config = Config.parse(self._config_file)
         grants, faults = set(), list(config.faults)
-        nicknames = Config(
-            config.peers, members=self._members
-        )  # without the faults, which each error would repeat
+        # Without the faults, which each error would repeat.
+        nicknames = Config(config.peers, members=self._members)
 
         def add(grant: Grant) -> None:
             grants.add(Grant(grant.service, nicknames.contact(grant.peer).id))
@@ -108,9 +116,9 @@ class AccessList:
 class RefusalFilter(logging.Filter):
     """Passes the first refusal of each peer and service to the log, and adds how to allow it."""
 
-    def __init__(self, access: AccessList) -> None:
+    def __init__(self, access: AccessList, own_id: str) -> None:
         super().__init__()
-        self._access = access
+        self._access, self._own_id = access, own_id
         self._logged: dict[tuple[str, str], None] = {}
         self._minute_ends = 0.0
         self._this_minute = 0
@@ -128,7 +136,7 @@ class RefusalFilter(logging.Filter):
         self._logged[refusal] = None
         if len(self._logged) > MAX_REMEMBERED:
             del self._logged[next(iter(self._logged))]
-        event.fields["to_allow"] = self._access.how_to_allow(*refusal)
+        event.fields["to_allow"] = self._access.how_to_allow(*refusal, self._own_id)
         return True
 
     def _is_within_limit(self) -> bool:

@@ -32,8 +32,8 @@ Examples:
 def command(options: Options, peer: str, service: str) -> None:
     """Join stdin and stdout to a peer's service.
 
-    PEER is a nickname, an id or ID@HOST[:PORT]. The exit status is 0 only if every byte was
-    delivered, in both directions.
+    PEER is a member's name, a nickname or an id, with an optional @HOST[:PORT]. The exit status is
+    0 only if every byte was delivered, in both directions.
     """
     if options.verbose or options.json_logs:
         options.start_logging()

@@ -1,11 +1,14 @@
 """Links for a command that only asks a nameserver something, and so needs no endpoint."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
 import click
 
 from mobistream.config import Home
+from mobistream.fleet.admin import synced
+from mobistream.fleet.storage import StoredRoster
 from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
 from mobistream.links.proxy import ProxySettings
@@ -20,3 +23,11 @@ async def dialling(home: Home, proxy: str | None) -> AsyncIterator[LinkManager]:
     async with contextlib.aclosing(LinkManager(host, home.identity(), proxies)) as links:
         await links.start([])
         yield links
+
+
+async def refresh(home: Home, links: LinkManager, roster: StoredRoster, timeout: float) -> bool:
+    """Bring `roster` up to date if a nameserver answers in time, and say whether one did."""
+    with contextlib.suppress(OSError, ValueError):
+        async with asyncio.timeout(timeout), synced(home, links, roster):
+            return True
+    return False

@@ -28,8 +28,9 @@ Examples:
 def command(options: Options, peer: str, routes: tuple[str, ...], any_user: bool) -> None:
     """Make a peer's services appear at local addresses.
 
-    PEER is a nickname, an id or ID@HOST[:PORT]. LOCAL is [HOST:]PORT, on loopback unless it names
-    a host, or the path of a Unix socket. On loopback, only you and root may connect.
+    PEER is a member's name, a nickname or an id, with an optional @HOST[:PORT]. LOCAL is
+    [HOST:]PORT, on loopback unless it names a host, or the path of a Unix socket. On loopback, only
+    you and root may connect.
     """
     options.start_logging()
     run_daemon(_forward(options, peer, [_parse_route(route) for route in routes], any_user))
@@ -46,12 +47,13 @@ async def _forward(
     options: Options, peer: str, routes: list[tuple[str, str]], any_user: bool
 ) -> None:
     async with options.endpoint() as endpoint, contextlib.AsyncExitStack() as stack:
-        name = endpoint.config.name_of(endpoint.config.contact(peer).id)
         forward = functools.partial(endpoint.forward, peer, any_user=any_user)
         bound = [
             (await stack.enter_async_context(forward(service, local)), service)
             for local, service in routes
         ]
+        # Only now is a member known that joined since the roster was saved.
+        name = endpoint.config.name_of(endpoint.config.contact(peer).id)
         for (host, port), service in bound:
             local = str(Address(host, port)) if port else host
             log.info("forwarding", local=local, peer=name, service=service)

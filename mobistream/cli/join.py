@@ -1,5 +1,6 @@
 """`mobistream join`"""
 
+import contextlib
 import re
 import socket
 import sys
@@ -7,14 +8,16 @@ from pathlib import Path
 
 import click
 
+from mobistream.allowfile import running_lists
 from mobistream.cli.dialling import dialling
 from mobistream.cli.options import proxy_option
-from mobistream.config import Home
+from mobistream.cli.ssh import set_up_ssh, ssh_option
+from mobistream.cli.status import query_endpoints
+from mobistream.config import Config, Home
 from mobistream.fleet.entries import MAX_NAME, parse_name
 from mobistream.fleet.joining import join
 from mobistream.fleet.roster import Member
 from mobistream.fleet.token import MAX_TEXT, Token
-from mobistream.links import control
 from mobistream.process import configure_logging, run
 
 EXAMPLES = """\b
@@ -37,6 +40,7 @@ name_option = click.option(
     "--rename", is_flag=True, help="If the name is in use, add the start of this machine's id."
 )
 @click.option("--wait", is_flag=True, help="Keep trying until the nameserver answers.")
+@ssh_option
 @proxy_option
 def command(
     words: tuple[str, ...],
@@ -44,26 +48,57 @@ def command(
     file: Path | None,
     rename: bool,
     wait: bool,
+    ssh: bool,
     proxy: str | None,
 ) -> None:
     """Join a fleet, with a token from `mobistream fleet invite`.
 
     This also sets the nameserver. Without TOKEN, or with `-`, it reads the token from stdin.
     """
-    token, name = _read_token(words, file), own_name(name)
+    token, name = read_token(words, file), own_name(name)
     configure_logging(json=False, verbose=False)
     was_member = Home().roster_file.exists()
     member = run(join_fleet(token, name, proxy, rename=rename, wait=wait))
+    welcome(member, was_member=was_member, ssh=ssh)
+
+
+def welcome(member: Member, *, was_member: bool, ssh: bool) -> None:
     click.echo(f"This machine is {member.name}, in the group {member.group}.")
-    if control.sockets() and not was_member:
-        click.echo("Restart any mobistream that is running, for it to use the fleet.", err=True)
+    if not was_member:
+        mention_restarts()
+    if ssh:
+        set_up_ssh(Home())
+
+
+def mention_restarts() -> None:
+    """Name this identity's processes that will miss that it has joined or left a fleet."""
+    id = Home().identity().id
+    with contextlib.suppress(OSError):  # without a runtime folder, none can be found
+        ours = [each for each in query_endpoints(Config()).values() if each["id"] == id]
+        serves = {each.pid for each in running_lists()} if ours else set()
+        for pid, is_busy in {each["pid"]: bool(each["streams"]) for each in ours}.items():
+            if pid not in serves:
+                click.echo(f"Restart process {pid}, for it to see this change.", err=True)
+            elif is_busy:
+                click.echo(
+                    f"`serve` (process {pid}) sees this change once its streams have ended, "
+                    "or when you restart it.",
+                    err=True,
+                )
 
 
 async def join_fleet(
     token: Token, name: str, proxy: str | None, *, rename: bool = False, wait: bool = False
 ) -> Member:
     async with dialling(home := Home(), proxy) as links:
-        return await join(home, links, token, name, rename=rename, wait=wait)
+        member = await join(home, links, token, name, rename=rename, wait=wait)
+    if member.invitation != token.identity.id:
+        click.echo(
+            "Warning: the token was not used, as this machine is a member already. To change its "
+            f"name or group, an administrator first runs `mobistream fleet remove {member.name}`.",
+            err=True,
+        )
+    return member
 
 
 def own_name(given: str | None) -> str:
@@ -75,7 +110,7 @@ def own_name(given: str | None) -> str:
     return name
 
 
-def _read_token(words: tuple[str, ...], file: Path | None) -> Token:
+def read_token(words: tuple[str, ...], file: Path | None = None) -> Token:
     """A token that was pasted with spaces arrives as several words."""
     if file and words:
         raise ValueError("give either a token or --file")

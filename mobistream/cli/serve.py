@@ -1,5 +1,6 @@
 """`mobistream serve`"""
 
+import asyncio
 import contextlib
 import errno
 import functools
@@ -13,17 +14,19 @@ import click
 
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
-from mobistream.cli.join import join_fleet, name_option, own_name
+from mobistream.cli.join import join_fleet, name_option, own_name, read_token
 from mobistream.cli.options import Options, with_options
 from mobistream.config import Config, Home
 from mobistream.endpoint import Endpoint
 from mobistream.fleet.storage import add_members
-from mobistream.fleet.token import Token
 from mobistream.ids import PEER_PORT, Contact
 from mobistream.process import run, run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.mux_frames import check_service
+from mobistream.redaction import redacted
 from mobistream.streams.local import parse_place
+
+FLEET_POLL_INTERVAL = 0.5
 
 EXAMPLES = """\b
 Examples:
@@ -40,7 +43,7 @@ Examples:
     "--allow",
     metavar="[SERVICE=]PEER",
     multiple=True,
-    help="Let this nickname or id use one service, or all. May be repeated.",
+    help="Let this member, nickname or id use one service, or all. May be repeated.",
 )
 @click.option(
     "--allow-file",
@@ -53,7 +56,8 @@ Examples:
     "--join",
     "token",
     metavar="TOKEN",
-    help="First join a fleet, as `mobistream join --wait` does, unless that has been done.",
+    help="First join a fleet, as `mobistream join --wait` does, unless that has been done. "
+    "With `-`, the token is read from stdin.",
 )
 @name_option
 @with_options
@@ -70,17 +74,16 @@ def command(
     TARGET is [HOST:]PORT, on loopback unless it names a host, or the path of a Unix socket. Peers
     dial port 7401, unless --listen says otherwise. It prints what to run on the other side.
     """
+    # The token first: if a space has split it, the offers' error would show its second half.
+    invitation = None if token is None else read_token((token,))
     targets = _parse_offers(offers)
     options.start_logging()
-    if token is not None:
-        member = run(join_fleet(Token.parse(token), own_name(name), options.proxy, wait=True))
+    if invitation:
+        member = run(join_fleet(invitation, own_name(name), options.proxy, wait=True))
         log.info("in the fleet", name=member.name, group=member.group)
     elif name is not None:
         raise ValueError("--name goes with --join")
-    # Start even if the config is unusable: this may be the only way into a remote device.
-    config = add_members(Home().overridden(Home().stored_config()), Home())
-    access = AccessList(targets, allow, allow_file, config.members)
-    run_daemon(_serve(options, targets, config, access))
+    run_daemon(_serve_each_fleet(options, targets, allow, allow_file))
 
 
 def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
@@ -88,15 +91,41 @@ def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
     for offer in offers:
         service, _, target = map(str.strip, offer.partition("="))
         if not (service and target):
-            raise ValueError(f"{offer!r} is not SERVICE=TARGET, such as ssh=22")
+            raise ValueError(f"{redacted([offer])[0]!r} is not SERVICE=TARGET, such as ssh=22")
         if targets.setdefault(check_service(service), target) != target:
             raise ValueError(f"the service {service!r} is given two targets")
     return targets
 
 
-async def _serve(
-    options: Options, targets: dict[str, str], config: Config, access: AccessList
+async def _serve_each_fleet(
+    options: Options, targets: dict[str, str], allow: tuple[str, ...], files: tuple[Path, ...]
 ) -> None:
+    """An endpoint keeps the fleet that it started with, so joining or leaving takes a new one."""
+    home = Home()
+    while True:
+        header = _roster_header(home)
+        # Start even if the config is unusable: this may be the only way into a remote device.
+        config = add_members(home.overridden(home.stored_config()), home)
+        access = AccessList(targets, allow, files, config.members)
+        await _serve(options, targets, config, access, header)
+        log.info("fleet joined or left, starting again")
+
+
+def _roster_header(home: Home) -> bytes | None:
+    """It names the fleet, and is far quicker to read than the rest."""
+    with contextlib.suppress(OSError), home.roster_file.open("rb") as file:
+        return file.readline(200)
+    return None
+
+
+async def _serve(
+    options: Options,
+    targets: dict[str, str],
+    config: Config,
+    access: AccessList,
+    header: bytes | None,
+) -> None:
+    """Return when the roster has another `header`, and no stream would be cut off."""
     async with contextlib.AsyncExitStack() as stack:
         try:
             endpoint = await stack.enter_async_context(options.endpoint(PEER_PORT, config))
@@ -107,7 +136,8 @@ async def _serve(
                     f"or give this one another port, as with `--listen :{PEER_PORT + 1}`"
                 )
             raise
-        log.logger.addFilter(refusals := RefusalFilter(access))
+        log.logger.addFilter(refusals := RefusalFilter(access, endpoint.id))
+        stack.callback(log.logger.removeFilter, refusals)
 
         def allows(service: str, id: str) -> bool:
             granted = config.members and config.members.allows(id, endpoint.id, service)
@@ -124,11 +154,18 @@ async def _serve(
                 server.check_access()
 
         def on_roster_change() -> None:
+            refusals.forget()
             access.grants.is_stale = True  # it may have members' names
 
         endpoint.on_roster_change(on_roster_change)
         _announce(endpoint, targets, access)
-        await access.grants.follow(on_access_change)
+        following = asyncio.create_task(access.grants.follow(on_access_change))
+        stack.push_async_callback(asyncio.wait, [following])
+        stack.callback(following.cancel)
+        while endpoint.streams or _roster_header(Home()) == header:
+            await asyncio.wait([following], timeout=FLEET_POLL_INTERVAL)
+            if following.done():
+                following.result()
 
 
 def _announce(endpoint: Endpoint, targets: dict[str, str], access: AccessList) -> None:
@@ -136,7 +173,7 @@ def _announce(endpoint: Endpoint, targets: dict[str, str], access: AccessList) -
         click.echo("\n".join(_client_commands(endpoint, targets)))
     log.info("serving", id=endpoint.id, port=endpoint.port, services=targets)
     if not (access.grants.entries or endpoint.config.members):
-        log.warning("nobody is allowed yet: see --allow and --allow-file")
+        log.warning("nobody is allowed yet: see --join, --allow and --allow-file")
 
 
 def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator[str]:
@@ -153,7 +190,11 @@ def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator
         connect = shlex.join(["mobistream", "connect", *options, peer, service])
         yield f"To reach {service}, run this on the other side:"
         if service.lower() == "ssh":
-            yield "  " + shlex.join(["ssh", "-o", f"ProxyCommand={connect}", _login()])
+            login = _login(name or socket.gethostname())
+            if name:
+                yield "  " + shlex.join(["ssh", login])
+                yield "or, if `mobistream fleet ssh` has not been run there:"
+            yield "  " + shlex.join(["ssh", "-o", f"ProxyCommand={connect}", login])
         else:
             route = f"{_local_for(service, target)}={service}"
             yield "  " + shlex.join(["mobistream", "forward", *options, peer, route])
@@ -182,8 +223,8 @@ def _local_for(service: str, target: str) -> str:
     return str(20000 + place.port % 10000) if isinstance(place, Address) else f"./{service}.sock"
 
 
-def _login() -> str:
+def _login(host: str) -> str:
     try:
-        return f"{getpass.getuser()}@{socket.gethostname()}"
+        return f"{getpass.getuser()}@{host}"
     except (KeyError, OSError):  # a container's user may have no name
-        return socket.gethostname()
+        return host

@@ -16,6 +16,7 @@ from mobistream.allowfile import running_lists
 from mobistream.config import Config, Home
 from mobistream.errors import describe
 from mobistream.files import Fault
+from mobistream.fleet.storage import add_members
 from mobistream.ids import short
 from mobistream.links import control
 from mobistream.links.control import Message
@@ -52,10 +53,10 @@ def command(as_json: bool, end: str | None) -> None:
     That covers every program that uses the library, not only commands. It also names the broken
     lines of the config, and of the allow files that are in use.
     """
-    config = Home().stored_config()
+    config = add_members(Home().stored_config(), Home())
     with ThreadPoolExecutor() as pool:
         lists = pool.submit(running_lists)  # in parallel, to wait only once for a stopped `serve`
-        endpoints = _query_endpoints(config)
+        endpoints = query_endpoints(config)
     if end is not None:
         stream = _end(end.strip().lower(), endpoints)
         report: Message = {"ended": stream}
@@ -72,16 +73,17 @@ def command(as_json: bool, end: str | None) -> None:
     click.echo(json.dumps({"version": JSON_VERSION, **report}) if as_json else "\n".join(lines))
 
 
-def _query_endpoints(config: Config) -> dict[Path, Message]:
+def query_endpoints(config: Config) -> dict[Path, Message]:
     paths = control.sockets()
     with ThreadPoolExecutor(MAX_PARALLEL_QUERIES) as pool:
         answers = dict(zip(paths, pool.map(_query, paths), strict=True))
     endpoints = {path: endpoint for path, endpoint in answers.items() if endpoint}
-    # For endpoints that read no config, or read it before the nickname was added.
-    nicknames = {peer.id: name for name, peer in reversed(config.peers.items())}
+    # For endpoints that read no config, or read it before the name was known.
     for endpoint in endpoints.values():
         for stream in endpoint["streams"]:
-            stream["nickname"] = stream["nickname"] or nicknames.get(stream["peer"])
+            if not stream["nickname"]:
+                name = config.name_of(stream["peer"])
+                stream["nickname"] = None if name == short(stream["peer"]) else name
     return endpoints
 
 

@@ -4,8 +4,10 @@ import contextlib
 
 import click
 
+from mobistream.cli.access import how_to_grant
 from mobistream.cli.doctor import machine, network
 from mobistream.cli.doctor.checks import Finding, Report, Verdict
+from mobistream.cli.doctor.fleet import check_fleet
 from mobistream.cli.doctor.handshake import check_handshake
 from mobistream.cli.doctor.nameservers import check_nameservers
 from mobistream.cli.doctor.probe import Probe
@@ -13,6 +15,7 @@ from mobistream.cli.doctor.routes import check_records, check_routes
 from mobistream.cli.options import proxy_option
 from mobistream.config import Config, Home
 from mobistream.links.host import Host
+from mobistream.links.manager import LinkManager
 from mobistream.links.proxy import ProxySettings
 from mobistream.process import run
 from mobistream.protocol.codec import printable
@@ -37,7 +40,7 @@ def command(peer: str | None, service: str | None, proxy: str | None) -> None:
     """Find out why a peer can't be reached.
 
     It checks each step from the config to a handshake with PEER, and suggests a cure for any that
-    fails. It takes ten seconds at most, or longer on a slow serial line.
+    fails. It takes ten seconds at most, twelve in a fleet, or longer on a slow serial line.
 
     The peer's application sees nothing unless you name a SERVICE. Then a real stream is opened to
     it, and aborted at once.
@@ -76,6 +79,8 @@ async def examine(
     machine.check_addresses(host, note)
     if not identity or not config:
         return False
+    # On links of its own, so that the probe meets each of the network's conditions afresh.
+    config.members = await check_fleet(home, LinkManager(host, identity, proxies), note)
     async with contextlib.aclosing(Probe(host, identity, proxies)) as probe:
         await probe.links.start([])
         network.check_uplinks(probe.links.monitor, note)
@@ -96,7 +101,8 @@ async def _examine_peer(
     try:
         contact = config.contact(peer)
     except ValueError as error:
-        cure = "give an id from `mobistream id` there, or a name from `mobistream peer list`"
+        names = "fleet list" if config.members else "peer list"
+        cure = f"give an id from `mobistream id` there, or a name from `mobistream {names}`"
         report(Finding(Verdict.FAIL, "peer", str(error), cure))
         return False
     if not (contact.address or contact.line or config.nameservers):
@@ -104,6 +110,8 @@ async def _examine_peer(
         report(Finding(Verdict.FAIL, "peer", "it has no address, and no nameserver is set", cure))
         return False
     report(Finding(Verdict.OK, "peer", str(contact)))
+    if cure_by_grant := how_to_grant(config.members, probe.id, contact.id, service or ""):
+        probe.cure_for_refusal = cure_by_grant
     listings = await check_nameservers(probe, config.nameservers, contact.id, report)
     routes = check_records(listings, service, report) if listings else []
     links = await check_routes(probe, contact, routes, report)

@@ -12,7 +12,7 @@ from mobistream.cli.doctor.checks import (
     report_checks,
 )
 from mobistream.cli.doctor.probe import Probe
-from mobistream.cli.doctor.routes import PeerLinks, cure_for_refusal
+from mobistream.cli.doctor.routes import PeerLinks
 from mobistream.links.link import Link
 from mobistream.links.routes import Path
 from mobistream.protocol import frames as f
@@ -90,7 +90,7 @@ async def check_handshake(probe: Probe, ways: PeerLinks, service: str | None, sa
     report_checks(trails, say, one_works=answer is not None)
     if answer is None:
         return False
-    say(finding := _judge(answer, service, ways.declined, probe.id))
+    say(finding := _judge(answer, service, ways.declined, probe.cure_for_refusal))
     if reset:
         loss = Loss.told(reset.reason, reset.detail)
         cure = f"on the peer, start the program behind {service}, or correct the service's target"
@@ -98,17 +98,19 @@ async def check_handshake(probe: Probe, ways: PeerLinks, service: str | None, sa
     return finding.verdict is not Verdict.FAIL
 
 
-def _judge(answer: m.Control | bytes, service: str | None, declined: bool, own_id: str) -> Finding:
+def _judge(
+    answer: m.Control | bytes, service: str | None, declined: bool, to_allow: str
+) -> Finding:
     step = "allowed"
     if not service:
         if declined:  # an endpoint takes a relay from whoever may use any of its services
             outcome = "the peer allows our id none of its services"
-            return Finding(Verdict.FAIL, step, outcome, cure_for_refusal(own_id))
+            return Finding(Verdict.FAIL, step, outcome, to_allow)
         return Finding(Verdict.SKIP, step, "name a SERVICE to check this")
     if not isinstance(answer, m.Refuse):
         return Finding(Verdict.OK, step, f"the peer accepted a stream to {service}")
     cures = {
-        Reason.NOT_ALLOWED: cure_for_refusal(own_id),
+        Reason.NOT_ALLOWED: to_allow,
         Reason.NO_SERVICE: f"check the name, or run `mobistream serve {service}=TARGET` there",
         Reason.BUSY: "end some of the peer's streams: `mobistream status` there lists them",
     }

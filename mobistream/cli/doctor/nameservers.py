@@ -94,7 +94,9 @@ async def _look_up(link: Link, id: str) -> list[m.Record]:
 
 def _cure(error: Exception) -> str:
     if isinstance(error, _Denied):
-        return "ask whoever runs the nameserver to admit the id on the `key` line"
+        return (
+            "join its fleet, or ask whoever runs the nameserver to admit the id on the `key` line"
+        )
     return cure_for_dial(error, "mobistream-nameserver")
 
 

@@ -38,6 +38,9 @@ class Probe:
         self.links = _Links(host, identity, proxies)
         self.lines = Lines(self.links)
         self.named: set[str] = set()  # the network's conditions that have been reported
+        self.cure_for_refusal = (
+            f"on the peer, add `--allow {self.id}` to `mobistream serve`, or use its allow file"
+        )
         self._cleanup = contextlib.ExitStack()
 
     def deadline(self, seconds: float) -> float:

@@ -30,10 +30,6 @@ class _DeviceError(ConnectionError):
     """A serial device can't be opened. It has no errno, which would hide the message's cure."""
 
 
-def cure_for_refusal(own_id: str) -> str:
-    return f"on the peer, add `--allow {own_id}` to `mobistream serve`, or use its allow file"
-
-
 def check_records(listings: list[Listing], service: str | None, report: Report) -> list[Route]:
     """Give the routes to the instances that opening a stream would try."""
     known = sorted((r for each in listings for r in each.records), key=lambda r: r.serial)
@@ -86,7 +82,7 @@ async def check_routes(
                 return _cure_for_direct(error, route) + also
             if str(error) == m.DECLINED:
                 declined.add(route)
-                return cure_for_refusal(probe.id)
+                return probe.cure_for_refusal
             return CURE_FOR_RELAY
 
         where = f"{route}, which the peer publishes" if route in published else label(route)

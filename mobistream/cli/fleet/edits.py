@@ -7,8 +7,9 @@ from typing import TypeVar
 import click
 
 from mobistream.cli.dialling import dialling
-from mobistream.cli.join import name_option, own_name
+from mobistream.cli.join import mention_restarts, name_option, own_name, welcome
 from mobistream.cli.options import Duration, proxy_option
+from mobistream.cli.ssh import ssh_option
 from mobistream.config import Home
 from mobistream.fleet import joining
 from mobistream.fleet.admin import Admin
@@ -25,8 +26,9 @@ T = TypeVar("T")
 @click.argument("nameserver", metavar="NAMESERVER_ID@HOST[:PORT]")
 @name_option
 @click.option("--group", metavar="GROUP", default="admins", show_default=True, help="Its group.")
+@ssh_option
 @proxy_option
-def create(nameserver: str, name: str | None, group: str, proxy: str | None) -> None:
+def create(nameserver: str, name: str | None, group: str, ssh: bool, proxy: str | None) -> None:
     """Start a fleet, with this machine as its administrator.
 
     The nameserver must have been started with `--admin` and this machine's id.
@@ -37,8 +39,8 @@ def create(nameserver: str, name: str | None, group: str, proxy: str | None) -> 
         async with dialling(home := Home(), proxy) as links:
             return await joining.create(home, links, contact, name, group)
 
-    member = run(work())
-    click.echo(f"This machine is {member.name}, in the group {member.group}.")
+    was_member = Home().roster_file.exists()
+    welcome(run(work()), was_member=was_member, ssh=ssh)
     click.echo("Add others with `mobistream fleet invite GROUP`, and give access with `grant`.")
 
 
@@ -142,7 +144,8 @@ def leave() -> None:
         Home().roster_file.unlink()
     except FileNotFoundError:
         raise ValueError("this machine is in no fleet") from None
-    click.echo("Restart any mobistream that is running. The nameserver is still in the config.")
+    click.echo("This machine has left the fleet. The nameserver is still in the config.")
+    mention_restarts()
 
 
 COMMANDS = create, invite, cancel, grant, revoke, remove, admin_command, leave

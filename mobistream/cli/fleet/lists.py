@@ -106,8 +106,10 @@ async def _current(
             presences = await requests.census(list(roster.members) if with_presences else [])
     except Unreachable as error:
         click.echo(f"Warning: this list may be old: {error}", err=True)
+    if roster.was_removed(id := home.identity().id):
+        raise ValueError("this machine was removed from the fleet")
     # This command publishes nothing, so the nameserver doesn't count it.
-    if (own := presences.get(id := home.identity().id)) and not own.online:
+    if (own := presences.get(id)) and not own.online:
         presences[id] = Presence(True, Sighting(int(time.time()), (), VERSION))
     return roster, presences
 

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from mobistream.cli import join
+from mobistream.config import Home
 from tests import needs
 
 UNITS = Path(__file__).parents[1] / "contrib/systemd"
 SERVE = UNITS / "mobistream-serve.service"
+JOIN = UNITS / "mobistream-join.service"
 
 
 def analyze(*arguments):
@@ -41,3 +44,30 @@ def test_serve_may_open_serial_ports_and_no_other_hardware():
 
     assert all(map(may_open, ["ttyS", "ttyUSB", "ttyACM", "ttyAMA", "ttyTHS", "ttymxc", "rfcomm"]))
     assert not any(map(may_open, ["mem", "input", "video4linux", "usb_device", "i2c"]))
+
+
+def values(unit, key):
+    return re.findall(rf"(?m)^{key}=(.*)", unit.read_text())
+
+
+def test_joining_holds_up_neither_the_boot_nor_serve():
+    assert values(JOIN, "Type") == ["exec"]  # a target would wait for a oneshot
+    assert not values(JOIN, "Before")
+    assert JOIN.name not in SERVE.read_text()
+    assert values(JOIN, "User") == values(SERVE, "User")
+
+
+def test_a_device_that_has_a_roster_does_not_join_again(monkeypatch):
+    monkeypatch.delenv("MOBISTREAM_HOME")
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.setenv("HOME", f"/var/lib/{values(JOIN, 'StateDirectory')[0]}")
+    needs.require(sys.platform == "linux", "needs Linux's config folder")
+    assert f"!{Home().roster_file}" in values(JOIN, "ConditionPathExists")
+
+
+def test_the_token_reaches_join_only_as_a_credential():
+    name, _, _ = values(JOIN, "LoadCredential")[0].partition(":")
+    _, _, *arguments = values(JOIN, "ExecStart")[0].split()
+    given = join.command.make_context("join", arguments).params
+    assert given["file"] == Path("${CREDENTIALS_DIRECTORY}", name)
+    assert (given["words"], given["rename"], given["wait"]) == ((), True, True)

@@ -33,8 +33,9 @@ def command(
 ) -> None:
     """Make a peer's services appear at local addresses.
 
-    PEER is a nickname, an id or ID@HOST[:PORT]. LOCAL is [HOST:]PORT, on loopback unless it names
-    a host, or the path of a Unix socket. On loopback, only you and root may connect.
+    PEER is a member's name, a nickname or an id, with an optional @HOST[:PORT]. LOCAL is
+    [HOST:]PORT, on loopback unless it names a host, or the path of a Unix socket. On loopback, only
+    you and root may connect.
     """
     options.start_logging()
     run_daemon(
@@ -65,6 +66,7 @@ async def _forward(
             for local, service in routes
         ]
         await stack.enter_async_context(reloader.serving(endpoint))
+        # Only now is a member known that joined since the roster was saved.
         name = endpoint.config.name_of(endpoint.config.contact(peer).id)
         for (host, port), service in bound:
             local = str(Address(host, port)) if port else host

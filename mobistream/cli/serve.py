@@ -1,5 +1,6 @@
 """`mobistream serve`"""
 
+import asyncio
 import contextlib
 import errno
 import functools
@@ -13,18 +14,22 @@ import click
 
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
-from mobistream.cli.join import join_fleet, name_option, own_name
+from mobistream.cli.join import join_fleet, name_option, own_name, read_token
 from mobistream.cli.options import Options, saved_state_option, with_options
 from mobistream.config import Config, Home
 from mobistream.endpoint import Endpoint
 from mobistream.fleet.storage import add_members
-from mobistream.fleet.token import Token
 from mobistream.ids import PEER_PORT, Contact
+from mobistream.links.tasks import Tasks
 from mobistream.places import parse_place, parse_target
 from mobistream.process import run, run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.mux_frames import check_service
+from mobistream.redaction import redacted
+from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.reload.reloader import Reloader
+
+FLEET_POLL_INTERVAL = 0.5
 
 EXAMPLES = """\b
 Examples:
@@ -41,7 +46,7 @@ Examples:
     "--allow",
     metavar="[SERVICE=]PEER",
     multiple=True,
-    help="Let this nickname or id use one service, or all. May be repeated.",
+    help="Let this member, nickname or id use one service, or all. May be repeated.",
 )
 @click.option(
     "--allow-file",
@@ -54,7 +59,8 @@ Examples:
     "--join",
     "token",
     metavar="TOKEN",
-    help="First join a fleet, as `mobistream join --wait` does, unless that has been done.",
+    help="First join a fleet, as `mobistream join --wait` does, unless that has been done. "
+    "With `-`, the token is read from stdin.",
 )
 @name_option
 @saved_state_option
@@ -74,24 +80,28 @@ def command(
     any, it offers those of `mobistream service list`. Peers dial port 7401, unless --listen says
     otherwise. It prints what to run on the other side.
     """
-    reloader, given = Reloader(saved_state), _parse_offers(offers)
+    reloader = Reloader(saved_state)
+    # The token first: if a space has split it, the offers' error would show its second half.
+    invitation = None if token is None or reloader.has_reloaded else read_token((token,))
+    given = _parse_offers(offers)
     if not (given or reloader.has_reloaded or Home().stored_config().services):
         raise ValueError(
             "there is nothing to serve: give SERVICE=TARGET, or run `mobistream service add`"
         )
     options.start_logging()
-    if token is not None and not reloader.has_reloaded:
-        member = run(join_fleet(Token.parse(token), own_name(name), options.proxy, wait=True))
+    if invitation:
+        member = run(join_fleet(invitation, own_name(name), options.proxy, wait=True))
         log.info("in the fleet", name=member.name, group=member.group)
     elif name is not None and token is None:
         raise ValueError("--name goes with --join")
+    header = _roster_header()
     # Start even if the config is unusable: this may be the only way into a remote device.
     config = add_members(Home().overridden(Home().stored_config()), Home())
     targets = given or config.services
     access = AccessList(targets, allow, allow_file, config.members)
     if given:  # those of the config come and go
         access.check_services()
-    run_daemon(_serve(options, targets, config, access, reloader))
+    run_daemon(_serve(options, targets, config, access, reloader, header))
 
 
 def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
@@ -99,7 +109,7 @@ def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
     for offer in offers:
         service, _, target = map(str.strip, offer.partition("="))
         if not (service and target):
-            raise ValueError(f"{offer!r} is not SERVICE=TARGET, such as ssh=22")
+            raise ValueError(f"{redacted([offer])[0]!r} is not SERVICE=TARGET, such as ssh=22")
         parse_target(target)
         if targets.setdefault(check_service(service), target) != target:
             raise ValueError(f"the service {service!r} is given two targets")
@@ -112,6 +122,7 @@ async def _serve(
     config: Config,
     access: AccessList,
     reloader: Reloader,
+    roster_header: bytes | None,
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -125,7 +136,7 @@ async def _serve(
                     f"or give this one another port, as with `--listen :{PEER_PORT + 1}`"
                 )
             raise
-        log.logger.addFilter(refusals := RefusalFilter(access))
+        log.logger.addFilter(refusals := RefusalFilter(access, endpoint.id))
 
         def allows(service: str, id: str) -> bool:
             granted = config.members and config.members.allows(id, endpoint.id, service)
@@ -141,11 +152,31 @@ async def _serve(
             endpoint.check_access()
 
         def on_roster_change() -> None:
+            refusals.forget()
             access.grants.is_stale = True  # it may have members' names
 
         endpoint.on_roster_change(on_roster_change)
         _announce(endpoint, targets, access, is_new=not reloader.has_reloaded)
+        tasks = await stack.enter_async_context(contextlib.aclosing(Tasks()))
+        tasks.start(_reload_for_another_fleet(reloader, endpoint, roster_header))
         await access.grants.follow(on_access_change)
+
+
+async def _reload_for_another_fleet(
+    reloader: Reloader, endpoint: ReloadableEndpoint, header: bytes | None
+) -> None:
+    """An endpoint keeps the fleet that it started with, so joining or leaving takes a new one."""
+    while True:
+        await asyncio.sleep(FLEET_POLL_INTERVAL)
+        if header != (latest := _roster_header()) and reloader.begin(endpoint):
+            header = latest
+
+
+def _roster_header() -> bytes | None:
+    """It names the fleet, and is far quicker to read than the rest."""
+    with contextlib.suppress(OSError), Home().roster_file.open("rb") as file:
+        return file.readline(200)
+    return None
 
 
 def _announce(
@@ -156,7 +187,7 @@ def _announce(
             click.echo("\n".join(_client_commands(endpoint, targets)))
     log.info("serving", id=endpoint.id, port=endpoint.port, services=targets)
     if not (access.grants.entries or endpoint.config.members):
-        log.warning("nobody is allowed yet: see --allow and --allow-file")
+        log.warning("nobody is allowed yet: see --join, --allow and --allow-file")
 
 
 def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator[str]:
@@ -173,7 +204,11 @@ def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator
         connect = shlex.join(["mobistream", "connect", *options, peer, service])
         yield f"To reach {service}, run this on the other side:"
         if service.lower() == "ssh":
-            yield "  " + shlex.join(["ssh", "-o", f"ProxyCommand={connect}", _login()])
+            login = _login(name or socket.gethostname())
+            if name:
+                yield "  " + shlex.join(["ssh", login])
+                yield "or, if `mobistream fleet ssh` has not been run there:"
+            yield "  " + shlex.join(["ssh", "-o", f"ProxyCommand={connect}", login])
         else:
             route = f"{_local_for(service, target)}={service}"
             yield "  " + shlex.join(["mobistream", "forward", *options, peer, route])
@@ -202,8 +237,8 @@ def _local_for(service: str, target: str) -> str:
     return str(20000 + place.port % 10000) if isinstance(place, Address) else f"./{service}.sock"
 
 
-def _login() -> str:
+def _login(host: str) -> str:
     try:
-        return f"{getpass.getuser()}@{socket.gethostname()}"
+        return f"{getpass.getuser()}@{host}"
     except (KeyError, OSError):  # a container's user may have no name
-        return socket.gethostname()
+        return host

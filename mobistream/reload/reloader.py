@@ -61,9 +61,8 @@ class Reloader:
         handover.close_untaken()
 
         async def answer(request: Message) -> Message:
-            if request.get("reload") and self._tried == self._finished:
-                self._tried += 1
-                self._tasks.start(self._reload(endpoint))
+            if request.get("reload"):
+                self.begin(endpoint)
             ignored = list(map(str, endpoint.config.faults))
             return {
                 "tried": self._tried,
@@ -76,6 +75,13 @@ class Reloader:
         async with contextlib.aclosing(self._tasks):
             self._tasks.start(control.serve(answer, SOCKET_PREFIX))
             yield
+
+    def begin(self, endpoint: ReloadableEndpoint) -> bool:
+        """False if a reload is under way already."""
+        if is_idle := self._tried == self._finished:
+            self._tried += 1
+            self._tasks.start(self._reload(endpoint))
+        return is_idle
 
     async def _reload(self, endpoint: ReloadableEndpoint) -> None:
         try:

@@ -102,7 +102,7 @@ class Driver:
         self._told: tuple[Link, AddressUpdate] | None = None
         self._unheeded: list[Notice] = []  # a stranger's last address update
         self._deferred: list[Callable[[], None]] | None = None
-        self._gathering = self._taking_events = False
+        self._gathering = self._taking_events = self._owes_pump = False
 
     @property
     def link(self) -> Link | None:
@@ -142,7 +142,12 @@ class Driver:
             self.on_traffic()
         if not self.period.connected:
             self._supervisor.on_write_in_outage(self)
-        if not self._gathering:
+        if self._gathering:
+            return
+        link = None if self.eager else self.session.link
+        if link and stream.unsent < min(link.room, stream.credit):
+            self.defer()  # more may follow, and a whole chunk costs no more calls than a part
+        else:
             self.eager = False
             self.pump()
 
@@ -159,6 +164,7 @@ class Driver:
 
     def defer(self, work: Callable[[], None] | None = None) -> None:
         """At the end of this turn of the loop, do `work` and then send all that has gathered."""
+        self._owes_pump = True
         if self._deferred is None:
             self._deferred = []
             self.loop.call_soon(self._end_turn)
@@ -245,7 +251,10 @@ class Driver:
         overhead, self._mux.overhead = self._mux.overhead, 0
         if overhead > FREE_OVERHEAD:
             link.charge(overhead)
-        self.pump()
+        if self.period.connected:
+            self.defer()  # the application may answer first, and our frames then go with that
+        else:
+            self.pump()
 
     def on_room(self, link: Link) -> None:
         self.pump()
@@ -262,7 +271,7 @@ class Driver:
 
     def pump(self) -> None:
         """Carry out what the session and the multiplexer want. This follows every input."""
-        session = self.session
+        session, self._owes_pump = self.session, False
         while (link := session.link) and (frames := self._pull(link)):
             link.send(frames)
             if not (self._mux.has_output or session.has_unsent):
@@ -380,8 +389,10 @@ class Driver:
         self._gathering = True
         for work in self._deferred or ():
             work()
+            self._owes_pump = True
         self._deferred, self._gathering, self.eager = None, False, True
-        self.pump()
+        if self._owes_pump:
+            self.pump()
 
     def _expire(self) -> None:
         now = self.loop.time()

@@ -180,12 +180,15 @@ class Mux:
             self._encode_releases()
         if self._updates:
             self._encode_updates()
-        small, chunks = self._control, list[Chunk]()
+        small = self._control
+        chunks: list[Chunk] = []
         self._answered.clear()
-        # Short writes can't starve the others, which keep half of the room.
-        reserved = room // 2 if self._long else 0
-        room = self._take_turns(self._short, room - reserved, small, chunks) + reserved
-        self._take_turns(self._long, room, small, chunks)
+        if self._short:
+            # Short writes can't starve the others, which keep half of the room.
+            reserved = room // 2 if self._long else 0
+            room = self._take_turns(self._short, room - reserved, small, chunks) + reserved
+        if self._long:
+            self._take_turns(self._long, room, small, chunks)
         if small:
             chunks.append(bytes(small))
             small.clear()
@@ -219,13 +222,15 @@ class Mux:
         """Large data is a chunk of its own, and the rest is joined. Give the room that is left."""
         while queue and room > 0:
             del queue[stream := next(iter(queue))]
-            for data in stream.take(min(room, MAX_DATA)) if stream.has_output else ():
-                small += m.HEADER.pack(len(data), stream.number)
-                room -= len(data)
+            before = stream.sent
+            if taken := stream.has_output and stream.take(min(room, MAX_DATA)):
+                small += m.HEADER.pack(stream.sent - before, stream.number)
+                room -= stream.sent - before
+            for data in taken or ():
                 if len(data) < LARGE:
                     small += data
                 else:
-                    chunks += bytes(small), data
+                    chunks += (bytes(small), data) if small else (data,)
                     small.clear()
             room -= m.HEADER.size
             if stream.has_output and stream.sent == stream.written:

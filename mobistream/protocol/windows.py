@@ -3,7 +3,7 @@
 A session has a window for what it sends, and each stream has one for what it receives.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # A window that passes in under four round trips may be what holds the flow back, and doubles. One
 # that passes in about two surely is, and has to quadruple to keep up with TCP's slow start.
@@ -47,16 +47,15 @@ class Window:
     _lap_time: float
     _lap_position: int = 0
     _position: int = 0
+    step: int = field(init=False)  # the amount of progress that is worth a frame
+
+    def __post_init__(self) -> None:
+        self._resize(self.size)
 
     @classmethod
     def create(cls, size: int, ceiling: int, share: Share, now: float) -> "Window":
         size = min(size, ceiling)
         return cls(size, ceiling, share, size, size, now)
-
-    @property
-    def step(self) -> int:
-        """The amount of progress that is worth a frame."""
-        return min(self.size // 4, LARGEST_STEP) or 1
 
     def slide(self, position: int, now: float, round_trip: float) -> None:
         if self.size > self._target:  # only from behind, as its far edge may be promised
@@ -90,7 +89,7 @@ class Window:
 
     def _resize(self, size: int) -> None:
         self.share.charge(size - self.size)
-        self.size = size
+        self.size, self.step = size, min(size // 4, LARGEST_STEP) or 1
 
 
 def idle_time(round_trip: float) -> float:

@@ -93,8 +93,11 @@ class Cancel(AboutId):
     """An invitation."""
 
 
+@dataclass(frozen=True, slots=True)
 class Remove(AboutId):
     """A member."""
+
+    invitation: str | None = None  # that it used, for those from whom its join was withheld
 
 
 class Appoint(AboutId):

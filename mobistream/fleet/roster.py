@@ -1,18 +1,22 @@
 """The state that a fleet's entries add up to. docs/fleet-protocol.md has the rules.
 
 An entry names its parents, so nobody can reorder the administrators' entries, or drop one and
-pass on what follows. Two that were made at once have the same parents, and both count. An entry's
-*depth* is one more than its deepest parent's, and decides between those that disagree.
+pass on what follows. Two that were made at once both count. Where they disagree, the one that
+takes away wins: what gives must follow whatever took the same thing away.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mobistream.discovery.messages import DIGEST_SIZE, Cursor
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.history import History
 
 # The refusals that a joining device acts on.
 NAME_IN_USE, ALREADY_MEMBER = "that name is in use", "that id is a member already"
+UNKNOWN_INVITATION = "the invitation is unknown"
+MAX_VOID = 1000  # entries of former administrators
 _DIGESTS = 1 << 8 * DIGEST_SIZE
 
 
@@ -27,7 +31,6 @@ class Member:
 @dataclass(frozen=True, slots=True)
 class Removal:
     member: Member | None  # None if we never heard of its joining
-    depth: int
     count: int  # of the entries up to and including it
 
 
@@ -49,14 +52,10 @@ class Invitation:
 
 @dataclass(slots=True)
 class _Access:
-    """From one group to another: the depth of the last grant and revocation of each service."""
+    """From one group to another, by service. None means every service."""
 
-    granted: dict[str | None, int] = field(default_factory=dict)
-    revoked: dict[str | None, int] = field(default_factory=dict)
-
-    def holds(self, service: str | None) -> bool:
-        revoked = max(self.revoked.get(service, 0), self.revoked.get(None, 0))
-        return self.granted.get(service, 0) > revoked
+    granted: dict[str | None, None] = field(default_factory=dict)
+    revocations: dict[str | None, list[bytes]] = field(default_factory=dict)
 
 
 class Roster:
@@ -70,11 +69,13 @@ class Roster:
         self.invitations: dict[str, Invitation] = {}
         self._hashes: set[bytes] = set()
         self._digests = [0]  # of each prefix of `entries`
-        self._depths: dict[bytes, int] = {}  # of the administrators' entries
-        self._heads: set[bytes] = set()  # those that are nobody's parent
+        self._history = History()
         self._ids: dict[str, str] = {}  # by name
-        self._freed: dict[str, int] = {}  # the depth at which each name last was
-        self._dismissed: dict[str, int] = {}  # likewise, for administrators
+        self._signers = {fleet}  # all that were ever appointed, even to no effect
+        self._void = 0
+        self._removals: dict[str, list[bytes]] = {}  # by id
+        self._dismissals: dict[str, list[bytes]] = {}  # by id, with its removals
+        self._freed: dict[str, list[bytes]] = {}  # by name: the removals of its last holder
         self._access: dict[tuple[str, str], _Access] = {}
 
     # Names and access
@@ -93,7 +94,7 @@ class Roster:
         if source not in self.members or target not in self.members:
             return False
         access = self._access.get((self.members[source].group, self.members[target].group))
-        return access is not None and (access.holds(None) or access.holds(service.lower()))
+        return bool(access and access.granted.keys() & {None, service.lower()})
 
     def why_refused(self, source: str, target: str, service: str) -> str:
         """What to tell `source`. A stranger learns nothing."""
@@ -112,7 +113,6 @@ class Roster:
             (*groups, service)
             for groups, access in self._access.items()
             for service in access.granted
-            if access.holds(service)
         ]
 
     # The entries
@@ -123,8 +123,7 @@ class Roster:
     @property
     def parents(self) -> tuple[bytes, ...]:
         """For a new entry."""
-        deepest = sorted(self._heads, key=lambda head: (-self._depths[head], head))
-        return tuple(deepest[: e.MAX_PARENTS])
+        return self._history.heads
 
     @property
     def cursor(self) -> Cursor:
@@ -142,23 +141,24 @@ class Roster:
         """Zero if the holder of `cursor` has the same entries. It stays as both get new ones."""
         return (self._digests[-1] - int.from_bytes(cursor.digest)) % _DIGESTS
 
-    def check(self, entry: Entry) -> int:
-        """Give the depth of a verified entry, or raise `Rejected`."""
+    def check(self, entry: Entry) -> None:
+        """Raise `Rejected` if a verified entry has no place here."""
         change = entry.change
-        if not all(parent in self._depths for parent in change.parents):
+        if not all(parent in self._history for parent in change.parents):
             raise Rejected("it follows an entry that is missing")
-        depth = 1 + max(map(self._depths.__getitem__, change.parents), default=0)
         if isinstance(change, e.Join):
-            self._check_join(change, depth)
-        elif change.signer not in self.admins and change.signer not in self._dismissed:
+            self._check_join(change)
+        elif change.signer not in (self.admins if self._void >= MAX_VOID else self._signers):
             raise Rejected("it is not signed by an administrator")
-        return depth
+        elif not (change.parents or (isinstance(change, e.Create) and change.signer == self.fleet)):
+            raise Rejected("it does not follow the fleet's creation")
 
     def add(self, entry: Entry) -> bool:
         """Take a verified entry, or raise `Rejected`. Return whether it is new."""
         if entry in self:
             return False
-        change, depth = entry.change, self.check(entry)
+        self.check(entry)
+        change = entry.change
         self.entries.append(entry)
         self._hashes.add(entry.hash)
         self._digests.append((self._digests[-1] + int.from_bytes(entry.hash)) % _DIGESTS)
@@ -167,16 +167,19 @@ class Roster:
             invitation.used_by.add(change.id)
             self._admit(Member(change.id, change.name, invitation.terms.group, change.signer))
             return True
-        self._depths[entry.hash] = depth
-        self._heads = self._heads - set(change.parents) | {entry.hash}
         # A former administrator's entry does nothing. It is kept, as a later one may follow it.
+        self._history.add(entry.hash, change.parents, counts=change.signer in self.admins)
+        if isinstance(change, e.Appoint):
+            self._signers.add(change.id)
         if change.signer in self.admins:
-            self._apply(change, depth)
+            self._apply(change, entry.hash)
+        else:
+            self._void += 1
         return True
 
-    def _check_join(self, join: e.Join, depth: int) -> None:
+    def _check_join(self, join: e.Join) -> None:
         if not (invitation := self.invitations.get(join.signer)):
-            raise Rejected("the invitation is unknown")
+            raise Rejected(UNKNOWN_INVITATION)
         if join.id in self.members:
             raise Rejected(ALREADY_MEMBER)
         if join.id in invitation.used_by:
@@ -186,42 +189,54 @@ class Roster:
         if join.name in self._ids:
             raise Rejected(NAME_IN_USE)
         # Or a join that was turned down once could be played again after a removal.
-        removal = self.removed.get(join.id)
-        if depth <= max(self._freed.get(join.name, 0), removal.depth if removal else 0):
+        freed = [self._follows(join, [each]) for each in self._freed.get(join.name, ())]
+        if (freed and not any(freed)) or not self._follows(join, self._removals.get(join.id, ())):
             raise Rejected("it is older than a removal of that name or id")
 
-    def _apply(self, change: e.Change, depth: int) -> None:
+    def _follows(self, change: e.Change, hashes: Iterable[bytes]) -> bool:
+        return all(self._history.follows(change.parents, each) for each in hashes)
+
+    def _apply(self, change: e.Change, hash: bytes) -> None:
+        """No rule here may need a join to have come, since a nameserver can put one off."""
         match change:
-            case e.Create(name=name, group=group) if not self.members:
+            case e.Create(name=name, group=group) if len(self.entries) == 1:
                 self._admit(Member(change.signer, name, group, None))
             case e.Invite(id=id):
                 self.invitations.setdefault(id, Invitation(change))
             case e.Cancel(id=id) if id in self.invitations:
                 self.invitations[id].cancelled = True
-            case e.Appoint(id=id) if id in self.members and depth > self._dismissed.get(id, 0):
+            case e.Appoint(id=id) if self._follows(change, self._dismissals.get(id, ())):
                 self.admins.add(id)
-            case e.Dismiss(id=id) if self.admins != {id}:
-                self._dismiss(id, depth)
-            case e.Remove(id=id) if self.admins != {id}:
-                self._dismiss(id, depth)
-                self._remove(id, depth)
-            case e.AboutAccess(source=source, target=target, service=service):
-                access = self._access.setdefault((source, target), _Access())
-                depths = access.granted if isinstance(change, e.Grant) else access.revoked
-                service = service and service.lower()
-                depths[service] = max(depth, depths.get(service, 0))
+            case e.Dismiss(id=id) | e.Remove(id=id) if self.admins != {id}:
+                self.admins.discard(id)
+                self._dismissals.setdefault(id, []).append(hash)
+                if isinstance(change, e.Remove):
+                    self._remove(change, hash)
+            case e.AboutAccess():
+                self._change_access(change, hash)
+
+    def _change_access(self, change: e.AboutAccess, hash: bytes) -> None:
+        access = self._access.setdefault((change.source, change.target), _Access())
+        service, revocations = change.service and change.service.lower(), access.revocations
+        if isinstance(change, e.Revoke):
+            revocations.setdefault(service, []).append(hash)
+            for each in [service] if service else list(access.granted):
+                access.granted.pop(each, None)
+        elif all(self._follows(change, revocations.get(each, ())) for each in {service, None}):
+            access.granted[service] = None
 
     def _admit(self, member: Member) -> None:
         self.members[member.id], self._ids[member.name] = member, member.id
 
-    def _dismiss(self, id: str, depth: int) -> None:
-        if id in self.admins:
-            self.admins.remove(id)
-            self._dismissed[id] = depth
-
-    def _remove(self, id: str, depth: int) -> None:
+    def _remove(self, change: e.Remove, hash: bytes) -> None:
+        id = change.id
+        self._removals.setdefault(id, []).append(hash)
+        if invitation := self.invitations.get(change.invitation or ""):
+            invitation.used_by.add(id)
         if member := self.members.pop(id, None):
             del self._ids[member.name]
-            self._freed[member.name] = depth
+            self._freed[member.name] = []
         if member or id not in self.removed:
-            self.removed[id] = Removal(member, depth, len(self.entries))
+            self.removed[id] = Removal(member, len(self.entries))
+        if former := self.removed[id].member:
+            self._freed[former.name].append(hash)

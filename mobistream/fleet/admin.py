@@ -12,6 +12,7 @@ from mobistream.fleet.requests import Requests
 from mobistream.fleet.roster import Invitation, Member
 from mobistream.fleet.storage import StoredRoster
 from mobistream.fleet.token import MAX_NAMESERVERS, SECRET_SIZE, Token, looks_like_token
+from mobistream.ids import ID_LENGTH, parse_id, short
 from mobistream.links.manager import LinkManager
 
 SHORTEST_PREFIX = 4  # of an invitation's id
@@ -74,6 +75,8 @@ class Admin:
     async def grant(self, source: str, target: str, services: Sequence[str]) -> None:
         for service in services or _EVERY:
             await self._submit(e.Grant, source, target, service)
+            if (source, target, service and service.lower()) not in self.roster.grants():
+                await self._submit(e.Grant, source, target, service)  # a revocation came at once
 
     async def revoke(self, source: str, target: str, services: Sequence[str]) -> None:
         held = [each[2] for each in self.roster.grants() if each[:2] == (source, target)]
@@ -91,7 +94,15 @@ class Admin:
             await self._submit(e.Revoke, source, target, each)
 
     async def remove(self, name: str) -> Member:
-        await self._submit(e.Remove, (member := self._dispensable(name)).id)
+        """An id need not be a member here: others may have taken a join that we turned down."""
+        id = name.strip().lower()
+        if len(id) == ID_LENGTH and id not in self.roster.members:
+            member = Member(parse_id(id), short(id), "", None)
+        else:
+            member = self._dispensable(name)
+        await self._submit(e.Remove, member.id, member.invitation)
+        if member.id in self.roster.admins:
+            self._dispensable(name)  # the other administrator has just left
         return member
 
     async def appoint(self, name: str) -> Member:
@@ -103,6 +114,7 @@ class Admin:
         if (member := self._dispensable(name)).id not in self.roster.admins:
             raise ValueError(f"{member.name} is no administrator")
         await self._submit(e.Dismiss, member.id)
+        self._dispensable(name)  # the other administrator may just have left
         return member
 
     def _member(self, name: str) -> Member:
@@ -126,4 +138,5 @@ class Admin:
             await self._requests.append(entry)
         except Rejected as error:
             raise ValueError(f"the nameserver refused the change: {error}") from None
-        self.roster.add(entry)
+        # In the nameserver's order, or we would turn down a join that came just before a `Cancel`.
+        await self._requests.await_entry(entry, self.roster)

@@ -8,7 +8,7 @@ from mobistream.config import Home
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.requests import Denied, Requests, Unreachable
-from mobistream.fleet.roster import ALREADY_MEMBER, NAME_IN_USE, Member
+from mobistream.fleet.roster import ALREADY_MEMBER, NAME_IN_USE, UNKNOWN_INVITATION, Member
 from mobistream.fleet.storage import StoredRoster
 from mobistream.fleet.token import Token
 from mobistream.ids import Contact, short
@@ -73,6 +73,11 @@ async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str
         except Rejected as error:
             if str(error) == ALREADY_MEMBER:
                 return
+            if str(error) == UNKNOWN_INVITATION:
+                raise Denied(
+                    "the nameserver does not know the invitation: if it has lost the roster, "
+                    "try again once a member has reached it"
+                ) from None
             if str(error) != NAME_IN_USE:
                 raise ValueError(f"cannot join: {error}") from None
     raise ValueError(

@@ -21,6 +21,7 @@ from mobistream.links.tasks import Waiters
 KNOWN_NAME_TIMEOUT, UNKNOWN_NAME_TIMEOUT = 2.0, 10.0
 UPLOAD_SPREAD = 1.0  # seconds, and as many again for each thousand members
 UPLOAD_REST = 30.0
+SAVE_RETRY = 5.0
 
 
 @dataclass
@@ -29,6 +30,7 @@ class _Source:
 
     download: Download
     cursor: m.Cursor | None = None  # as it last told us
+    denied: bool = False  # ever
     uploading: bool = False
     difference: int = 0  # between its roster and ours, that our last upload left
 
@@ -41,6 +43,7 @@ class Membership:
         self._sources = {client: _Source(Download(roster)) for client in directory.clients}
         self._is_current = not directory.clients  # or we have given up waiting
         self._waiters = Waiters()
+        self._retries_saving = False
         directory.follower = self
 
     async def wait_for_news(self, name: str) -> None:
@@ -71,12 +74,13 @@ class Membership:
             self._save()
         if not frame.more:
             self._stop_waiting()
-            for other, each in self._sources.items():
-                if each.cursor and self.roster.difference(each.cursor) not in (0, each.difference):
-                    self._upload_soon(other)
+            for other in filter(self._may_lack_entries, self._sources):
+                self._upload_soon(other)
 
     def on_denied(self, client: Client, denied: m.Denied) -> None:
-        self._stop_waiting()
+        self._sources[client].denied = True
+        if all(source.denied for source in self._sources.values()):
+            self._stop_waiting()
         if denied.wants_roster:
             self._upload_soon(client)
 
@@ -90,7 +94,23 @@ class Membership:
         try:
             self.roster.save()
         except (OSError, ConfigError) as error:
-            log.warning("cannot save the roster", file=str(self.roster.path), cause=describe(error))
+            if not self._retries_saving:
+                file, self._retries_saving = str(self.roster.path), True
+                log.warning("cannot save the roster", file=file, cause=describe(error))
+                self._links.tasks.start(self._retry_saving())
+
+    async def _retry_saving(self) -> None:
+        """Or a restart would undo a removal."""
+        while self._retries_saving:
+            await asyncio.sleep(SAVE_RETRY)
+            with contextlib.suppress(OSError, ConfigError):
+                self.roster.save()
+                self._retries_saving = False
+
+    def _may_lack_entries(self, client: Client) -> bool:
+        source = self._sources[client]
+        settled = 0, source.difference
+        return source.cursor is not None and self.roster.difference(source.cursor) not in settled
 
     def _upload_soon(self, client: Client) -> None:
         if not self._sources[client].uploading:
@@ -116,3 +136,5 @@ class Membership:
             await asyncio.sleep(UPLOAD_REST)
         await asyncio.sleep(spread)
         source.uploading = False
+        if client.attached and self._may_lack_entries(client):  # more has come meanwhile
+            self._upload_soon(client)

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import TypeVar
 
 from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
-from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.entries import Entry, Join, Rejected
 from mobistream.fleet.roster import Roster
 from mobistream.ids import Contact
 from mobistream.links.link import Link
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 DIAL_TIMEOUT, ANSWER_TIMEOUT = 10.0, 30.0
 PIPELINE = 16  # requests at once
-MAX_PENDING = 10_000
+MAX_PENDING = 10_000  # entries, so that a download without end can't fill the memory
 
 
 class Unreachable(ConnectionError):
@@ -36,32 +37,35 @@ class Download:
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._pending: list[Entry] = []
-        self._complained = False
+        self._pending: dict[bytes, Entry] = {}
+        self._log_limiter = log.LogLimiter(time.monotonic)
 
     def take(self, frame: m.Entries) -> list[Entry]:
         """Give the entries that the roster has gained."""
         roster, gained = self._roster, []
         for raw in frame.entries:
             with self._ignoring_bad_ones():
-                if (entry := Entry.parse(raw)) not in roster:
-                    self._pending.append(entry.verify(roster.fleet))
+                entry = Entry.parse(raw)
+                if entry not in roster and entry.hash not in self._pending:
+                    self._pending[entry.hash] = entry.verify(roster.fleet)
         if not frame.more or len(self._pending) > MAX_PENDING:
-            pending, self._pending = self._pending, []
-            for entry in pending:
-                with self._ignoring_bad_ones():
+            pending, self._pending = self._pending, {}
+            for entry in pending.values():
+                with self._ignoring_bad_ones(entry):
                     if roster.add(entry):
                         gained.append(entry)
         return gained
 
     @contextlib.contextmanager
-    def _ignoring_bad_ones(self) -> Iterator[None]:
+    def _ignoring_bad_ones(self, entry: Entry | None = None) -> Iterator[None]:
         try:
             yield
         except Rejected as error:
-            if not self._complained:
-                log.warning("roster entry ignored", cause=str(error))
-            self._complained = True
+            # Those who heard of a join first may have taken it, so say which id to remove.
+            joiner = entry.change.id if entry and isinstance(entry.change, Join) else ""
+            if self._log_limiter.allows(""):
+                about = {"joiner": joiner} if joiner else {}
+                log.warning("roster entry ignored", cause=str(error), **about)
 
 
 class Requests:
@@ -74,14 +78,28 @@ class Requests:
     async def open(
         cls, links: LinkManager, nameservers: Sequence[Contact], fleet: str
     ) -> AsyncIterator["Requests"]:
-        try:
-            link = await dial_any(links, nameservers, m.AS_ENDPOINT, DIAL_TIMEOUT)
-        except ConnectionError as error:
-            raise Unreachable(f"cannot reach the nameserver: {error}") from None
-        try:
-            yield cls(link, fleet)
-        finally:
-            link.drop()
+        """Talk to the first of `nameservers` to answer that keeps the fleet."""
+        failure: OSError | None = None
+        while nameservers:
+            try:
+                link = await dial_any(links, nameservers, m.AS_ENDPOINT, DIAL_TIMEOUT)
+            except ConnectionError as error:
+                also = f"; as for another, {failure}" if failure else ""
+                raise Unreachable(f"cannot reach the nameserver: {error}{also}") from None
+            with contextlib.closing(cls(link, fleet)) as requests:
+                try:
+                    if len({each.id for each in nameservers}) > 1:
+                        await requests.outline()
+                except (Unreachable, Denied) as error:
+                    failure = error
+                else:
+                    yield requests
+                    return
+            nameservers = [each for each in nameservers if each.id != link.peer_id]
+        raise Unreachable("no nameserver is set")
+
+    def close(self) -> None:
+        self._link.drop()
 
     async def outline(self) -> m.Outline:
         self._link.send([m.Describe(self._fleet)])
@@ -92,6 +110,11 @@ class Requests:
         self._link.send([m.Append(self._fleet, entry.raw)])
         if refusal := (await self._answer(m.Appended)).refusal:
             raise Rejected(printable(refusal))
+
+    async def await_entry(self, entry: Entry, roster: Roster) -> None:
+        """After `fetch`, go on following until `roster` has it."""
+        while entry not in roster:
+            await self._answer(m.Entries)
 
     async def sync(self, roster: Roster) -> None:
         """Give each end what it lacks."""

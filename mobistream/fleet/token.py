@@ -30,6 +30,10 @@ class _Fields:
     secret: bytes
     nameservers: tuple[_Nameserver, ...]
 
+    def __post_init__(self) -> None:
+        if len(self.secret) != SECRET_SIZE or not 0 < len(self.nameservers) <= MAX_NAMESERVERS:
+            raise ValueError("a field of the wrong size")
+
 
 @dataclass(frozen=True)
 class Token:
@@ -45,8 +49,7 @@ class Token:
 
     def text(self) -> str:
         nameservers = (_Nameserver(key_of(each.id), str(each.address)) for each in self.nameservers)
-        body = pack(_Fields(key_of(self.fleet), self.secret, tuple(nameservers)))
-        return f"mobi{FORMAT}_{_base32(body + _checksum(body))}"
+        return encode(pack(_Fields(key_of(self.fleet), self.secret, tuple(nameservers))))
 
     @classmethod
     def parse(cls, text: str) -> "Token":
@@ -58,18 +61,26 @@ class Token:
             raise ValueError(f"that is no token, or it is mistyped: one starts with mobi{FORMAT}_")
         if int(prefix[1]) != FORMAT:
             raise ValueError("the token is mistyped, or needs a newer mobistream")
-        digits = text[prefix.end() :]
         try:
-            data = base64.b32decode(digits + "=" * (-len(digits) % 8), casefold=True)
-            body = data[:-CHECKSUM_SIZE]
-            if _base32(body + _checksum(body)) != digits:
-                raise ValueError
-            fields = decode(_Fields, body)
+            fields = decode(_Fields, body_of(text))
             nameservers = (f"{id_of(each.key)}@{each.address}" for each in fields.nameservers)
             fleet = Contact.parse(id_of(fields.fleet)).id
             return cls(fleet, tuple(map(Contact.parse_nameserver, nameservers)), fields.secret)
         except (ValueError, ProtocolError):
             raise ValueError("the token is mistyped or cut short: its checksum fails") from None
+
+
+def encode(body: bytes) -> str:
+    checksum = hashlib.sha256(b"mobistream token" + body).digest()[:CHECKSUM_SIZE]
+    return f"mobi{FORMAT}_" + base64.b32encode(body + checksum).decode().rstrip("=").lower()
+
+
+def body_of(text: str) -> bytes:
+    digits = text.partition("_")[2]
+    body = base64.b32decode(digits + "=" * (-len(digits) % 8), casefold=True)[:-CHECKSUM_SIZE]
+    if encode(body) != text:
+        raise ValueError("a wrong checksum")
+    return body
 
 
 def looks_like_token(text: str) -> bool:
@@ -78,11 +89,3 @@ def looks_like_token(text: str) -> bool:
 
 def _squeezed(text: str) -> str:
     return "".join(text.split()).lstrip("\ufeff").lower()
-
-
-def _checksum(body: bytes) -> bytes:
-    return hashlib.sha256(b"mobistream token" + body).digest()[:CHECKSUM_SIZE]
-
-
-def _base32(data: bytes) -> str:
-    return base64.b32encode(data).decode().rstrip("=").lower()

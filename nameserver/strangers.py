@@ -1,6 +1,7 @@
 """What an id that is not admitted may do about a fleet: join it, give its roster back, or hear of
 its own removal."""
 
+import asyncio
 from typing import Any
 
 from mobistream.discovery import messages as m
@@ -9,7 +10,8 @@ from nameserver.fleets import Fleets
 from nameserver.limits import Refusal
 
 REMOVED = "this id was removed from the fleet"
-MAX_REFUSED = 16  # entries on one link
+MAX_FRUITLESS = 32  # outlines and refused entries, on one link
+REPEAT_PAUSE = 0.002  # after an entry that we had, since those who give a roster back send many
 
 
 def is_about_fleet(frame: object) -> bool:
@@ -19,17 +21,21 @@ def is_about_fleet(frame: object) -> bool:
 async def serve_stranger(link: Link, frame: Any, fleets: Fleets) -> Any:
     """Answer what anyone may ask, and give the first other frame."""
     restored: set[str] = set()
-    refused = 0
+    fruitless = 0
     await fleets.refresh()  # another replica may just have admitted it
     while not fleets.admits(link.peer_id):
         if isinstance(frame, m.Describe):
             answer: object = fleets.get(frame.fleet).outline()
+            fruitless += 1
         elif isinstance(frame, m.Append):
-            answer = await fleets.get(frame.fleet).append(frame.entry, link.peer_id, restored)
-            refused += bool(answer.refusal)
+            fleet = fleets.get(frame.fleet)
+            before = fleet.roster.cursor
+            answer = await fleet.append(frame.entry, link.peer_id, restored)
+            fruitless += bool(answer.refusal)
+            await asyncio.sleep(REPEAT_PAUSE if answer.cursor == before else 0)
         else:
             return frame
-        if refused > MAX_REFUSED or not link.room:
+        if fruitless > MAX_FRUITLESS or not link.room:
             raise Refusal("too many requests from an id that is not in the fleet")
         link.send([answer])
         frame = await link.receive()

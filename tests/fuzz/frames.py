@@ -25,6 +25,7 @@ CONVERSATIONS = [
     [f.ResumeOk(STATE), f.Query(()), RESUME, f.Close(Reason.IDLE)],
     [f.Standby(TOKEN, True), f.Ping()],
 ]
+CURSOR = m.Cursor(7, bytes(m.DIGEST_SIZE))
 MESSAGES = [
     f.Ping(),
     f.Pong(),
@@ -41,6 +42,16 @@ MESSAGES = [
     m.Accept(TOKEN),
     m.Decline(TOKEN),
     m.Spliced(),
+    m.Publish(TOKEN, 2, (), WHERE, 60_000, m.Follow(ID, CURSOR), "0.2.0"),
+    m.Denied("no", wants_roster=True),
+    m.Follow(ID, CURSOR),
+    m.Entries((b"one", b"two"), CURSOR, more=True),
+    m.Describe(ID),
+    m.Outline(CURSOR, (bytes(32),)),
+    m.Append(ID, b"entry"),
+    m.Appended(CURSOR, "no"),
+    m.Census(ID, (ID, ID)),
+    m.Presences((m.Presence(True, m.Sighting(1, ("ssh",), "0.2.0")), m.Presence(False, None))),
     b"data",
 ]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mobistream.discovery.messages import AS_ENDPOINT
 from mobistream.protocol.frames import SESSION
-from tests.fuzz import frames, line, mux, proxy_protocol, session, text
+from tests.fuzz import fleet, frames, line, mux, proxy_protocol, session, text
 
 
 class Target(NamedTuple):
@@ -28,6 +28,9 @@ TARGETS = {
     ),
     "line": Target(line.check_line, line.SEEDS),
     "proxy": Target(proxy_protocol.check_header, proxy_protocol.SEEDS),
+    "entry": Target(fleet.check_entry, fleet.ENTRIES),
+    "token": Target(fleet.check_token, fleet.TOKENS),
+    "roster": Target(fleet.check_file, fleet.FILES),
     "names": Target(text.check_names, [name.encode() for name in text.NAMES]),
     "proxy-url": Target(text.check_proxy_url, [url.encode() for url in text.PROXY_URLS]),
     "no-proxy": Target(text.check_no_proxy, [listed.encode() for listed in text.NO_PROXIES]),

@@ -101,7 +101,7 @@ def test_the_seeds_are_what_an_honest_peer_could_say():
 
 
 @repeatable
-@given(st.sampled_from([f.SESSION, AS_ENDPOINT]), st.integers(1, 16), st.lists(values, max_size=5))
+@given(st.sampled_from([f.SESSION, AS_ENDPOINT]), st.integers(1, 24), st.lists(values, max_size=5))
 def test_any_msgpack_in_any_frame_is_read_or_refused(codec, kind, fields):
     body = msgpack.packb(fields)
     frame = HEADER.pack(kind << 24 | len(body)) + body

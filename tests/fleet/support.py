@@ -1,0 +1,187 @@
+"""A fleet on the simulated network, and entries that are signed without one."""
+
+import asyncio
+import contextlib
+import hashlib
+import time
+from math import inf
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from mobistream import FLEET, Identity
+from mobistream.config import Home
+from mobistream.fleet import entries as e
+from mobistream.fleet import joining
+from mobistream.fleet.admin import Admin
+from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.roster import Roster
+from mobistream.fleet.storage import StoredRoster
+from mobistream.ids import Contact
+from mobistream.links.manager import LinkManager
+from nameserver.stores.memory import MemoryStore
+from tests.limits.rogue import echo
+
+
+def key(name):
+    return Identity(Ed25519PrivateKey.from_private_bytes(hashlib.sha256(name.encode()).digest()))
+
+
+def id_of(name):
+    return key(name).id
+
+
+FOUNDER = id_of("desk")
+
+
+class Branch(Roster):
+    """A roster that signs its own new entries. Keys go by name."""
+
+    def __init__(self, entries=()):
+        super().__init__(FOUNDER)
+        self.take(entries)
+
+    def take(self, entries):
+        for entry in entries:
+            with contextlib.suppress(Rejected):
+                self.add(entry)
+        return self
+
+    def fork(self):
+        return Branch(self.entries)
+
+    def sign(self, kind, *fields, by="desk"):
+        return Entry.sign(FOUNDER, kind(id_of(by), self.parents, *fields), key(by))
+
+    def do(self, kind, *fields, by="desk"):
+        self.add(entry := self.sign(kind, *fields, by=by))
+        return entry
+
+    def sign_join(self, invitation, who, name=None):
+        change = e.Join(id_of(invitation), self.parents, id_of(who), name or who)
+        return Entry.sign(FOUNDER, change, key(invitation), key(who))
+
+    def join(self, invitation, who, name=None):
+        self.add(entry := self.sign_join(invitation, who, name))
+        return entry
+
+    def remove(self, who, by="desk"):
+        return self.do(e.Remove, id_of(who), self.members[id_of(who)].invitation, by=by)
+
+    def lets(self, source, target="rover", service="ssh"):
+        return self.allows(id_of(source), id_of(target), service)
+
+
+def founded():
+    """alice and bob may use ssh on rover. bob is a second administrator."""
+    roster = Branch()
+    roster.do(e.Create, "desk", "admins")
+    for group in "ops", "robots":
+        roster.do(e.Invite, id_of(group), group, 10, None)
+    for group, who in ("ops", "alice"), ("ops", "bob"), ("robots", "rover"):
+        roster.join(group, who)
+    roster.do(e.Appoint, id_of("bob"))
+    roster.do(e.Grant, "ops", "robots", "ssh")
+    return roster
+
+
+def stored(path, entries):
+    roster = StoredRoster(FOUNDER, path)
+    for entry in entries:
+        roster.add(entry)
+    roster.create()
+    return roster
+
+
+class Site:
+    """A fleet that `desk` has founded. Each device goes by the name of its config folder."""
+
+    def __init__(self, world, folder):
+        self.world, self.folder = world, folder
+        self.store = MemoryStore()
+
+    async def found(self):
+        await self.start_nameserver()
+        contact = Contact.parse_nameserver(self.world.nameserver.contact)
+        async with self.links("desk") as links:
+            await joining.create(self.home("desk"), links, contact, "desk", "admins")
+
+    async def start_nameserver(self, keep=None):
+        """With `keep`, it has lost all but that many entries."""
+        await self.world.stop_nameserver()
+        fleet = self.id("desk")
+        kept, self.store = (await self.entries())[:keep], MemoryStore()
+        for at, entry in enumerate(kept):
+            await self.store.append_roster(fleet, at, entry)
+        await self.world.start_nameserver(allow=lambda id: False, admins=fleet, store=self.store)
+
+    async def entries(self):
+        return await self.store.read_roster(self.id("desk"), 0)
+
+    def home(self, device):
+        return Home(self.folder / device)
+
+    def id(self, device):
+        return self.home(device).identity().id
+
+    def roster(self, device):
+        return StoredRoster.load(self.home(device).roster_file)
+
+    def links(self, device):
+        identity = self.home(device).identity()
+        return contextlib.aclosing(LinkManager(self.world.network.machine(), identity))
+
+    @contextlib.asynccontextmanager
+    async def admin(self, device="desk"):
+        async with self.links(device) as links, Admin.open(self.home(device), links) as admin:
+            yield admin
+
+    async def edit(self, method, *arguments, by="desk"):
+        async with self.admin(by) as admin:
+            return await getattr(admin, method)(*arguments)
+
+    async def invite(self, group, uses=1, lifetime=inf):
+        return await self.edit("invite", group, uses, lifetime)
+
+    async def join(self, device, token, name=None, **options):
+        async with self.links(device) as links:
+            return await joining.join(self.home(device), links, token, name or device, **options)
+
+    async def add(self, device, group, name=None):
+        return await self.join(device, await self.invite(group), name)
+
+    async def start(self, device, *, nat=False, allow=FLEET):
+        """Each serves an echo, as `ssh` and as `web`."""
+        machine = self.world.network.machine(nat=nat)
+        endpoint = await self.world.endpoint(machine, home=self.home(device).path)
+        for service in "ssh", "web":
+            await endpoint.start_server(echo, service, allow=allow)
+        await asyncio.sleep(0.1)
+        return endpoint
+
+
+async def echoes(stream):
+    reader, writer = stream
+    writer.write(b"hello")
+    return await reader.readexactly(5) == b"hello"
+
+
+async def reaches(endpoint, peer, service="ssh"):
+    stream = await endpoint.open_connection(peer, service)
+    with contextlib.closing(stream[1]):
+        return await echoes(stream)
+
+
+async def working(endpoint, peer, service="ssh"):
+    stream = await endpoint.open_connection(peer, service)
+    assert await echoes(stream)
+    return stream
+
+
+def let_invitations_age(monkeypatch, seconds):
+    """Expiry goes by the wall clock, which the virtual one doesn't move."""
+    later = time.time() + seconds
+    monkeypatch.setattr(time, "time", lambda: later)
+
+
+def direct(name, endpoint):
+    return f"{name}@{endpoint.addresses[0]}"

@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from mobistream.discovery import messages as m
 from mobistream.fleet.requests import Denied
 from mobistream.ids import short
+from mobistream.links.link import Link
 from tests.fleet.support import Site, let_invitations_age, reaches
 
 pytestmark = pytest.mark.virtual
@@ -36,11 +38,25 @@ async def test_a_cancelled_token_says_so(site):
         await site.join("late", token)
 
 
-async def test_an_administrator_sees_a_join_that_came_just_before_its_cancellation(site):
+async def test_an_administrator_sees_a_join_that_came_just_before_its_cancellation(
+    site, monkeypatch
+):
+    held, send = [], Link.send
+
+    def answer_first(link, frames):
+        """As a busy nameserver does, which tells of several entries together."""
+        if link.peer_id == site.id("desk"):
+            held.extend(frames)
+            if not any(isinstance(frame, m.Appended) for frame in held):
+                return
+            frames = sorted(held, key=lambda frame: isinstance(frame, m.Entries))
+            monkeypatch.setattr(Link, "send", send)
+        send(link, frames)
+
     token = await site.invite("ops", uses=5)
     async with site.admin() as admin:
-        with admin._links.host.outage():
-            await site.join("thief", token)
+        monkeypatch.setattr(Link, "send", answer_first)
+        await site.join("thief", token)
         await admin.cancel(short(token.identity.id))
     assert (await site.edit("remove", "thief")).id == site.id("thief")
 

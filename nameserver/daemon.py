@@ -24,7 +24,7 @@ from nameserver.fronts import AcceptedLink, Fronts
 from nameserver.limits import Accounts, Limits, Refusal
 from nameserver.metrics import Gauges, Totals
 from nameserver.relay import Relay
-from nameserver.replicas import CODEC, ReplicaLinks
+from nameserver.replicas import CODEC, RelayFor, ReplicaLinks
 from nameserver.server import ClientHandler, Registry, deny
 from nameserver.store import Store
 from nameserver.stores.memory import MemoryStore
@@ -97,7 +97,7 @@ class Nameserver:
     @property
     def problem(self) -> str | None:
         """What is wrong with the store, if anything."""
-        return self._store.problem
+        return self._store.problem or self._fleets.problem
 
     @property
     def gauges(self) -> Gauges:
@@ -135,10 +135,8 @@ class Nameserver:
         async with contextlib.AsyncExitStack() as stack:
             await self._store.open(self._on_change)
             stack.push_async_callback(self._store.aclose)
-            stack.push_async_callback(self._fleets.save_sightings)
+            stack.push_async_callback(self._fleets.renew_sightings)
             stack.push_async_callback(self._close_links)
-            for fleet in self._fleets:
-                await fleet.sightings.load()
             await self._forget_unadmitted()
             if any(self._fleets):
                 self._tasks.start(self._fleets.follow_store())
@@ -186,7 +184,10 @@ class Nameserver:
     def _not_admitted(self, id: str) -> str:
         if any(fleet.roster.was_removed(id) for fleet in self._fleets):
             return REMOVED
-        return f"this id is not admitted: add {id} to the nameserver's --allow or --allow-file"
+        if self._fleets.problem:
+            return f"this id is not known to be admitted, as its store is failing: {self.problem}"
+        cure = f"add {id} to the nameserver's --allow or --allow-file"
+        return f"this id is not admitted: {'join its fleet, or ' * any(self._fleets)}{cure}"
 
     def _on_removal(self) -> None:
         self._tasks.start(self._check_access_soon())
@@ -224,7 +225,9 @@ class Nameserver:
 
     def _on_first_frame(self, link: Link, first_frame: object) -> None:
         self.totals.handshakes += 1
-        if is_about_fleet(first_frame) and not self._allows(link.peer_id):
+        # Another replica may just have let it join. A replica's own id is never admitted.
+        may_be_new = any(self._fleets) and not isinstance(first_frame, RelayFor)
+        if (may_be_new or is_about_fleet(first_frame)) and not self._allows(link.peer_id):
             self._tasks.start(self._hear_stranger(link, first_frame))
         else:
             self._dispatch(link, first_frame)

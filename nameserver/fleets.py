@@ -1,14 +1,13 @@
-"""Keeping fleets' rosters, and deciding which entries to take.
+"""The fleets that a daemon keeps: which entries it takes, and whom it tells of them.
 
 Members check every entry themselves. What only a nameserver can do is to put joins in order,
 and to judge expiry, since devices' clocks can't be trusted.
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from mobistream import log
 from mobistream.discovery import messages as m
@@ -17,12 +16,15 @@ from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.roster import Roster
 from mobistream.ids import parse_id
+from mobistream.links.tasks import Timer
 from nameserver.limits import Refusal
+from nameserver.rosters import RosterCopy
 from nameserver.sightings import Sightings
 from nameserver.store import Store
 
 MAX_ENTRIES = 100_000  # after which only those that take access away are taken
 ENTRIES_A_FRAME = 200
+JOIN_PUSH_RATE = 2500  # frames a second that tell of joins. In a rush, each tells of several
 POLL_INTERVAL = 0.25  # of a shared store
 SAVE_INTERVAL = 2.0  # of sightings
 RENEW_INTERVAL = 600.0  # of the sightings of those that are online, in case we crash
@@ -31,20 +33,27 @@ _NARROWING = e.Remove, e.Revoke, e.Cancel, e.Dismiss
 
 class Fleet:
     def __init__(self, id: str, store: Store, on_removal: Callable[[], None]) -> None:
-        self.roster = Roster(id)
+        self.copy = RosterCopy(id, store, self._on_gain, self._on_restore)
         self.sightings = Sightings(id, store)
         self.followers: dict[Callable[[], None], None] = {}
-        self._store, self._on_removal = store, on_removal
-        self._stored: list[bytes] = []  # what we know the store to hold
-        self._lock = asyncio.Lock()
+        self._on_removal = on_removal
+        self._next_push: Timer | None = None  # made with the first, as it needs the event loop
+        self._rests_until = 0.0
+
+    @property
+    def roster(self) -> Roster:
+        return self.copy.roster
+
+    def owes(self, id: str, cursor: m.Cursor) -> bool:
+        """Is there news for the holder of `cursor`?"""
+        return self.roster.shared_with(cursor) < self._visible_to(id)
 
     def news(self, id: str, cursor: m.Cursor) -> m.Entries:
-        """What follows `cursor`. One that was removed hears up to that, and a stranger nothing."""
-        roster, removal = self.roster, self.roster.removed.get(id)
-        end = len(roster.entries) if id in roster.members else removal.count if removal else 0
+        """What follows `cursor`."""
+        roster, end = self.roster, self._visible_to(id)
         start = roster.shared_with(cursor)
         stop = max(min(start + ENTRIES_A_FRAME, end), start)
-        raws = tuple(entry.raw for entry in roster.entries[start:stop])
+        raws = tuple([entry.raw for entry in roster.entries[start:stop]])
         return m.Entries(raws, roster.cursor_at(stop), more=stop < end)
 
     def outline(self) -> m.Outline:
@@ -63,27 +72,21 @@ class Fleet:
         return m.Appended(self.roster.cursor, "")
 
     async def refresh(self) -> None:
-        """Take what other replicas have appended."""
-        async with self._lock:
-            await self._read()
+        """Take what other replicas have appended. Nobody waits for a store known to be failing."""
+        if not self.copy.problem:
+            await self.copy.refresh()
+
+    def _visible_to(self, id: str) -> int:
+        """How many entries. One that was removed hears up to that, and a stranger nothing."""
+        if id in self.roster.members:
+            return len(self.roster.entries)
+        return removal.count if (removal := self.roster.removed.get(id)) else 0
 
     async def _append(self, entry: Entry, sender: str, restored: set[str]) -> None:
-        async with self._lock:
-            while True:
-                if self._store.is_shared:
-                    await self._read()
-                if entry in self.roster:
-                    return
-                self._check(entry, sender, restored)
-                if await self._store.append_roster(self.roster.fleet, len(self._stored), entry.raw):
-                    break
-                await self._read()
-            self._stored.append(entry.raw)
-            self.roster.add(entry)
-        if isinstance(entry.change, e.Invite):
-            restored.add(entry.change.id)
-        log.info("roster changed", fleet=self.roster.fleet, **_describe(entry.change))
-        self._on_change([entry])
+        if await self.copy.append(entry, lambda: self._check(entry, sender, restored)):
+            if isinstance(entry.change, e.Invite):
+                restored.add(entry.change.id)
+            log.info("roster changed", fleet=self.roster.fleet, **_describe(entry.change))
 
     def _check(self, entry: Entry, sender: str, restored: Collection[str]) -> None:
         """A member vouches for what it passes on: we may have taken that once, and lost it."""
@@ -101,37 +104,34 @@ class Fleet:
         if len(roster.entries) >= MAX_ENTRIES and not narrows:
             raise Rejected(f"the roster has {MAX_ENTRIES} entries, which is the limit")
 
-    async def _read(self) -> None:
-        last = self._stored[-1:]
-        found = await self._store.read_roster(self.roster.fleet, len(self._stored) - len(last))
-        if found[: len(last)] != last:
-            await self._restore()
-        elif new := found[len(last) :]:
-            self._stored += new
-            self._on_change(_add_all(self.roster, new))
+    def _on_gain(self, gained: Sequence[Entry]) -> None:
+        changes = [entry.change for entry in gained]
+        only_joins = all(isinstance(change, e.Join) for change in changes)
+        if only_joins and asyncio.get_running_loop().time() < self._rests_until:
+            assert self._next_push
+            self._next_push.set(self._rests_until)
+        else:
+            self._push()
+        if removed := [change.id for change in changes if isinstance(change, e.Remove)]:
+            self._drop(removed)
 
-    async def _restore(self) -> None:
-        """The store has lost entries, as Redis may in a failover. Put ours back."""
-        stored = await self._store.read_roster(self.roster.fleet, 0)
-        _add_all(roster := Roster(self.roster.fleet), stored, verified=self.roster)
-        for entry in self.roster.entries:
-            with contextlib.suppress(Rejected):
-                if roster.add(entry):
-                    if not await self._store.append_roster(roster.fleet, len(stored), entry.raw):
-                        raise OSError("another replica is restoring the roster")
-                    stored.append(entry.raw)
-        log.warning("roster restored to the store", fleet=roster.fleet, entries=len(stored))
-        self.roster, self._stored = roster, stored
-        self._on_change(roster.entries)
+    def _on_restore(self) -> None:
+        self._push()
+        self.sightings.save_again()
+        self._drop(self.roster.removed)
 
-    def _on_change(self, gained: Iterable[Entry]) -> None:
+    def _push(self) -> None:
+        self._next_push = self._next_push or Timer(self._push)
+        self._next_push.cancel()
+        rest = len(self.followers) / JOIN_PUSH_RATE
+        self._rests_until = asyncio.get_running_loop().time() + rest
         for follower in self.followers:
             follower()
-        removed = [each.change.id for each in gained if isinstance(each.change, e.Remove)]
-        for id in filter(self.roster.was_removed, removed):
+
+    def _drop(self, ids: Iterable[str]) -> None:
+        for id in filter(self.roster.was_removed, ids):
             self.sightings.forget(id)
-        if removed:
-            self._on_removal()
+        self._on_removal()
 
 
 class Fleets:
@@ -139,8 +139,12 @@ class Fleets:
         self, founders: Iterable[str], store: Store, on_removal: Callable[[], None]
     ) -> None:
         self._store = store
-        self._problem = ""
+        self._on_removal = on_removal
         self._fleets = {id: Fleet(id, store, on_removal) for id in map(parse_id, founders)}
+
+    @property
+    def problem(self) -> str | None:
+        return next((fleet.copy.problem for fleet in self if fleet.copy.problem), None)
 
     def __iter__(self) -> Iterator[Fleet]:
         return iter(self._fleets.values())
@@ -151,53 +155,40 @@ class Fleets:
     def get(self, id: str) -> Fleet:
         if id not in self._fleets:
             raise Refusal(f"it does not keep this fleet: start it with --admin {id}")
-        return self._fleets[id]
+        if not (fleet := self._fleets[id]).copy.is_loaded:  # an empty roster would be a lie
+            raise Refusal(f"its store is failing: {fleet.copy.problem}")
+        return fleet
 
     def admits(self, id: str) -> bool:
         return any(id in fleet.roster.members for fleet in self)
 
     async def refresh(self) -> bool:
         """Return whether every roster is now known to be current."""
-        try:
-            for fleet in self:
-                await fleet.refresh()
-        except OSError as error:
-            if self._problem != describe(error):
-                log.warning("cannot read the rosters", cause=describe(error))
-            self._problem = describe(error)
-        else:
-            self._problem = ""
-        return not self._problem
+        for fleet in self:
+            await fleet.refresh()
+        return not self.problem
 
     async def follow_store(self) -> None:
-        while not await self.refresh() or self._store.is_shared:
+        while self._store.is_shared:
+            had_problem = self.problem
             await asyncio.sleep(POLL_INTERVAL)
+            for fleet in self:
+                await fleet.copy.refresh()
+            if had_problem and not self.problem:
+                self._on_removal()  # no record was dropped while the rosters were in doubt
 
     async def keep_sightings(self) -> None:
         while True:
             for _ in range(int(RENEW_INTERVAL / SAVE_INTERVAL)):
                 await asyncio.sleep(SAVE_INTERVAL)
-                await self.save_sightings()
-            for fleet in self:
-                for id in list(fleet.roster.members):
-                    if await fleet.sightings.is_online(id):
-                        await fleet.sightings.note(id)
+                for fleet in self:
+                    await fleet.sightings.save()
+            await self.renew_sightings()
 
-    async def save_sightings(self) -> None:
+    async def renew_sightings(self) -> None:
         for fleet in self:
+            await fleet.sightings.note_online(fleet.roster.members)
             await fleet.sightings.save()
-
-
-def _add_all(
-    roster: Roster, raws: Iterable[bytes], verified: Roster | tuple[()] = ()
-) -> list[Entry]:
-    gained = []
-    for raw in raws:
-        with contextlib.suppress(Rejected):  # members will give back the entry that it was
-            entry = Entry.parse(raw)
-            if roster.add(entry if entry in verified else entry.verify(roster.fleet)):
-                gained.append(entry)
-    return gained
 
 
 def _describe(change: e.Change) -> dict[str, object]:

@@ -16,7 +16,8 @@ from mobistream.links.link import Link
 from mobistream.links.tasks import Timer, Waiters
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.frames import Ping, Pong
-from nameserver.fleets import Fleet, Fleets
+from nameserver.fleet_requests import FleetRequests
+from nameserver.fleets import Fleets
 from nameserver.fronts import AcceptedLink
 from nameserver.limits import Accounts, Limits, Refusal
 from nameserver.metrics import Totals
@@ -117,13 +118,10 @@ class ClientHandler:
         self._requests: deque[Any] = deque()
         self._watched: set[str] = set()
         self._changed: OrderedDict[str, None] = OrderedDict()
-        self._fleet: Fleet | None = None  # that it follows
-        self._cursor = m.Cursor(0, b"")  # of what it has been sent
-        self._owes_entries = False
-        self._restored: set[str] = set()
         self._heard_at = self._loop.time()
         self._timer = Timer(self._check_silence)
         self._waiters = Waiters()
+        self._fleet = FleetRequests(self.id, registry.fleets, self._waiters.check)
 
     async def run(self, first_frame: object) -> None:
         """Serve until the link ends. If cancelled, the record stays for the next daemon."""
@@ -144,8 +142,7 @@ class ClientHandler:
         self._requests.clear()
         for id in list(self._watched):
             self._unwatch(id)
-        if self._fleet:
-            self._fleet.followers.pop(self._on_roster_change, None)
+        self._fleet.close()
         self._waiters.check()
 
     def revoke(self, detail: str) -> None:
@@ -199,7 +196,7 @@ class ClientHandler:
             await self._serve_batch()
 
     def _has_work(self) -> bool:
-        owes = self._requests or self._changed or self._owes_entries
+        owes = self._requests or self._changed or self._fleet.has_news
         return bool(self._link.error or (self._link.room and owes))
 
     async def _serve_batch(self) -> None:
@@ -211,9 +208,8 @@ class ClientHandler:
                 if answer := await self._answer(request):
                     frames.append(answer)
                 cost += PUBLISH_COST if isinstance(request, m.Publish) else _cost(answer)
-            if self._owes_entries and self._fleet:
-                frames.append(news := self._fleet.news(self.id, self._cursor))
-                self._cursor, self._owes_entries = news.cursor, news.more
+            if self._fleet.has_news:
+                frames.append(news := self._fleet.news())
                 cost += len(news.entries)
         except Refusal as refusal:
             self._send(frames)
@@ -250,16 +246,8 @@ class ClientHandler:
                 self._totals.publishes += 1
                 await self._publish(request)
                 return m.Published()
-            case m.Follow(fleet):
-                self._follow(self._own_fleet(fleet), request.cursor)
-            case m.Describe(fleet):
-                return self._registry.fleets.get(fleet).outline()
-            case m.Append(fleet, entry):
-                return await self._registry.fleets.get(fleet).append(entry, self.id, self._restored)
-            case m.Census(fleet, ids):
-                sightings = self._own_fleet(fleet).sightings
-                await sightings.load()
-                return m.Presences(tuple([await sightings.presence(id) for id in ids]))
+            case m.Follow() | m.Describe() | m.Append() | m.Census():
+                return await self._fleet.answer(request)
             case m.Unwatch(id):
                 self._unwatch(id)
             case m.Withdraw():
@@ -270,24 +258,6 @@ class ClientHandler:
                 name = "data" if type(request) is bytes else type(request).__name__
                 raise Refusal(f"a {name} frame has no place here")
         return None
-
-    def _own_fleet(self, id: str) -> Fleet:
-        if self.id not in (fleet := self._registry.fleets.get(id)).roster.members:
-            raise Refusal("this id is not in the fleet")
-        return fleet
-
-    def _follow(self, fleet: Fleet, cursor: m.Cursor) -> None:
-        if not (self._fleet or self._link.error):
-            self._fleet, self._cursor, self._owes_entries = fleet, cursor, True
-            fleet.followers[self._on_roster_change] = None
-
-    def _on_roster_change(self) -> None:
-        self._owes_entries = True
-        self._waiters.check()
-
-    async def _note_sighting(self, publish: m.Publish | None = None) -> None:
-        if self._fleet and self.id in self._fleet.roster.members:
-            await self._fleet.sightings.note(self.id, publish)
 
     def _watch(self, id: str) -> None:
         if id not in self._watched:
@@ -322,16 +292,14 @@ class ClientHandler:
             held = await self._store.hold(self.id, record, ttl, limit)
         except StoreFull:
             raise Refusal(f"this id has {limit} instances attached, which is the limit") from None
-        if publish.follow and (fleet := self._registry.fleets.find(publish.follow.fleet)):
-            self._follow(fleet, publish.follow.cursor)
         if held:
-            await self._note_sighting(publish)
             log.debug("published", peer=self.id, addresses=list(map(str, addresses)))
             self._record, self.ttl = record, ttl
             self._registry.attach(self.id, record.instance, self)
             self._timer.set(self._heard_at + ttl)
             if record.services:
                 await self._warn_of_clones()
+        await self._fleet.on_publish(publish)
 
     async def _warn_of_clones(self) -> None:
         twice = m.names_served_twice((await self._registry.records(self.id)).records)
@@ -346,7 +314,7 @@ class ClientHandler:
             self._record = None
             self._registry.detach(self.id, record.instance, self)
             await self._store.release(self.id, record, lifetime)
-            await self._note_sighting()
+            self._fleet.on_release(silence=self._loop.time() - self._heard_at)
 
     def _send(self, frames: list[object]) -> None:
         if frames:

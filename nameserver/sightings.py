@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
+from collections.abc import Iterable
 from math import inf
 
 from mobistream.discovery import messages as m
@@ -11,55 +11,97 @@ from mobistream.protocol.codec import printable
 from nameserver.store import Store
 
 MAX_VERSION = 40
+FRESH_FOR = 1.0  # what was read from a shared store, so that one listing takes one read
 
 
 class Sightings:
-    """They change far more often than they are read, so they are saved in batches."""
+    """They change far more often than they are read, so they are saved in batches.
+
+    An unsaved one holds only what this daemon saw, as another replica may know the rest better.
+    """
 
     def __init__(self, fleet: str, store: Store) -> None:
         self._fleet, self._store = fleet, store
-        self._latest: dict[str, m.Sighting] = {}
+        self._saved: dict[str, m.Sighting] = {}
         self._unsaved: dict[str, m.Sighting | None] = {}
         self._loaded_at = -inf
+        self._lock = asyncio.Lock()
 
-    async def note(self, id: str, publish: m.Publish | None = None) -> None:
-        sighting = self._latest.get(id) or m.Sighting(0, (), "")
-        # What a device serves, and with which version, says more than a passing `connect`.
-        if publish and (publish.services or not await self._served_now(id)):
-            version = printable(publish.version, MAX_VERSION)
-            sighting = m.Sighting(0, publish.services or sighting.services, version)
-        self._latest[id] = self._unsaved[id] = dataclasses.replace(sighting, at=int(time.time()))
+    def note(self, id: str, at: float, services: tuple[str, ...] = (), version: str = "") -> None:
+        self._unsaved[id] = _merged(self._unsaved.get(id), m.Sighting(int(at), services, version))
+
+    async def note_publish(self, id: str, publish: m.Publish) -> None:
+        # The version that a device serves with says more than that of a passing `connect`.
+        counts = publish.services or not await self._served_now(id)
+        version = printable(publish.version, MAX_VERSION) if counts else ""
+        self.note(id, time.time(), publish.services, version)
+
+    async def note_online(self, ids: Iterable[str]) -> None:
+        for id in list(ids):
+            if await self._is_online(id):
+                self.note(id, time.time())
 
     def forget(self, id: str) -> None:
-        self._latest.pop(id, None)
+        self._saved.pop(id, None)
         self._unsaved[id] = None
 
-    async def presence(self, id: str) -> m.Presence:
-        online, sighting = await self.is_online(id), self._latest.get(id)
+    def save_again(self) -> None:
+        """The store may have lost them. Its own still count, if it has any."""
+        for id, sighting in self._saved.items():
+            self.note(id, sighting.at)
+
+    async def census(self, ids: Iterable[str]) -> m.Presences:
+        async with self._lock:
+            await self._load(FRESH_FOR)
+        return m.Presences(tuple([await self._presence(id) for id in ids]))
+
+    async def save(self) -> None:
+        async with self._lock:
+            if any(
+                each and not (each.services and each.version) for each in self._unsaved.values()
+            ):
+                await self._load(0.0)
+            if not (noted := dict(self._unsaved)):
+                return
+            changes = {id: each and self._latest(id) for id, each in noted.items()}
+            with contextlib.suppress(OSError):  # the store reports its own failures
+                await self._store.save_sightings(self._fleet, changes)
+                for id, sighting in changes.items():
+                    if self._unsaved[id] is noted[id]:
+                        del self._unsaved[id]
+                    if sighting and self._unsaved.get(id, sighting):
+                        self._saved[id] = sighting
+
+    async def _load(self, fresh_for: float) -> None:
+        clock = asyncio.get_running_loop().time
+        may_be_old = self._store.is_shared and clock() >= self._loaded_at + fresh_for
+        if self._loaded_at == -inf or (may_be_old and not self._store.problem):
+            with contextlib.suppress(OSError):
+                for id, stored in (await self._store.sightings(self._fleet)).items():
+                    if self._unsaved.get(id, stored):  # or it is forgotten
+                        self._saved[id] = _merged(self._saved.get(id), stored)
+            self._loaded_at = clock()
+
+    def _latest(self, id: str) -> m.Sighting | None:
+        saved, unsaved = self._saved.get(id), self._unsaved.get(id)
+        return _merged(saved, unsaved) if unsaved else saved
+
+    async def _presence(self, id: str) -> m.Presence:
+        online, sighting = await self._is_online(id), self._latest(id)
         if online:
             services = tuple(sorted(await self._served_now(id)))[: m.MAX_SERVICES]
             sighting = m.Sighting(int(time.time()), services, sighting.version if sighting else "")
         return m.Presence(online, sighting)
 
-    async def is_online(self, id: str) -> bool:
+    async def _is_online(self, id: str) -> bool:
         return any(record.attached for record in await self._store.get(id))
-
-    async def load(self) -> None:
-        now = asyncio.get_running_loop().time()
-        if self._loaded_at == -inf or (self._store.is_shared and now > self._loaded_at + 1):
-            with contextlib.suppress(OSError):  # the store reports its own failures
-                stored = {**await self._store.sightings(self._fleet), **self._unsaved}
-                self._latest = {id: each for id, each in stored.items() if each}
-                self._loaded_at = now
-
-    async def save(self) -> None:
-        if changes := dict(self._unsaved):
-            with contextlib.suppress(OSError):
-                await self._store.save_sightings(self._fleet, changes)
-                for id, saved in changes.items():
-                    if self._unsaved.get(id) is saved:
-                        self._unsaved.pop(id, None)
 
     async def _served_now(self, id: str) -> set[str]:
         records = await self._store.get(id)
         return {service for record in records if record.attached for service in record.services}
+
+
+def _merged(old: m.Sighting | None, new: m.Sighting) -> m.Sighting:
+    if not old:
+        return new
+    return m.Sighting(max(old.at, new.at), new.services or old.services, new.version or old.version)

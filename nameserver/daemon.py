@@ -73,14 +73,14 @@ class Nameserver:
         self._fronts = Fronts(_listed(front))
         self._allowed = predicate_of(allow, Contact.parse)
         self._store = store or MemoryStore()
-        self._fleets = Fleets(_listed(admins), self._store, self._on_removal)
+        self._tasks = Tasks()
+        self._fleets = Fleets(_listed(admins), self._store, self._tasks, self._on_removal)
         self._host = host or Host()
         self._limits = limits or Limits()
         self._tls_context = TlsContext(identity)
         read_limiter = self._tls_context.rate_limiter
         read_limiter.rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
         self._accounts = Accounts(self._limits)
-        self._tasks = Tasks()
         self._links: dict[Link, None] = {}
         self._refusals: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_REFUSALS)
 

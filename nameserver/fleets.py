@@ -16,7 +16,7 @@ from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.roster import Roster
 from mobistream.ids import parse_id
-from mobistream.links.tasks import Timer
+from mobistream.links.tasks import Tasks, Timer
 from nameserver.limits import Refusal
 from nameserver.rosters import RosterCopy
 from nameserver.sightings import Sightings
@@ -32,8 +32,8 @@ _NARROWING = e.Remove, e.Revoke, e.Cancel, e.Dismiss
 
 
 class Fleet:
-    def __init__(self, id: str, store: Store, on_removal: Callable[[], None]) -> None:
-        self.copy = RosterCopy(id, store, self._on_gain, self._on_restore)
+    def __init__(self, id: str, store: Store, tasks: Tasks, on_removal: Callable[[], None]) -> None:
+        self.copy = RosterCopy(id, store, tasks, self._on_gain, self._on_restore)
         self.sightings = Sightings(id, store)
         self.followers: dict[Callable[[], None], None] = {}
         self._on_removal = on_removal
@@ -83,12 +83,12 @@ class Fleet:
         return removal.count if (removal := self.roster.removed.get(id)) else 0
 
     async def _append(self, entry: Entry, sender: str, restored: set[str]) -> None:
-        if await self.copy.append(entry, lambda: self._check(entry, sender, restored)):
+        if await self.copy.append(entry, lambda at: self._check(entry, at, sender, restored)):
             if isinstance(entry.change, e.Invite):
                 restored.add(entry.change.id)
             log.info("roster changed", fleet=self.roster.fleet, **_describe(entry.change))
 
-    def _check(self, entry: Entry, sender: str, restored: Collection[str]) -> None:
+    def _check(self, entry: Entry, at: int, sender: str, restored: Collection[str]) -> None:
         """A member vouches for what it passes on: we may have taken that once, and lost it."""
         roster, change = self.roster, entry.change
         is_vouched_for = sender in roster.members and sender != change.signer
@@ -101,7 +101,7 @@ class Fleet:
             raise Rejected("it is not signed by an administrator")
         roster.check(entry)
         narrows = isinstance(change, _NARROWING) and change.signer in roster.admins
-        if len(roster.entries) >= MAX_ENTRIES and not narrows:
+        if at >= MAX_ENTRIES and not narrows:
             raise Rejected(f"the roster has {MAX_ENTRIES} entries, which is the limit")
 
     def _on_gain(self, gained: Sequence[Entry]) -> None:
@@ -136,11 +136,11 @@ class Fleet:
 
 class Fleets:
     def __init__(
-        self, founders: Iterable[str], store: Store, on_removal: Callable[[], None]
+        self, founders: Iterable[str], store: Store, tasks: Tasks, on_removal: Callable[[], None]
     ) -> None:
         self._store = store
         self._on_removal = on_removal
-        self._fleets = {id: Fleet(id, store, on_removal) for id in map(parse_id, founders)}
+        self._fleets = {id: Fleet(id, store, tasks, on_removal) for id in map(parse_id, founders)}
 
     @property
     def problem(self) -> str | None:

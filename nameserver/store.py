@@ -65,8 +65,8 @@ class Store(Protocol):
     async def read_roster(self, fleet: str, start: int) -> list[bytes]:
         """The roster's entries from position `start`, as they were appended."""
 
-    async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
-        """Store an entry durably if the roster has just `at` entries, and say whether it had."""
+    async def append_roster(self, fleet: str, at: int, *entries: bytes) -> bool:
+        """Store all durably if the roster has just `at` entries, and say whether it had."""
 
     async def sightings(self, fleet: str) -> Mapping[str, Sighting]:
         """The latest of each member, by id."""

@@ -86,10 +86,10 @@ class MemoryStore(Store):
     async def read_roster(self, fleet: str, start: int) -> list[bytes]:
         return self._rosters.get(fleet, [])[max(start, 0) :]
 
-    async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
-        entries = self._rosters.setdefault(fleet, [])
-        if fits := len(entries) == at:
-            entries.append(entry)
+    async def append_roster(self, fleet: str, at: int, *entries: bytes) -> bool:
+        roster = self._rosters.setdefault(fleet, [])
+        if fits := len(roster) == at:
+            roster += entries
         return fits
 
     async def sightings(self, fleet: str) -> Mapping[str, Sighting]:

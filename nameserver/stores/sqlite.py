@@ -6,7 +6,7 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -110,12 +110,12 @@ class SqliteStore(MemoryStore):
             await self._saved.wait()  # so that whatever was acknowledged survives a crash
         return held
 
-    async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
+    async def append_roster(self, fleet: str, at: int, *entries: bytes) -> bool:
         async with self._fleet_lock:
             if len(self._rosters.get(fleet, ())) != at:
                 return False
-            await self._write_fleet(lambda: self._writer.put_entry(fleet, at, entry))
-            return await super().append_roster(fleet, at, entry)
+            await self._write_fleet(lambda: self._writer.put_entries(fleet, at, entries))
+            return await super().append_roster(fleet, at, *entries)
 
     async def save_sightings(self, fleet: str, changes: Mapping[str, Sighting | None]) -> None:
         batch = dict(changes)  # the caller may change its own while the thread reads
@@ -219,13 +219,17 @@ class _Writer:
             database.executemany("DELETE FROM records WHERE id = ? AND instance = ?", removed)
             database.executemany("REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)", kept)
 
-    def put_entry(self, fleet: str, at: int, entry: bytes) -> None:
+    def put_entries(self, fleet: str, at: int, entries: Iterable[bytes]) -> None:
+        rows = [(fleet, position, entry) for position, entry in enumerate(entries, at)]
         self._prepare()
         self._database.execute("PRAGMA synchronous = FULL")
         try:
             with self._database as database:
-                # An append that was cancelled may have left an entry here, which nobody has read.
-                database.execute("REPLACE INTO rosters VALUES (?, ?, ?)", (fleet, at, entry))
+                # An append that was cancelled may have left entries here, which nobody has read.
+                database.execute(
+                    "DELETE FROM rosters WHERE fleet = ? AND position >= ?", (fleet, at)
+                )
+                database.executemany("INSERT INTO rosters VALUES (?, ?, ?)", rows)
         finally:
             self._database.execute("PRAGMA synchronous = NORMAL")
 

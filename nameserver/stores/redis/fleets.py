@@ -45,12 +45,12 @@ class Fleets:
             if len(page) < PAGE:
                 return entries
 
-    async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
+    async def append_roster(self, fleet: str, at: int, *entries: bytes) -> bool:
         name = layout.roster_of(fleet)
         async with self._request():
             while await self._ask(("WATCH", name), ("LLEN", name)) == at:
                 # Never sent twice, because the first may have been carried out.
-                if await transact(self._connection, [("RPUSH", name, entry)]):
+                if await transact(self._connection, [("RPUSH", name, *entries)]):
                     return True
             await self._ask(("UNWATCH",))
         return False

@@ -78,8 +78,8 @@ class RedisStore(MemoryStore):
     async def read_roster(self, fleet: str, start: int) -> list[bytes]:
         return await self._fleets.read_roster(fleet, start)
 
-    async def append_roster(self, fleet: str, at: int, entry: bytes) -> bool:
-        return await self._fleets.append_roster(fleet, at, entry)
+    async def append_roster(self, fleet: str, at: int, *entries: bytes) -> bool:
+        return await self._fleets.append_roster(fleet, at, *entries)
 
     async def sightings(self, fleet: str) -> Mapping[str, Sighting]:
         return await self._fleets.sightings(fleet)

@@ -16,7 +16,7 @@ from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.roster import Roster
 from mobistream.ids import parse_id
-from mobistream.links.tasks import Tasks, Timer
+from mobistream.links.tasks import Tasks
 from nameserver.limits import Refusal
 from nameserver.rosters import RosterCopy
 from nameserver.sightings import Sightings
@@ -25,6 +25,7 @@ from nameserver.store import Store
 MAX_ENTRIES = 100_000  # after which only those that take access away are taken
 ENTRIES_A_FRAME = 200
 JOIN_PUSH_RATE = 2500  # frames a second that tell of joins. In a rush, each tells of several
+PUSHES_A_TURN = 50
 POLL_INTERVAL = 0.25  # of a shared store
 SAVE_INTERVAL = 2.0  # of sightings
 RENEW_INTERVAL = 600.0  # of the sightings of those that are online, in case we crash
@@ -36,9 +37,8 @@ class Fleet:
         self.copy = RosterCopy(id, store, tasks, self._on_gain, self._on_restore)
         self.sightings = Sightings(id, store)
         self.followers: dict[Callable[[], None], None] = {}
-        self._on_removal = on_removal
-        self._next_push: Timer | None = None  # made with the first, as it needs the event loop
-        self._rests_until = 0.0
+        self._tasks, self._on_removal = tasks, on_removal
+        self._has_joins = self._is_pushing_joins = False
 
     @property
     def roster(self) -> Roster:
@@ -106,27 +106,34 @@ class Fleet:
 
     def _on_gain(self, gained: Sequence[Entry]) -> None:
         changes = [entry.change for entry in gained]
-        only_joins = all(isinstance(change, e.Join) for change in changes)
-        if only_joins and asyncio.get_running_loop().time() < self._rests_until:
-            assert self._next_push
-            self._next_push.set(self._rests_until)
-        else:
-            self._push()
+        if not all(isinstance(change, e.Join) for change in changes):
+            self._push(self.followers)
+        elif changes:
+            self._has_joins = True
+            if not self._is_pushing_joins:
+                self._is_pushing_joins = True
+                self._tasks.start(self._push_joins())
         if removed := [change.id for change in changes if isinstance(change, e.Remove)]:
             self._drop(removed)
 
     def _on_restore(self) -> None:
-        self._push()
+        self._push(self.followers)
         self.sightings.save_again()
         self._drop(self.roster.removed)
 
-    def _push(self) -> None:
-        self._next_push = self._next_push or Timer(self._push)
-        self._next_push.cancel()
-        rest = len(self.followers) / JOIN_PUSH_RATE
-        self._rests_until = asyncio.get_running_loop().time() + rest
-        for follower in self.followers:
-            follower()
+    def _push(self, followers: Iterable[Callable[[], None]]) -> None:
+        for follower in followers:
+            if follower in self.followers:
+                follower()
+
+    async def _push_joins(self) -> None:
+        """To a few followers at a time, or it would stall the handshakes of the next to join."""
+        while self._has_joins:
+            self._has_joins, followers = False, list(self.followers)
+            for at in range(0, len(followers), PUSHES_A_TURN):
+                self._push(some := followers[at : at + PUSHES_A_TURN])
+                await asyncio.sleep(len(some) / JOIN_PUSH_RATE)
+        self._is_pushing_joins = False
 
     def _drop(self, ids: Iterable[str]) -> None:
         for id in filter(self.roster.was_removed, ids):

@@ -109,7 +109,6 @@ async def test_an_open_daemon_keeps_the_roster_from_those_outside_the_fleet(site
 async def test_joins_in_a_rush_share_a_frame_and_a_removal_does_not_wait(site, daemon, monkeypatch):
     monkeypatch.setattr(fleets, "JOIN_PUSH_RATE", 0.1)
     token, link = await site.invite(uses=5), await site.admin.attach(daemon)
-    await asyncio.sleep(20)  # the invitation was pushed too
     for name in "abcd":
         await Device(site, name).join(token, daemon)
     assert [len((await link.receive()).entries) for _ in range(2)] == [1, 3]

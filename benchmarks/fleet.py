@@ -47,9 +47,9 @@ class Member(Directory):
         self.id, self.links = id, links
         self.published_at = {}  # by count of moves
 
-    def publication(self):
-        self.published_at[self.links.address_update.moves] = time.monotonic()
-        return super().publication()
+    def publication(self, client):
+        self.published_at[self.links.monitor.address_update.moves] = time.monotonic()
+        return super().publication(client)
 
 
 class Asker:
@@ -92,17 +92,17 @@ class Fleet:
             self._members.append(member := Member(id, links, self._nameserver))
             member.offer(["ssh"])
             if number >= JOINING_AT_ONCE:
-                await _until(lambda: self._members[-JOINING_AT_ONCE].clients[0].attached)
+                await until(lambda: self._members[-JOINING_AT_ONCE].clients[0].attached)
         await self.settle()
         return [member.id for member in self._members]
 
     async def settle(self):
         """Wait until all are attached."""
         for member in self._members:
-            await _until(lambda client=member.clients[0]: client.attached)
+            await until(lambda client=member.clients[0]: client.attached)
 
     async def notice_loss(self):
-        await _until(lambda: not any(member.clients[0].attached for member in self._members))
+        await until(lambda: not any(member.clients[0].attached for member in self._members))
 
     async def look_up(self, ids, links, depth, seconds):
         """How many look-ups were answered with a record. Each link has an id of its own."""
@@ -122,17 +122,17 @@ class Fleet:
         [watcher] = self._members
 
         def note(id):
-            for record in watcher.records(id):
+            for record in watcher.records(id).values():
                 self._heard_at.setdefault((id, record.moves), time.monotonic())
 
         for id in ids:
             watcher.watch(id, lambda id=id: note(id))
-        await _until(lambda: len(self._heard_at) >= len(ids))
+        await until(lambda: len(self._heard_at) >= len(ids))
 
     async def hearings(self, moves):
         """When the watcher heard of each (id, count of moves)."""
         for move in moves:
-            await _until(lambda move=move: move in self._heard_at)
+            await until(lambda move=move: move in self._heard_at)
         return [self._heard_at[move] for move in moves]
 
     async def roam(self, rate, seconds):
@@ -143,12 +143,12 @@ class Fleet:
             await asyncio.sleep(due - time.monotonic())
             moved_at = time.monotonic()
             await member.links.migrate(next(self._addresses))
-            moves.append((member, member.links.address_update.moves, moved_at))
+            moves.append((member, member.links.monitor.address_update.moves, moved_at))
         await self.settle()
         return [((each.id, count), at, each.published_at[count]) for each, count, at in moves]
 
-    def _links(self):
-        identity = Identity.generate()
+    def _links(self, identity=None):
+        identity = identity or Identity.generate()
         links = LinkManager(ThinHost(), identity)
         self._buffer = self._buffer or links.tls_context.receive_buffer
         links.tls_context.receive_buffer = self._buffer
@@ -156,17 +156,17 @@ class Fleet:
         return identity.id, links
 
 
-async def _until(condition):
+async def until(condition):
     async with asyncio.timeout(300):
         while not condition():
             await asyncio.sleep(0.005)
 
 
-def obey(pipe, contact):
+def obey(pipe, kind, contact):
     """Call the methods of a `Fleet` that come through a `multiprocessing` pipe."""
 
     async def answer():
-        fleet = Fleet(contact)
+        fleet = kind(contact)
         while True:
             method, arguments = await asyncio.to_thread(pipe.recv)
             pipe.send(await getattr(fleet, method)(*arguments))

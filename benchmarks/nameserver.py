@@ -5,13 +5,14 @@ import multiprocessing
 import statistics
 import subprocess
 import sys
+import threading
 import time
 
 import click
 import psutil
 
 from benchmarks.common import print_heading, print_load, print_row
-from benchmarks.fleet import obey
+from benchmarks.fleet import Fleet, obey
 from benchmarks.rig import LOOPBACK, Rig
 from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
 
@@ -21,10 +22,12 @@ ECHO_CONNECTIONS = 1000
 
 
 class Daemon:
-    def __init__(self, rig, port=0):
-        command = sys.executable, "-m", "nameserver.main", "--open", "--json-logs"
+    def __init__(self, rig, port=0, options=("--open",)):
+        command = sys.executable, "-m", "nameserver.main", *options, "--json-logs"
+        rig.env["MOBISTREAM_RUNTIME_DIR"] = str(rig.folder / "run")
         started = rig.start(*command, f"--listen={LOOPBACK}:{port}", stderr=subprocess.PIPE)
         listening = json.loads(started.stderr.readline())
+        threading.Thread(target=started.stderr.read, daemon=True).start()  # or its log would block
         self.contact, self.port = listening["contact"], listening["port"]
         self.process = psutil.Process(started.pid)
 
@@ -38,10 +41,11 @@ class Daemon:
         return result, time.monotonic() - started, sum(self.process.cpu_times()[:2]) - cpu
 
 
-def fleet_process(rig, contact):
+def fleet_process(rig, contact, kind=Fleet):
     """A function that calls a method of a new `benchmarks.fleet.Fleet`."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=obey, args=(theirs, contact))
+    context = multiprocessing.get_context("spawn")
+    process = context.Process(target=obey, args=(theirs, kind, contact))
     process.start()
     rig.callback(process.kill)
     theirs.close()
@@ -118,7 +122,6 @@ def main(endpoints, seconds, restart):
     with Rig() as rig:
         echoing(rig, seconds / 10)
     with Rig() as rig:
-        rig.env["MOBISTREAM_RUNTIME_DIR"] = str(rig.folder / "run")
         daemon = Daemon(rig)
         fleet, other = fleet_process(rig, daemon.contact), fleet_process(rig, daemon.contact)
         ids = holding(daemon, fleet, endpoints)

@@ -10,24 +10,23 @@ from mobistream.fleet import entries as e
 from mobistream.fleet.requests import Requests, Unreachable
 from mobistream.fleet.token import Token
 
-JOINING_AT_ONCE = 100
+SEEDERS = 32
 TLS_OVERHEAD = 22  # of a record
 
 
 class Counter:
     """It stands in for a member's roster."""
 
-    def __init__(self, fleet):
-        self.fleet, self.cursor = fleet, m.Cursor(0, b"")
+    def __init__(self, fleet, cursor):
+        self.fleet, self.cursor = fleet, cursor
         self.is_current = False
-        self.frames, self.last, self.heard_at = 0, None, None
+        self.last = self.heard_at = None
 
     def follow(self, client):
         return m.Follow(self.fleet, self.cursor)
 
     def on_entries(self, client, frame):
         self.cursor, self.heard_at = frame.cursor, time.monotonic()
-        self.frames += 1
         self.is_current = not frame.more
         self.last = frame if len(frame.entries) == 1 else None
 
@@ -36,36 +35,54 @@ class Counter:
 
 
 class Members(Fleet):
-    async def enrol(self, text, count):
-        """Each joins, attaches and fetches the roster. Count the frames and the retries."""
-        token, numbers = Token.parse(text), iter(range(count))
-        invitation, retries = token.identity, []
+    async def seed(self, text, count):
+        """Members that have the roster already. A few links carry all their joins."""
+        token, identities = Token.parse(text), [Identity.generate() for _ in range(count)]
 
-        async def join(links, identity, name):
+        async def work(share):
+            async with self._requests(await self._started(share[0]), token) as requests:
+                parents = (await requests.outline()).parents
+                for identity in share:
+                    await requests.append(_join(token, parents, identity))
+                return (await requests.outline()).cursor
+
+        shares = (identities[at::SEEDERS] for at in range(min(SEEDERS, count)))
+        cursor = max(await asyncio.gather(*map(work, shares)), key=lambda each: each.count)
+        await _in_parallel(lambda each: self._attach(each, token, cursor), identities, SEEDERS)
+
+    async def enrol(self, text, count):
+        """Each joins, attaches and fetches the roster. Give how many had to try again."""
+        token, retries = Token.parse(text), []
+
+        async def work(identity):
             while True:  # as `join --wait` does
                 try:
-                    async with Requests.open(links, [self._nameserver], token.fleet) as requests:
+                    async with self._requests(await self._started(identity), token) as requests:
                         parents = (await requests.outline()).parents
-                        change = e.Join(invitation.id, parents, identity.id, name)
-                        entry = e.Entry.sign(token.fleet, change, invitation, identity)
-                        return await requests.append(entry)
+                        await requests.append(_join(token, parents, identity))
+                    return await self._attach(identity, token, m.Cursor(0, b""))
                 except Unreachable:
-                    retries.append(name)
+                    retries.append(identity)
 
-        async def work():
-            for number in numbers:
-                id, links = self._links(identity := Identity.generate())
-                await links.migrate(next(self._addresses))
-                await links.start([next(self._addresses)])
-                await join(links, identity, f"rover-{number}")
-                self._members.append(member := Member(id, links, self._nameserver))
-                member.follower = Counter(token.fleet)
-                member.offer(["ssh"])
-                await until(lambda counter=member.follower: counter.is_current)
-
-        await asyncio.gather(*(work() for _ in range(JOINING_AT_ONCE)))
+        await _in_parallel(work, [Identity.generate() for _ in range(count)], count)
         await self.have(max(member.follower.cursor.count for member in self._members))
-        return sum(member.follower.frames for member in self._members), len(retries)
+        return len(retries)
+
+    def _requests(self, links, token):
+        return Requests.open(links, [self._nameserver], token.fleet)
+
+    async def _started(self, identity):
+        links = self._links(identity)[1]
+        await links.migrate(next(self._addresses))
+        await links.start([next(self._addresses)])
+        return links
+
+    async def _attach(self, identity, token, cursor):
+        member = Member(identity.id, await self._started(identity), self._nameserver)
+        member.follower = Counter(token.fleet, cursor)
+        self._members.append(member)
+        member.offer(["ssh"])
+        await until(lambda: member.follower.is_current)
 
     async def have(self, count):
         """Wait until all have that many entries, and give the time at which the last had."""
@@ -89,3 +106,19 @@ class Members(Fleet):
         teller.offer(["ssh", "web"])
         await until(lambda: len(heard) == len(self._members))
         return max(heard.values()) - started
+
+
+def _join(token, parents, identity):
+    invitation = token.identity
+    change = e.Join(invitation.id, parents, identity.id, f"rover-{identity.id[:8]}")
+    return e.Entry.sign(token.fleet, change, invitation, identity)
+
+
+async def _in_parallel(work, items, at_once):
+    remaining = iter(items)
+
+    async def worker():
+        for item in remaining:
+            await work(item)
+
+    await asyncio.gather(*(worker() for _ in range(at_once)))

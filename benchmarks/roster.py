@@ -18,6 +18,7 @@ from mobistream.config import Home
 from mobistream.fleet.admin import Admin
 from tests.nameserver.redis_servers import Server
 
+RUSH = 100
 RUNS = 5  # of a quick command, whose median counts
 DURABLE = "appendonly yes", "appendfsync always"
 
@@ -92,7 +93,8 @@ def connecting(rig, admin, plain, server):
 
 
 def measure(store, count):
-    base_cpu = attaching_alone(store, count // 10) / (count // 10)
+    rush = min(RUSH, count // 2)
+    base_cpu = attaching_alone(store, rush) / rush
     with Rig() as rig:
         admin, first, last, plain = (Machine(rig, name) for name in ("a", "b", "c", "d"))
         options = [f"--admin={admin.run('id')}", f"--allow={plain.run('id')}", *store(rig)]
@@ -103,11 +105,11 @@ def measure(store, count):
         small_join, small_list = first.seconds("join", token, "--name=first"), admin.listing()
 
         members = fleet_process(rig, daemon.contact, Members)
-        (frames, retries), seconds, cpu = daemon.timed(members, "enrol", token, count)
+        members("seed", token, count - rush)
+        retries, seconds, cpu = daemon.timed(members, "enrol", token, rush)
         print_row(
-            f"{count:,} join, attach and get the roster",
-            f"{seconds:.0f} s and {retries} retries. "
-            f"{1000 * cpu / count:.1f} CPU ms and {frames / count:.0f} frames each",
+            f"The last {rush} join at once, until all have them",
+            f"{seconds:.1f} s, {retries} retries, {1000 * cpu / rush:.1f} CPU ms each",
             f"{1000 * base_cpu:.1f} CPU ms to attach with no fleet",
         )
         seconds = last.seconds("join", token, "--name=last")

@@ -77,6 +77,7 @@ class Nameserver:
         self._fleets = Fleets(_listed(admins), self._store, self._tasks, self._on_removal)
         self._host = host or Host()
         self._limits = limits or Limits()
+        self._identity = identity
         self._tls_context = TlsContext(identity)
         read_limiter = self._tls_context.rate_limiter
         read_limiter.rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
@@ -234,7 +235,7 @@ class Nameserver:
 
     async def _hear_stranger(self, link: Link, frame: object) -> None:
         try:
-            frame = await serve_stranger(link, frame, self._fleets)
+            frame = await serve_stranger(link, frame, self._fleets, self._identity)
             if self._allows(link.peer_id) or not is_about_fleet(frame):
                 self._dispatch(link, frame)
             else:

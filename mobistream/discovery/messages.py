@@ -103,6 +103,8 @@ class Follow(_AboutFleet):
 class Describe(_AboutFleet):
     """The answer is `Outline`. Anyone may ask."""
 
+    invitation: str = ""  # that the sender is about to join with
+
 
 @dataclass(frozen=True, slots=True)
 class Append(_AboutFleet):
@@ -227,6 +229,7 @@ class Entries:
 class Outline:
     cursor: Cursor
     parents: tuple[bytes, ...]  # for a new entry
+    stamp: bytes = b""  # for a join
 
 
 @dataclass(frozen=True, slots=True)

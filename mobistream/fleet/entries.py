@@ -79,6 +79,7 @@ class Join(Change):
 
     id: str
     name: str
+    stamp: bytes = b""  # by which a nameserver knows later that it came in time
 
     def __post_init__(self) -> None:
         _check_name(self.name)

@@ -64,9 +64,9 @@ async def join(
 
 async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str]) -> None:
     identity, invitation = home.identity(), token.identity
-    parents = (await requests.outline()).parents
+    outline = await requests.outline(invitation.id)
     for name in names:
-        change = e.Join(invitation.id, parents, identity.id, name)
+        change = e.Join(invitation.id, outline.parents, identity.id, name, outline.stamp)
         try:
             await requests.append(Entry.sign(token.fleet, change, invitation, identity))
             return

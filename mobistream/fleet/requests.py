@@ -101,8 +101,8 @@ class Requests:
     def close(self) -> None:
         self._link.drop()
 
-    async def outline(self) -> m.Outline:
-        self._link.send([m.Describe(self._fleet)])
+    async def outline(self, invitation: str = "") -> m.Outline:
+        self._link.send([m.Describe(self._fleet, invitation)])
         return await self._answer(m.Outline)
 
     async def append(self, entry: Entry) -> None:

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import dataclasses
 
 import pytest
 
 from mobistream.discovery import messages as m
+from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.requests import Denied, Requests
 from mobistream.fleet.roster import Roster
 from mobistream.ids import Contact
@@ -61,6 +63,31 @@ async def test_members_come_back_although_their_invitation_has_expired(site, mon
     assert await site.entries() == before
     with pytest.raises(ValueError, match="expired"):
         await site.join("late", token)
+
+
+async def test_a_member_comes_back_alone_to_a_nameserver_that_has_only_its_expired_invitation(
+    site, monkeypatch
+):
+    token = await site.invite("robots", uses=100, lifetime=60)
+    kept = len(await site.entries())
+    for device in "first", "second":
+        await site.join(device, token)
+    before = await site.entries()
+    let_invitations_age(monkeypatch, 62)
+    await site.start_nameserver(kept)
+    await site.start("second")
+    await asyncio.sleep(15)
+    assert await site.entries() == before
+
+
+async def test_anothers_stamp_does_not_revive_an_expired_token(site, stranger, monkeypatch):
+    await site.join("first", token := await site.invite("robots", uses=5, lifetime=60))
+    let_invitations_age(monkeypatch, 62)
+    thief = site.home("stranger").identity()
+    join = dataclasses.replace(site.roster("first").entries[-1].change, id=thief.id, name="thief")
+    assert join.stamp and not (await stranger.outline(join.signer)).stamp
+    with pytest.raises(Rejected, match="expired"):
+        await stranger.append(Entry.sign(token.fleet, join, token.identity, thief))
 
 
 async def test_an_edit_made_before_the_lost_entries_are_back_counts_with_them(site, world):

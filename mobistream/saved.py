@@ -6,10 +6,10 @@ raise `FORMAT`, and convert the older one in `decode`.
 """
 
 import struct
-from dataclasses import dataclass
 
 from mobistream.protocol import codec
 from mobistream.protocol.addresses import Address, LineAddress
+from mobistream.protocol.message import message
 from mobistream.protocol.reasons import Reason
 from mobistream.protocol.saved import SavedMux, SavedSession, SavedStream
 
@@ -18,7 +18,7 @@ _HEADER = struct.Struct("!16sI")
 _MAGIC = b"mobistream state"
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedCandidates:
     services: tuple[str, ...]
     given: tuple[Address, ...]
@@ -30,7 +30,7 @@ class SavedCandidates:
     told_moves: int | None
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedDriver:
     peer_id: str
     instance: bytes
@@ -39,7 +39,7 @@ class SavedDriver:
     candidates: SavedCandidates | None  # None for a stranger's
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedEnding:
     """A session that has ended, and what a late link for it is told."""
 
@@ -50,7 +50,7 @@ class SavedEnding:
     reason: Reason
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedChannel:
     peer_id: str
     state: SavedStream
@@ -59,7 +59,7 @@ class SavedChannel:
     line: LineAddress | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedRuntime:
     id: str
     instance: bytes
@@ -71,7 +71,7 @@ class SavedRuntime:
     channels: tuple[SavedChannel, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedBridge:
     descriptor: int | None  # None while it connects to `target`
     channel: int | None  # its place in `channels`. None until it has asked `peer` for `service`
@@ -86,7 +86,7 @@ class SavedBridge:
     confirmed: bool
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Descriptor:
     """A listener or a lock that stays open."""
 
@@ -94,7 +94,7 @@ class Descriptor:
     number: int
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedState:
     reloads: int  # how many have been tried, with this one
     runtime: SavedRuntime

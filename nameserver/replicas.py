@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from mobistream import log
 from mobistream.discovery import messages as m
@@ -14,13 +13,14 @@ from mobistream.links.routes import Route
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, ProtocolError, printable
+from mobistream.protocol.message import message
 from nameserver.limits import Refusal
 from nameserver.store import TOKEN_SIZE, Replica, Store
 
 DIAL_TIMEOUT = 3.0
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class RelayFor(m.Relay):
     sender: str
     silence_ms: int  # how long the sender's streams may be silent
@@ -30,7 +30,7 @@ class RelayFor(m.Relay):
         m.check_id(self.sender)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class AcceptFor(m.Accept):
     sender: str
 
@@ -38,7 +38,7 @@ class AcceptFor(m.Accept):
         m.check_id(self.sender)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Joined:
     """Comes before `Spliced`: who is at the other end, and how long both may be silent."""
 

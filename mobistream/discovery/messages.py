@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from mobistream.ids import parse_id
 from mobistream.links.instances import Origin
 from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.codec import Codec, Hello
 from mobistream.protocol.frames import Ping, Pong, check_token
+from mobistream.protocol.message import message
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 
 VERSION = 1
@@ -34,7 +34,7 @@ def _check_services(services: tuple[str, ...]) -> None:
         check_service(service)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Record:
     """One instance of an id, as the nameserver knows it."""
 
@@ -50,7 +50,7 @@ class Record:
         _check_services(self.services)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Sighting:
     """What a nameserver last saw of a fleet's member."""
 
@@ -62,7 +62,7 @@ class Sighting:
         _check_services(self.services)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Cursor:
     """Which of a roster's entries somebody has: their number, and the sum of their hashes."""
 
@@ -84,7 +84,7 @@ def names_served_twice(records: Iterable[Record]) -> set[str]:
 # From an endpoint
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class _AboutFleet:
     fleet: str  # its founder's id
 
@@ -92,35 +92,35 @@ class _AboutFleet:
         check_id(self.fleet)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Follow(_AboutFleet):
     """`Entries` come now, and after each change."""
 
     cursor: Cursor
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Describe(_AboutFleet):
     """The answer is `Outline`. Anyone may ask."""
 
     invitation: str = ""  # that the sender is about to join with
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Append(_AboutFleet):
     """The answer is `Appended`. Anyone may ask, since the entry's signature is what counts."""
 
     entry: bytes
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Census(_AboutFleet):
     """The answer is `Presences`."""
 
     ids: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Publish:
     """Replace the record of one of the sender's instances. The answer is `Published`.
 
@@ -140,12 +140,12 @@ class Publish:
         _check_services(self.services)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Withdraw:
     """Remove the record that this link published."""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class _AboutId:
     id: str
 
@@ -153,36 +153,36 @@ class _AboutId:
         check_id(self.id)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Lookup(_AboutId):
     """The answer is `Records`."""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Watch(_AboutId):
     """`Records` comes now, and after each change."""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Unwatch(_AboutId):
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Relay(_AboutId):
     """The first frame of a link that is to be spliced to that instance. The answer is `Spliced`."""
 
     instance: bytes
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Accept:
     """The first frame of a link that takes up an `Incoming`. The answer is `Spliced`."""
 
     ticket: bytes
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Decline:
     """Turn an `Incoming` down, on the link that brought it."""
 
@@ -192,17 +192,17 @@ class Decline:
 # From a nameserver
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Published:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Records(_AboutId):
     records: tuple[Record, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Incoming(_AboutId):
     """That id asks to be spliced to this instance."""
 
@@ -213,45 +213,45 @@ class Incoming(_AboutId):
         check_token(self.ticket)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Spliced:
     """From here on, data frames pass to and from the other end."""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Entries:
     entries: tuple[bytes, ...]
     cursor: Cursor  # of the nameserver's entries up to the last of these
     more: bool
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Outline:
     cursor: Cursor
     parents: tuple[bytes, ...]  # for a new entry
     stamp: bytes = b""  # for a join
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Appended:
     cursor: Cursor
     refusal: str  # empty if the roster has the entry now
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Presence:
     online: bool
     sighting: Sighting | None
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Presences:
     """One for each id of the `Census`."""
 
     presences: tuple[Presence, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Denied:
     """The last frame of a link that the nameserver will not serve."""
 

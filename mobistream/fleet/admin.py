@@ -50,6 +50,8 @@ class Admin:
     @contextlib.asynccontextmanager
     async def open(cls, home: Home, links: LinkManager) -> AsyncIterator["Admin"]:
         async with synced(home, links, roster := own_roster(home)) as requests:
+            if roster.was_removed(home.identity().id):
+                raise ValueError("this machine was removed from the fleet")
             if home.identity().id not in roster.admins:
                 admins = ", ".join(sorted(filter(None, map(roster.name_of, roster.admins))))
                 raise ValueError(f"only an administrator can do that: {admins}")

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -11,6 +10,7 @@ from mobistream.discovery.messages import check_id
 from mobistream.identity import Identity
 from mobistream.ids import key_of
 from mobistream.protocol.codec import ProtocolError, decode, pack
+from mobistream.protocol.message import message
 from mobistream.protocol.mux_frames import check_service
 
 MAX_ENTRY = 1200
@@ -42,7 +42,7 @@ def _check_name(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Change:
     """What every entry has. One of an unknown kind, from a later release, is only this."""
 
@@ -50,7 +50,7 @@ class Change:
     parents: tuple[bytes, ...]  # the hashes of the administrators' latest entries that it follows
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Create(Change):
     """The founder becomes a member."""
 
@@ -62,7 +62,7 @@ class Create(Change):
         _check_name(self.group)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Invite(Change):
     id: str  # of the key that the token holds
     group: str
@@ -73,7 +73,7 @@ class Invite(Change):
         _check_name(self.group)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Join(Change):
     """Signed by an invitation's key, and by the new member's."""
 
@@ -85,7 +85,7 @@ class Join(Change):
         _check_name(self.name)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class AboutId(Change):
     id: str
 
@@ -94,7 +94,7 @@ class Cancel(AboutId):
     """An invitation."""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Remove(AboutId):
     """A member."""
 
@@ -109,7 +109,7 @@ class Dismiss(AboutId):
     """An administrator becomes a mere member."""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class AboutAccess(Change):
     source: str
     target: str
@@ -144,7 +144,7 @@ KINDS: dict[int, type[Change]] = {
 _CODES = {kind: code for code, kind in KINDS.items()}
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Entry:
     change: Change
     hash: bytes  # of all but the signatures

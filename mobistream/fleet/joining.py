@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable
+from math import inf
 
 from mobistream import log
 from mobistream.config import Home
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
-from mobistream.fleet.requests import Denied, Requests, Unreachable
+from mobistream.fleet.requests import Denied, Requests, Unanswered, Unreachable
 from mobistream.fleet.roster import ALREADY_MEMBER, NAME_IN_USE, UNKNOWN_INVITATION, Member
 from mobistream.fleet.storage import StoredRoster
 from mobistream.fleet.token import Token
@@ -15,6 +16,7 @@ from mobistream.ids import Contact, short
 from mobistream.links.manager import LinkManager
 
 RETRY_AFTER = 5.0
+BUSY_TIMEOUT = 8.0  # for a nameserver that hangs up, as in a rush of joins
 
 
 async def create(
@@ -48,6 +50,7 @@ async def join(
         return member
     names = [name, f"{name[: e.MAX_NAME - len(short(id)) - 1]}-{short(id)}"] if rename else [name]
     complaint = ""
+    give_up_at = inf if wait else asyncio.get_running_loop().time() + BUSY_TIMEOUT
     while True:
         try:
             async with Requests.open(links, token.nameservers, token.fleet) as requests:
@@ -55,11 +58,12 @@ async def join(
                 await requests.fetch(roster)
             return _settle(home, roster, token.nameservers)
         except (Unreachable, Denied) as error:
-            if not wait:
+            may_be_busy = isinstance(error, Unanswered)
+            if not (wait or may_be_busy) or asyncio.get_running_loop().time() > give_up_at:
                 raise
             if complaint != str(error):
                 log.warning("waiting to join", cause=(complaint := str(error)))
-        await asyncio.sleep(RETRY_AFTER)
+        await asyncio.sleep(RETRY_AFTER * (1 - links.host.jitter() / 2))
 
 
 async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str]) -> None:

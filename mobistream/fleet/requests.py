@@ -28,6 +28,10 @@ class Unreachable(ConnectionError):
     """No nameserver gave an answer, so a later try may succeed."""
 
 
+class Unanswered(Unreachable):
+    """It was reached, and hung up or stayed silent."""
+
+
 class Denied(ConnectionRefusedError):
     """The nameserver will not serve us."""
 
@@ -161,8 +165,8 @@ class Requests:
                     if kind is m.Entries:
                         break
         except (OSError, ProtocolError) as error:
-            cause = f"{describe(error)}; one of release 0.1.0 knows no fleets"
-            raise Unreachable(f"the nameserver gave no answer ({cause})") from None
+            cause = f"{describe(error)}: it may be too busy, or of release 0.1.0"
+            raise Unanswered(f"the nameserver gave no answer ({cause})") from None
         if isinstance(frame, m.Denied):
             raise Denied(f"the nameserver refused: {printable(frame.detail)}")
         if not isinstance(frame, kind):

@@ -12,6 +12,7 @@ from mobistream.discovery.messages import DIGEST_SIZE, Cursor
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.history import History
+from mobistream.protocol.message import message
 
 # The refusals that a joining device acts on.
 NAME_IN_USE, ALREADY_MEMBER = "that name is in use", "that id is a member already"
@@ -20,7 +21,7 @@ MAX_VOID = 1000  # entries of former administrators
 _DIGESTS = 1 << 8 * DIGEST_SIZE
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Member:
     id: str
     name: str
@@ -28,7 +29,7 @@ class Member:
     invitation: str | None  # None for the founder
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Removal:
     member: Member | None  # None if we never heard of its joining
     count: int  # of the entries up to and including it

@@ -14,7 +14,8 @@ import socket
 import struct
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from mobistream.protocol.message import message
 
 MOST_ROUTES = 1024  # of each family; a router's table can hold a million
 
@@ -30,14 +31,14 @@ _ETHTOOL_GDRVINFO = 3
 _DRVINFO = struct.Struct("I32s64x32s64x")  # the command, the driver and the bus address
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class LocalAddress:
     ip: str  # without a zone
     interface: str
     deprecated: bool = False  # it works, but new connections should take another
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class RouteEntry:
     destination: str  # in the kernel's notation
     is_default: bool
@@ -46,7 +47,7 @@ class RouteEntry:
     ipv6: bool
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Uplink:
     """An interface with a default route."""
 

@@ -17,6 +17,8 @@ from typing import Any
 
 import msgpack
 
+from mobistream.protocol.message import values_of
+
 Chunk = bytes | memoryview
 
 HEADER = struct.Struct("!I")
@@ -82,7 +84,7 @@ class Codec:
 
 
 def pack(message: object) -> bytes:
-    return msgpack.packb(message, default=_fields_of)
+    return msgpack.packb(message, default=values_of)
 
 
 def decode(message: type, body: bytes, max_array: int = MAX_ARRAY) -> Any:
@@ -157,10 +159,6 @@ class Parser:
 def printable(text: str, limit: int = 200) -> str:
     """Make text from the other end safe for a log line or a terminal."""
     return "".join(char if char.isprintable() else "?" for char in text[:limit])
-
-
-def _fields_of(message: Any) -> list[object]:
-    return [getattr(message, name) for name in message.__match_args__]
 
 
 @functools.cache

@@ -1,9 +1,8 @@
 """What the two ends of a session say on a link. Positions here are modulo `wrap`."""
 
-from dataclasses import dataclass
-
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.codec import Chunk, Codec, Hello
+from mobistream.protocol.message import message
 from mobistream.protocol.reasons import Reason
 
 VERSION = 2
@@ -17,7 +16,7 @@ def check_token(token: bytes) -> None:
         raise ValueError(f"a token of {len(token)} bytes instead of {TOKEN_SIZE}")
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Checkpoint:
     """A cut through both directions that both ends are known to have passed."""
 
@@ -26,7 +25,7 @@ class Checkpoint:
     received: int
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class ResumeState:
     """Where one end stands, as it says in every handshake (rules 6 and 8)."""
 
@@ -42,7 +41,7 @@ class ResumeState:
             raise ValueError("handshakes are numbered from 1")
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Start:
     session: bytes
     wrap: int
@@ -54,7 +53,7 @@ class Start:
             raise ValueError(f"a wrap of {self.wrap}")
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Resume:
     session: bytes
     from_initiator: bool
@@ -64,14 +63,14 @@ class Resume:
         check_token(self.session)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class ResumeOk:
     """The answer to `start` as well as to `resume`."""
 
     state: ResumeState
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Standby:
     """Keep this link idle, as a `resume` for that session may come on it. The answer is `Pong`."""
 
@@ -82,25 +81,25 @@ class Standby:
         check_token(self.session)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Seek:
     """The data that follows on this link begins at this position."""
 
     position: int
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Request:
     checkpoint: Checkpoint
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Reply:
     id: int
     idle: bool  # the sender awaits nothing of us, so its last data needs no sign of life
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Close:
     """The session is over. As an answer to `start` or `resume`, it is a refusal."""
 
@@ -108,17 +107,17 @@ class Close:
     detail: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Ping:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Pong:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class _Instances:
     instances: tuple[bytes, ...]
 
@@ -127,12 +126,12 @@ class _Instances:
             check_token(instance)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Query(_Instances):
     """Which of these instances of your identity have ended? The answer is `Dead`."""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Dead(_Instances):
     """These ran on the sender's machine, and have ended."""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from mobistream.protocol.codec import DATA, MAX_CONTROL, MAX_DATA, ProtocolError, decode, pack
 from mobistream.protocol.frames import check_token
+from mobistream.protocol.message import message
 from mobistream.protocol.reasons import Reason
 
 HEADER = struct.Struct("!II")
@@ -26,7 +27,7 @@ def check_service(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Open:
     service: str
     credit: int
@@ -37,12 +38,12 @@ class Open:
         check_service(self.service)
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Accept:
     credit: int  # beyond what every opener starts with
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Refuse:
     """No application has seen the stream, or any byte of it."""
 
@@ -50,32 +51,32 @@ class Refuse:
     detail: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class WindowUpdate:
     received: int  # in all
     credit: int  # more
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Release:
     """An idle sender gives back credit."""
 
     credit: int
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Eof:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Stop:
     """The sender took this many bytes, and takes no more. It is also the answer to `eof`."""
 
     received: int
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class Reset:
     reason: Reason
     detail: str

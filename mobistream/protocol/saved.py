@@ -4,13 +4,12 @@ Nothing about a link is here: the peer sees a reload as a link that broke. Times
 and relative. These fields are a stored format: see `mobistream/saved.py` before you change one.
 """
 
-from dataclasses import dataclass
-
 from mobistream.protocol.frames import Checkpoint
+from mobistream.protocol.message import message
 from mobistream.protocol.reasons import Loss
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedSession:
     id: bytes
     initiator: bool
@@ -32,7 +31,7 @@ class SavedSession:
     close_within: float
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedMux:
     next_number: int
     their_highest: int
@@ -44,7 +43,7 @@ class SavedMux:
     partial_left: int
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class SavedStream:
     window_floor: int
     window_size: int

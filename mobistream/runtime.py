@@ -87,8 +87,9 @@ class Runtime:
         self._directory.serial = saved.serial
         return self._saving.restore(saved, allows)
 
-    def give_up(self, loss: Loss) -> None:
-        self._table.give_up(loss)
+    def abandon(self, loss: Loss) -> None:
+        """End the sessions of a `restore` that has failed."""
+        self._table.abandon(loss)
 
     async def leave(self, *, in_good_order: bool) -> None:
         """End every stream while the network still works, so that streams can resume meanwhile."""

@@ -2,7 +2,7 @@
 
 Each dataclass, here and in `protocol/saved.py`, is a MessagePack array of its fields. Later
 releases must read it, so add a field only at the end, and with a default. For any other change,
-raise `FORMAT`, and convert the older one in `decode`.
+raise `FORMAT`, convert the older one in `decode`, and add a sample to `tests/data`.
 """
 
 import struct
@@ -48,6 +48,7 @@ class SavedEnding:
     session: bytes
     initiator: bool
     reason: Reason
+    stranger: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ class SavedChannel:
     driver: int | None  # its place in `drivers`, while a session carries it
     address: Address | None = None  # where it is being opened to
     line: LineAddress | None = None
+    resumes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +108,7 @@ class SavedState:
 
     @classmethod
     def decode(cls, data: bytes) -> "SavedState":
-        magic, version = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size))
+        magic, version = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
         if magic == _MAGIC and version > FORMAT:
             raise ValueError(
                 f"the saved state has format {version}, which needs a newer mobistream"

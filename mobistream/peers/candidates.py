@@ -47,7 +47,7 @@ class Candidates:
     def save(self) -> SavedCandidates:
         reached = self._reached
         return SavedCandidates(
-            tuple(self.services),
+            tuple(sorted(self.services)),
             tuple(self._given),
             self._line,
             reached.address if reached else None,

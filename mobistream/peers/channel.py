@@ -33,6 +33,7 @@ class Channel:
         # Of its session, when the stream was accepted and when it was over.
         self._first_period: Period | None = None
         self._last_period: Period | None = None
+        self._earlier_resumes = 0  # before a reload
         self._error: OSError | None = None
         self._waiters = Waiters()
 
@@ -52,7 +53,7 @@ class Channel:
     @property
     def resumes(self) -> int:
         first, last = self._first_period, self.period
-        return last.handshakes - first.handshakes if first and last else 0
+        return self._earlier_resumes + (last.handshakes - first.handshakes if first and last else 0)
 
     @property
     def undelivered(self) -> int:
@@ -148,13 +149,11 @@ class Channel:
         self.on_change()
         self._waiters.check()
 
-    def restore(self, driver: Driver | None) -> None:
+    def restore(self, driver: Driver | None, resumes: int) -> None:
         """It was open before a reload, which is no news for the log."""
-        self.driver = driver
+        self.driver, self._earlier_resumes = driver, resumes
         if driver and self.state.accepted:
             self._first_period = driver.period
-        if self.state.over:
-            self.lost = self.error is not None
 
     def _on_accepted(self, driver: Driver) -> None:
         self._first_period = driver.period
@@ -165,8 +164,8 @@ class Channel:
     def _on_over(self) -> None:
         self._last_period, self.lost = self.period, self.error is not None
         about, loss = {"peer": self.peer_name, "service": self.state.service}, self.state.loss
-        if not self.state.accepted:
-            pass  # its opener gets the error
+        if not self._first_period:
+            pass  # its opener gets the error, or this was logged before a reload
         elif not self.lost:
             log.debug("stream closed", **about)
         elif loss == Loss(Reason.SHUTDOWN, by_peer=True) and not self.undelivered:

@@ -219,18 +219,26 @@ class Driver:
     def save(self) -> tuple[SavedSession, SavedMux]:
         return self.session.save(self.loop.time()), self._mux.save()
 
+    def restore(self, saved: SavedSession) -> None:
+        self.period.handshakes, self.cause = saved.handshakes, "reloaded"
+        self.session.restore(saved, self.loop.time())
+
     def adopt(
         self, stream: StreamState, on_change: Callable[[], None], allows: Allows | None
     ) -> None:
-        """Take each of the saved session's streams, before `restore`."""
+        """Take each of the saved session's streams, between `restore` and `carry_on`."""
         self.streams[stream], self._idle_at = on_change, inf
         if allows:
             self._allows[stream] = allows
 
-    def restore(self, session: SavedSession, mux: SavedMux) -> None:
-        self.session.restore(session, now := self.loop.time())
-        self._mux.restore(mux, self.streams, now)
-        self.period.handshakes, self.cause = session.handshakes, "reloaded"
+    def carry_on(self, saved: SavedMux) -> None:
+        self._mux.restore(saved, self.streams, self.loop.time())
+        self._on_links_changed()
+        self.pump()
+
+    def abandon(self, loss: Loss) -> None:
+        """Restoring has failed. We still dial to say so, as the peer may have no way to ask."""
+        self.session.close(loss)
         self._on_links_changed()
         self.pump()
 

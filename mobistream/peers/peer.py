@@ -65,7 +65,7 @@ class Peer:
         return SavedDriver(self.id, driver.instance, *driver.save(), candidates)
 
     def add_saved(self, saved: SavedDriver) -> Driver:
-        """The caller goes on to give the driver its streams, and then the rest of `saved`."""
+        """The caller goes on to give the driver its streams, and then to `carry_on`."""
         session = saved.session
         driver = self.add_session(
             saved.instance, session.id, session.wrap, initiator=session.initiator
@@ -73,6 +73,7 @@ class Peer:
         if saved.candidates:
             driver.trusted = True
             self._resumer(driver).candidates.restore(saved.candidates)
+        driver.restore(session)
         return driver
 
     def open(self, target: Target, channel: Channel, on_answer: Callable[[], None]) -> Opener:

@@ -58,10 +58,14 @@ class Table:
         network.lines.on_answer = self._reconsider
 
     def peer(self, id: str) -> Peer:
-        """Give it a session or an opener at once, or it is never forgotten."""
+        """Give it a session or an opener at once, or else call `forget_if_unused`."""
         if id not in self._peers:
             self._peers[id] = Peer(id, self._name_of(id), self._environment)
         return self._peers[id]
+
+    def forget_if_unused(self, peer: Peer) -> None:
+        if not (peer.resumers or peer.openers):
+            self._peers.pop(peer.id, None)
 
     def check_access(self) -> None:
         self._for_each(Driver.check_access)
@@ -75,12 +79,24 @@ class Table:
     def give_up(self, loss: Loss) -> None:
         self._for_each(lambda driver: driver.give_up(loss))
 
+    def abandon(self, loss: Loss) -> None:
+        """Restoring has failed, perhaps before some sessions got their place in `drivers`."""
+        for peer in list(self._peers.values()):
+            for driver in list(peer.resumers):
+                driver.abandon(loss)
+            self.forget_if_unused(peer)
+
     def endings(self) -> tuple[SavedEnding, ...]:
-        return tuple(SavedEnding(*key, reason) for key, reason in self._ended.items())
+        return tuple(
+            SavedEnding(*key, reason, stranger=ended is self._ended_strangers)
+            for ended in (self._ended, self._ended_strangers)
+            for key, reason in ended.items()
+        )
 
     def restore_endings(self, endings: Iterable[SavedEnding]) -> None:
         for each in endings:
-            self._ended[each.peer_id, each.instance, each.session, each.initiator] = each.reason
+            ended = self._ended_strangers if each.stranger else self._ended
+            ended[each.peer_id, each.instance, each.session, each.initiator] = each.reason
 
     # Incoming links
 
@@ -136,8 +152,7 @@ class Table:
             self._remove(driver)
         elif driver:
             self._keep(driver)
-        if not (peer.resumers or peer.openers):
-            self._peers.pop(peer.id, None)
+        self.forget_if_unused(peer)
 
     def _keep(self, driver: Driver) -> None:
         self.drivers[_key_of(driver)] = driver

@@ -300,13 +300,16 @@ class Session(Generic[Link]):
     def restore(self, saved: SavedSession, now: float) -> None:
         """For a new session with the same id, role and wrap. It then wants a link."""
         self._parameters.patience, self._parameters.heartbeat = saved.patience, saved.heartbeat
-        self.state, self.loss, self.handshakes = State(saved.state), saved.loss, saved.handshakes
+        self.loss, self.handshakes = saved.loss, saved.handshakes
         self._links.numbered, self._links.highest_taken = saved.numbered, saved.highest_taken
         checkpoints = self._checkpoints
         checkpoints.acked, checkpoints.received = saved.acked, saved.received
         checkpoints.reported, checkpoints.needed = saved.reported, saved.needed
         self._buffer.restore(saved.acked.sent, saved.furthest, saved.unfreed)
         self._absent_since, self._close_by = now - saved.absent_for, now + saved.close_within
+        self.state = State(saved.state)
+        if self.state < State.CLOSING:  # kept bytes stay charged
+            self._window.restore(saved.furthest - saved.acked.sent, saved.acked.sent)
 
     # Sending
 

@@ -6,12 +6,12 @@ in answer to that, or sooner if it closes. An end has finished once it has both 
 """
 
 from collections import deque
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.buffers import append, pop
-from mobistream.protocol.codec import MAX_INT, Chunk, ProtocolError
+from mobistream.protocol.codec import LARGE, MAX_INT, Chunk, ProtocolError
 from mobistream.protocol.reasons import Loss
 from mobistream.protocol.saved import SavedStream
 from mobistream.protocol.windows import Window
@@ -78,16 +78,24 @@ class StreamState:
     def save(self) -> SavedStream:
         buffers = (b"".join(chunks) for chunks in (self._unsent, self._unread, self._early))
         values: tuple[Any, ...] = (self.window.floor, self.window.size, *buffers)
-        return SavedStream(*values, *(getattr(self, name) for name in _SAVED_AS_THEY_ARE))
+        saved = SavedStream(*values, *(getattr(self, name) for name in _SAVED_AS_THEY_ARE))
+        if max(self.credit, self.first_credit) <= MAX_INT:
+            return saved
+        # A peer's grants can add up to more than the format holds, or than we could ever use.
+        credit, first_credit = min(self.credit, MAX_INT), min(self.first_credit, MAX_INT)
+        return replace(saved, credit=credit, first_credit=first_credit)
 
     @classmethod
     def restore(cls, saved: SavedStream, window: Window) -> "StreamState":
         stream = cls(window=window, **{name: getattr(saved, name) for name in _SAVED_AS_THEY_ARE})
         stream._unsent += filter(None, [saved.unsent])
-        stream._unread += filter(None, [saved.unread])
+        # In pieces, or a stalled reader would take it all at once and the peer get new credit.
+        unread = saved.unread
+        stream._unread += (unread[at : at + LARGE] for at in range(0, len(unread), LARGE))
         stream._early = tuple(filter(None, [saved.early]))
-        if not stream.over:
-            window.restore(saved.window_size, saved.consumed)
+        window.restore(saved.window_size, saved.consumed)
+        if stream.over:
+            window.close()
         return stream
 
     # From the application

@@ -52,26 +52,37 @@ class ReloadableEndpoint(Endpoint):
         """`allows` takes a service and an id. If this raises, the streams are lost, and reset."""
         runtime, saved, self._saved = self._running(), self._saved, None
         assert saved
-        waiting = list(reversed(saved.bridges))
+        streams: list[Stream] = []
         try:
             predicates = functools.cache(lambda service: functools.partial(allows, service))
             streams = runtime.restore(saved.runtime, predicates)
-            while waiting:
-                bridge = waiting.pop()
+            for bridge in saved.bridges:
                 stream = None if bridge.channel is None else streams[bridge.channel]
                 runtime.bridges.restore(bridge, stream, functools.partial(self._open, bridge))
-            joined = {bridge.channel for bridge in saved.bridges}
-            for place, stream in enumerate(streams):
-                if place not in joined:  # its socket has ended, and only the peer has yet to hear
-                    stream.transport.start(asyncio.Protocol)
         except Exception:
-            runtime.give_up(Loss(Reason.UNKNOWN_STREAM, by_peer=False))
-            for restored in list(runtime.bridges):
-                restored.abort()
-            for bridge in waiting:
-                if bridge.descriptor is not None:
-                    os.close(bridge.descriptor)  # which resets it
+            self._abandon(saved, streams)
             raise
+        joined = {bridge.channel for bridge in saved.bridges}
+        for place, stream in enumerate(streams):
+            if place not in joined:  # whatever read and wrote it has gone with the old program
+                stream.transport.fail(Reason.ABORTED, "its program was reloaded")
+
+    def _abandon(self, saved: SavedState, streams: list[Stream]) -> None:
+        """Undo a `restore`, however far it got."""
+        runtime = self._running()
+        untaken = {bridge.descriptor for bridge in saved.bridges if bridge.descriptor is not None}
+        for bridge in list(runtime.bridges):
+            if bridge.sock:
+                untaken.discard(bridge.sock.fileno())
+            bridge.abort(Reason.UNKNOWN_STREAM)
+        for descriptor in untaken:
+            with contextlib.suppress(OSError):  # a bad one may be what failed
+                os.close(descriptor)  # which resets it
+        # Before their sessions end, or those that await an answer would be opened again.
+        for stream in [*streams, *runtime.streams.values()]:
+            stream.transport.fail(Reason.UNKNOWN_STREAM)
+            stream.transport.channel.state.window.close()
+        runtime.abandon(Loss(Reason.UNKNOWN_STREAM, by_peer=False))
 
     async def _open(
         self, bridge: SavedBridge, protocol: asyncio.BaseProtocol, *, wait: bool = True

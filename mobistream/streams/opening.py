@@ -67,10 +67,10 @@ class Opening:
     def request(
         self, channel: Channel, address: Address | None, line: LineAddress | None
     ) -> Stream:
-        """See to the opening of a stream of ours, unless it was accepted before a reload."""
+        """See to the opening of a stream of ours, unless that was settled before a reload."""
         stream = self._streams[channel] = Stream(channel, self.on_loss)
         channel.on_over = self._on_over
-        if channel.state.accepted:
+        if channel.state.accepted or channel.state.over:
             return stream
         target = Target(channel.peer_id, None, channel.state.service, address, line)
         peer, timeout = self._table.peer(target.id), self._settings.open_timeout

@@ -34,14 +34,18 @@ class Saving:
         drivers = [self.table.peer(each.peer_id).add_saved(each) for each in saved.drivers]
         streams = [self._restore(each, drivers, allows) for each in saved.channels]
         for driver, each in zip(drivers, saved.drivers, strict=True):
-            driver.restore(each.session, each.mux)
+            driver.carry_on(each.mux)
+        for channel in (stream.transport.channel for stream in streams):
+            if channel.state.over:
+                channel.notify()  # it keeps its place until its bytes are read
         return streams
 
     def _save(self, channel: Channel, places: dict[Driver, int]) -> SavedChannel:
         driver, target = channel.driver, self.opening.target_of(channel)
-        place = places[driver] if driver and channel.state in driver.streams else None
+        # Once it is over, its multiplexer has said all that there is to say.
+        place = places[driver] if driver and not channel.state.over else None
         where = (target.address, target.line) if target else (None, None)
-        return SavedChannel(channel.peer_id, channel.state.save(), place, *where)
+        return SavedChannel(channel.peer_id, channel.state.save(), place, *where, channel.resumes)
 
     def _restore(
         self, saved: SavedChannel, drivers: Sequence[Driver], allows: Callable[[str], Allows]
@@ -49,11 +53,13 @@ class Saving:
         peer = self.table.peer(saved.peer_id)
         state = StreamState.restore(saved.state, peer.window(saved.state.window_floor))
         channel = Channel(state, peer.id, peer.name)
-        channel.restore(driver := None if saved.driver is None else drivers[saved.driver])
+        driver = None if saved.driver is None else drivers[saved.driver]
+        channel.restore(driver, saved.resumes)
         if driver:
             driver.adopt(state, channel.notify, None if state.opener else allows(state.service))
-        if state.over:
-            return Stream(channel)
         if state.opener:
-            return self.opening.request(channel, saved.address, saved.line)
-        return self.admission.admit(channel)
+            stream = self.opening.request(channel, saved.address, saved.line)
+        else:
+            stream = self.admission.admit(channel)
+        self.table.forget_if_unused(peer)
+        return stream

@@ -10,6 +10,7 @@ import pytest
 from mobistream.links.tasks import Timer
 from mobistream.peers.resumer import Resumer
 from mobistream.protocol.checkpoints import Checkpoints
+from mobistream.protocol.mux_frames import MuxParser
 from mobistream.streams.protocols import ReaderProtocol, Writer
 from mobistream.testing import Machine
 from tests.verify.simulation.run import simulate
@@ -75,6 +76,7 @@ async def _return_at_once(writer):
         (Resumer, "_on_records", lambda self: None, "unfinished"),
         (Machine, "is_dead", lambda *_: False, "unfinished"),
         (Timer, "cancel", lambda self: None, "has left, but not"),
+        (MuxParser, "save", lambda self: (b"", 0, 0), "wrong bytes|without cause"),
     ],
     ids=[
         "repeated bytes",
@@ -83,6 +85,7 @@ async def _return_at_once(writer):
         "deaf to news",
         "silent successor",
         "stray timer",
+        "half a frame lost in a reload",
     ],
 )
 def test_a_planted_bug_is_noticed(monkeypatch, owner, name, bug, complaint):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import inf
 
 from mobistream.links.events import SLEPT_AFTER
+from tests.verify.simulation import reloading
 from tests.verify.simulation.nodes import SERVICES
 from tests.verify.simulation.scenario import spread
 
@@ -78,6 +79,18 @@ async def freeze(node, seconds):
         await asyncio.sleep(seconds)
 
 
+async def reload(node, seconds):
+    """The program is replaced, and the new one takes a while to start."""
+    if not node.busy:
+        node.busy = True
+        await node.run.start(reloading.reload(node.life), node.machine.program)
+        await freeze(node, seconds)
+
+
+async def reload_of_all(node, seconds):
+    await asyncio.gather(*(reload(each, seconds) for each in node.run.endpoints))
+
+
 async def stop_serving(node, seconds):
     """One name is not served, so opens come back and are tried again."""
     service = node.run.dice.choice([each for each in SERVICES if each not in node.paused])
@@ -135,11 +148,12 @@ def _restart(how):
 RESTARTS = [_restart(how) for how in ("leave", "exception", "kill", "power cut")]
 INSTANT = [move, move_of_all, rebind, reset, one_sided_reset]
 OUTAGES = [black_hole, black_hole_out, black_hole_in, unplug, suspend, freeze]
+RELOADS = [reload, reload, reload_of_all]
 EXCLUSIVE = [suspend, freeze, *RESTARTS]
 USUAL = 2 * [move, revoke, *OUTAGES, *RESTARTS] + 3 * [*INSTANT, delay_spike, stop_serving]
 
 
-async def strike(run, *, long=False):
+async def strike(run, kinds=USUAL, *, long=False):
     """Wait for a moment, do one thing to one node, and record the trouble that it made."""
     dice, scenario = run.dice, run.scenario
     if dice.random() < 0.8:  # or most would only keep streams from opening
@@ -149,17 +163,21 @@ async def strike(run, *, long=False):
     if aim := dice.choice([None, None, "dial", "dial", "open"]):
         await asyncio.wait([run.next(aim)], timeout=scenario.span / 2)
         await asyncio.sleep(dice.uniform(0, scenario.round_trip * (4 if aim == "dial" else 1)))
-    node = dice.choice(run.endpoints if long or dice.random() < 0.8 else run.nodes)
-    fault = dice.choice([f for f in (OUTAGES if long else USUAL) if _can_suffer(node, f)])
+    node = dice.choice(
+        run.endpoints if long or kinds is RELOADS or dice.random() < 0.8 else run.nodes
+    )
+    fault = dice.choice([f for f in (OUTAGES if long else kinds) if _can_suffer(node, f)])
     seconds = spread(dice, 0.01, dice.choice([scenario.span, 3, 20, 200]))
     if long:
         seconds = scenario.long_outage * dice.choice([0.86, 1.15])
+    elif fault in RELOADS:
+        seconds = spread(dice, 0.001, 1)
     kind = fault.__name__.replace("_", " ")
     run.tell(f"{node.name}: {kind}" + ("" if fault in INSTANT else f" for {seconds:.3f} s"))
     run.counts["fault", f"nameserver: {kind}" if node is run.nameserver else kind] += 1
     began_at = run.loop.now
     await fault(node, seconds)
-    for each in run.endpoints if fault is move_of_all else [node]:
+    for each in run.endpoints if fault in (move_of_all, reload_of_all) else [node]:
         run.troubles.append((began_at, run.loop.now, each))
     if fault not in INSTANT:
         run.tell(f"{node.name}: {kind} is over")

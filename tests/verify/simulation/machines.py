@@ -91,6 +91,12 @@ class Computer(Machine):
         successor._set_public(public)
         return successor
 
+    def exec(self):
+        """Likewise, but the process stays, and the machine does not restart."""
+        successor = self.hand_over(self.program.name, resets=True)
+        successor.program, successor._boot = self.program, self._boot
+        return successor
+
     def register(self, instance=None):
         self.instance, release = super().register(instance)
         return self.instance, release

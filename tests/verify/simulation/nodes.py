@@ -138,8 +138,11 @@ class EndpointNode(Node):
             life.openings.append(opening := Opening(life, target, service, wait, run.loop.now))
             run.start(self._open(opening), self.machine.program)
 
+    def allows(self, service):
+        return lambda id: (id, service) not in self.revoked
+
     def update_services(self):
-        self.run.start(self._serve(self.life), self.life.machine.program)
+        self.run.start(self.serve(self.life), self.life.machine.program)
 
     def check_access(self):
         self.life.machine.program.call_soon(self._check_access, self.life)
@@ -166,7 +169,7 @@ class EndpointNode(Node):
         finally:
             opening.ended_at = run.loop.now
 
-    async def _serve(self, life):
+    async def serve(self, life):
         for service in () if life.ending else SERVICES:
             if service in self.paused and service in life.servers:
                 life.servers.pop(service).close()
@@ -174,7 +177,7 @@ class EndpointNode(Node):
                 life.servers[service] = await life.endpoint.start_server(
                     lambda *pair: End(life, *pair).work(),
                     service,
-                    allow=lambda id, service=service: (id, service) not in self.revoked,
+                    allow=self.allows(service),
                     limit=self._limit(),
                 )
 
@@ -196,7 +199,7 @@ class EndpointNode(Node):
         )
         try:
             async with life.endpoint:
-                await self._serve(life)
+                await self.serve(life)
                 await life.told_to_leave
         except (StreamLost, PeerRefused, PeerUnreachable) as error:
             life.leaving_error = error

@@ -114,6 +114,8 @@ class Run:
         chaos += [faults.strike(self) for _ in range(dice.choice([0, 1, 2, 3, 4, 5, 6, 8, 12]))]
         if scenario.long_outage:
             chaos.append(faults.strike(self, long=True))
+        if scenario.reloads:
+            chaos += [faults.strike(self, faults.RELOADS) for _ in range(dice.choice([0, 1, 2, 4]))]
         await asyncio.gather(*chaos)
         self.tell("the faults have stopped")
         if dice.random() < 0.3:

@@ -11,6 +11,7 @@ REAL_TLS_EVERY = 20
 # Endpoints retry all through an outage, so a week costs as much as hundreds of other seeds.
 WEEK_EVERY = 5000
 HOUR_EVERY = 97
+RELOADS_EVERY = 2
 MOST_STREAMS = 12  # in one wave
 FAMILIES = [(True, False), (True, False), (True, True), (False, True)]  # IPv4 and IPv6
 
@@ -48,6 +49,7 @@ class Scenario:
     places: tuple[Place, ...]
     twins: bool  # the first place and the third hold one identity, and serve the same names
     waves: int  # of streams and faults. A later one begins as idle sessions are closing
+    reloads: bool
 
     @property
     def heartbeat(self):
@@ -114,6 +116,7 @@ def pick_scenario(seed, dice):
         ),
         twins=nameserver and len(names) == 3 and dice.random() < 0.5,
         waves=1 if long_outage else dice.choice([1, 1, 2]),
+        reloads=seed % RELOADS_EVERY == 0,
     )
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -20,15 +21,15 @@ CLIENTS = {
 }
 
 
-def command(example, peer):
-    return [sys.executable, EXAMPLES / f"{example}.py", peer]
+def command(example, *arguments):
+    return [sys.executable, EXAMPLES / f"{example}.py", *arguments]
 
 
 @contextlib.contextmanager
-def serving(example, home):
+def serving(example, home, *arguments, port=0):
     with subprocess.Popen(
-        command(example, Home().identity().id),
-        env=os.environ | {"MOBISTREAM_HOME": str(home)},
+        command(example, *arguments, Home().identity().id),
+        env=os.environ | {"MOBISTREAM_HOME": str(home), "MOBISTREAM_LISTEN": f"127.0.0.1:{port}"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -63,6 +64,50 @@ def test_the_banks_snapshots_add_up_and_their_naive_polls_do_not():
     assert any(poll != 5000 for *_, poll in rows)
 
 
+@contextlib.contextmanager
+def uploading(peer, spool):
+    """Gives a function that waits for an acknowledgement. Leaving kills the uploader."""
+
+    def wait_until_stored(number):
+        counts = (int(line.split()[1]) for line in uploader.stdout if line.startswith("stored"))
+        assert any(count >= number for count in counts)
+
+    arguments = command("spool_uploader", peer, spool)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as uploader:
+        try:
+            yield wait_until_stored
+        finally:
+            uploader.kill()
+
+
+def test_the_uploader_loses_and_repeats_no_reading_when_either_end_is_killed(tmp_path):
+    readings = [b"reading %d\n" % number for number in range(600)]
+    spool, stored = tmp_path / "spool", tmp_path / Home().identity().id
+    collector = functools.partial(serving, "spool_collector", tmp_path / "home", tmp_path)
+
+    def take(data):
+        with spool.open("ab") as file:
+            file.write(data)
+
+    take(b"".join(readings[:200]))
+    with contextlib.ExitStack() as second_uploader:
+        with collector() as peer:
+            with uploading(peer, spool) as wait_until_stored:
+                wait_until_stored(20)
+            take(b"".join(readings[200:400]) + readings[400][:5])
+            wait_until_stored = second_uploader.enter_context(uploading(peer, spool))
+            wait_until_stored(220)
+        assert stored.read_bytes().startswith(b"".join(readings[:220]))
+        with stored.open("ab") as file:
+            file.write(b"rea")  # as if it had been killed in the middle of a write
+        take(readings[400][5:] + b"".join(readings[401:]))
+        with collector(port=peer.rpartition(":")[2]):
+            wait_until_stored(600)
+    assert stored.read_bytes() == b"".join(readings)
+
+
 def test_every_example_is_run():
     run = {name for server, (clients, _) in CLIENTS.items() for name in [server, *clients]}
-    assert run | {"bank"} == {path.stem for path in EXAMPLES.glob("*.py")}
+    assert run | {"bank", "spool_uploader", "spool_collector"} == {
+        path.stem for path in EXAMPLES.glob("*.py")
+    }

@@ -162,7 +162,8 @@ class Resumer(Finder):
             self._driver.give_up(Loss(Reason.RESTARTED, by_peer=True))
         elif not Origin.of(instance).shares_machine_with(Origin.of(link.peer_instance)):
             self.refusal = str(Loss(Reason.WRONG_INSTANCE, True, "two machines hold one id"))
-            self._explain_soon()
+            if self.is_waiting:  # the session may have ended while we asked
+                self._explain_soon()
         raise ConnectionRefusedError(str(Loss(Reason.WRONG_INSTANCE, by_peer=True)))
 
     def _on_new_link(self, link: Link) -> None:

@@ -31,6 +31,10 @@ def test_a_freeze_in_mid_handshake_is_not_taken_for_the_round_trip(seed):
     assert not simulate(seed).failures
 
 
+def test_a_twins_answer_that_comes_after_the_session_has_ended_leaves_no_timer():
+    assert not simulate(2460).failures
+
+
 @pytest.mark.timeout(600)
 def test_a_week_long_outage():
     result = simulate(A_WEEK)

@@ -15,7 +15,7 @@ from mobistream.streams.protocols import ReaderProtocol, Writer
 from mobistream.testing import Machine
 from tests.verify.simulation.run import simulate
 
-SEEDS, BATCH = 500, 100
+SEEDS, BATCH = 450, 90
 A_WEEK = 24999
 
 

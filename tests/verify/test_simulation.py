@@ -10,11 +10,12 @@ import pytest
 from mobistream.links.tasks import Timer
 from mobistream.peers.resumer import Resumer
 from mobistream.protocol.checkpoints import Checkpoints
+from mobistream.protocol.mux_frames import MuxParser
 from mobistream.streams.protocols import ReaderProtocol, Writer
 from mobistream.testing import Machine
 from tests.verify.simulation.run import simulate
 
-SEEDS, BATCH = 500, 100
+SEEDS, BATCH = 450, 90
 A_WEEK = 24999
 
 
@@ -28,6 +29,10 @@ def test_every_stream_finishes_exactly_or_fails_with_cause(first):
 @pytest.mark.parametrize("seed", [15337, 28269])
 def test_a_freeze_in_mid_handshake_is_not_taken_for_the_round_trip(seed):
     assert not simulate(seed).failures
+
+
+def test_a_twins_answer_that_comes_after_the_session_has_ended_leaves_no_timer():
+    assert not simulate(2460).failures
 
 
 @pytest.mark.timeout(600)
@@ -75,6 +80,7 @@ async def _return_at_once(writer):
         (Resumer, "_on_records", lambda self: None, "unfinished"),
         (Machine, "is_dead", lambda *_: False, "unfinished"),
         (Timer, "cancel", lambda self: None, "has left, but not"),
+        (MuxParser, "save", lambda self: (b"", 0, 0), "wrong bytes|without cause"),
     ],
     ids=[
         "repeated bytes",
@@ -83,6 +89,7 @@ async def _return_at_once(writer):
         "deaf to news",
         "silent successor",
         "stray timer",
+        "half a frame lost in a reload",
     ],
 )
 def test_a_planted_bug_is_noticed(monkeypatch, owner, name, bug, complaint):

@@ -7,6 +7,7 @@ import pickle
 import pytest
 
 from mobistream import ANYONE, Reason, Settings, State, StreamLost
+from mobistream.links.host import Host
 from tests.loopback import Wire, connect, connected, contact, endpoint
 from tests.traffic import payload, send, settle, small, stream_of, until
 
@@ -198,7 +199,8 @@ async def test_a_reader_that_outlives_its_endpoint_gets_no_end_of_file():
 
 
 async def test_changes_gives_every_state_in_order():
-    async with connected() as (near, far):
+    """Only one end dials, as dials that cross may resume twice."""
+    async with connected(host=Host()) as (near, far):
         changes = near.stream.changes()
         await near.endpoint.migrate()
         far.writer.write_eof()

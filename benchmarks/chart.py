@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-OURS, MISSED, OTHERS = "#2a7ab0", "#c9772b", "#9a9a9a"
+OURS, SLOWER, OTHERS = "#2a7ab0", "#c9772b", "#9a9a9a"
 
 
 def table(heading):
@@ -22,17 +22,16 @@ def number(cell):
 
 
 def draw_speed(axes):
-    for title, _, _, ratio, goal, _ in table("With the default allocator")[1]:
-        power = 1 if goal.startswith("≥") else -1  # so that faster is always further right
-        speed, wanted = number(ratio) ** power, number(goal) ** power
-        label = re.sub(r"`| \(.*", "", title)
-        axes.barh(label, speed - 1, left=1, color=OURS if speed >= wanted else MISSED)
-        axes.plot(wanted, label, "k|", markersize=16)
+    for title, _, against, ratio, *_ in table("Speed")[1]:
+        is_time = title.endswith(("(µs)", "(ms)"))
+        speed = number(ratio) ** (-1 if is_time else 1)  # so that faster is always further right
+        work, peer = re.sub(r"`| \(.*", "", title), against.rpartition(" ")[0]
+        axes.barh(f"{work} / {peer}", speed - 1, left=1, color=OURS if speed >= 1 else SLOWER)
     axes.set_xscale("log")
     axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20], map(str, ticks))
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.6)
-    axes.set_title("Times as fast as its peer (a tick marks the goal)")
+    axes.set_title("Times as fast as its peer")
 
 
 def draw_recovery(axes):
@@ -50,7 +49,7 @@ def draw_recovery(axes):
 
 def main():
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed", "axes.titlesize": 10})
-    figure, panels = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
+    figure, panels = plt.subplots(1, 2, figsize=(12, 4), layout="constrained")
     for draw, axes in zip((draw_speed, draw_recovery), panels, strict=True):
         draw(axes)
         axes.invert_yaxis()

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import ssl
 import tempfile
 
@@ -93,16 +94,68 @@ class Mobistream(Tcp):
     async def connect(self, address):
         return await (self.endpoint or await self._start()).open_connection(address, "bench")
 
+    def _options(self):
+        return {"listen": f"{self.host}:0"}
+
     async def _start(self):
         import mobistream
 
-        endpoint = mobistream.Endpoint(mobistream.Identity.generate(), listen=f"{self.host}:0")
+        endpoint = mobistream.Endpoint(mobistream.Identity.generate(), **self._options())
         self.endpoint = await self.exits.enter_async_context(endpoint)
         return endpoint
 
 
+class Protocols(Mobistream):
+    """Through `create_connection`, with asyncio's own protocol on top."""
+
+    async def connect(self, address):
+        reader = asyncio.StreamReader(READER_LIMIT)
+        transport, protocol = await (self.endpoint or await self._start()).create_connection(
+            lambda: asyncio.StreamReaderProtocol(reader), address, "bench"
+        )
+        return reader, asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop())
+
+
+class Sockets(Mobistream):
+    async def connect(self, address):
+        sock = await (self.endpoint or await self._start()).open_socket(address, "bench")
+        return await asyncio.open_connection(sock=sock, limit=READER_LIMIT)
+
+
+class Blocking(Mobistream):
+    async def connect(self, address):
+        from mobistream import Identity, blocking
+
+        self.endpoint = self.endpoint or blocking.Endpoint(Identity.generate(), **self._options())
+        sock = self.endpoint.connect(address, "bench")
+        return await asyncio.open_connection(sock=sock, limit=READER_LIMIT)
+
+
+class Relayed(Mobistream):
+    async def serve(self, handler):
+        import mobistream
+
+        await (await self._start()).start_server(handler, "bench", allow=mobistream.ANYONE)
+        return self.endpoint.id
+
+    def _options(self):
+        return {"listen": None, "nameserver": os.environ["BENCH_NAMESERVER"]}
+
+
+class Proxied(Mobistream):
+    def _options(self):
+        from tests.networks.proxies import Isolated
+
+        return {**super()._options(), "host": Isolated(), "proxy": os.environ["BENCH_PROXY"]}
+
+
 CONTENDERS = {
     "mobistream": Mobistream,
+    "protocols": Protocols,
+    "open_socket": Sockets,
+    "blocking": Blocking,
+    "relay": Relayed,
+    "proxy": Proxied,
     "TLS": Tls,
     "mutual TLS": MutualTls,
     "TCP": Tcp,

@@ -24,7 +24,6 @@ ECHO_CONNECTIONS = 1000
 class Daemon:
     def __init__(self, rig, port=0, options=("--open",)):
         command = sys.executable, "-m", "nameserver.main", *options, "--json-logs"
-        rig.env["MOBISTREAM_RUNTIME_DIR"] = str(rig.folder / "run")
         started = rig.start(*command, f"--listen={LOOPBACK}:{port}", stderr=subprocess.PIPE)
         listening = json.loads(started.stderr.readline())
         threading.Thread(target=started.stderr.read, daemon=True).start()  # or its log would block

@@ -1,8 +1,9 @@
-"""How soon data flows again after a move or a failure, for mobistream, TCP, MPTCP and aioquic.
+"""How soon data flows again after a move or a failure, for mobistream and its alternatives.
 
 The clock starts just before the command that gives the last mover its new address, or that breaks
 the first of the client's two uplinks. It stops at the echo of the first message sent after that
-command. So one round trip is the floor. MPTCP has a backup subflow on the second uplink.
+command. So one round trip is the floor. MPTCP has a backup subflow on the second uplink. iroh
+runs without its relays and its discovery.
 """
 
 import functools
@@ -129,8 +130,8 @@ def print_table(title, events, stacks, trials, *, backup):
 @click.option("--only", type=click.Choice(["moves", "uplinks"]), help="Measure one table.")
 def main(trials, only):
     require_lab()
-    if not importlib.util.find_spec("aioquic"):
-        sys.exit("error: this benchmark needs aioquic: pip install -e '.[bench]'")
+    if not all(map(importlib.util.find_spec, ["aioquic", "iroh"])):
+        sys.exit("error: this benchmark needs aioquic and iroh: pip install -e '.[bench]'")
     print(f"Milliseconds: median (range) of {trials}. Lost: no echo in {LOST_AFTER} s.")
     if only != "uplinks":
         moves = {name: functools.partial(Trial.move, movers=who) for name, who in MOVES.items()}

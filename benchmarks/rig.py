@@ -1,6 +1,7 @@
 """The processes that a measurement needs. They end with the `with` block."""
 
 import contextlib
+import functools
 import getpass
 import json
 import os
@@ -31,6 +32,7 @@ class Rig(contextlib.ExitStack):
             if not name.startswith(("MALLOC_", "MOBISTREAM_"))
         }
         self.env |= {"MOBISTREAM_HOME": str(self.folder), "MOBISTREAM_LISTEN": f"{LOOPBACK}:0"}
+        self.env["MOBISTREAM_RUNTIME_DIR"] = str(self.folder / "run")
         self.env |= TUNED if tuned else {}
 
     def start(self, *command, host=None, **options):
@@ -70,8 +72,21 @@ class Rig(contextlib.ExitStack):
         return _once_listening(local)
 
     def through_ssh(self, port):
-        """With OpenSSH's default cipher, and an sshd and keys of our own."""
-        key, server, local = self.folder / "ssh_key", _free_port(), _free_port()
+        local = _free_port()
+        self.start(*self.ssh, "-N", "-L", f"{LOOPBACK}:{local}:{LOOPBACK}:{port}")
+        return _once_listening(local)
+
+    def proxy(self):
+        """The URL of a tinyproxy."""
+        config, port = self.folder / "tinyproxy.conf", _free_port()
+        config.write_text(f"Listen {LOOPBACK}\nPort {port}\nLogLevel Critical\n")
+        self.start("tinyproxy", "-d", "-c", config)
+        return "{}:{}".format(*_once_listening(port))
+
+    @functools.cached_property
+    def ssh(self):
+        """The command, with OpenSSH's default cipher, and an sshd and keys of our own."""
+        key, server = self.folder / "ssh_key", _free_port()
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
@@ -80,11 +95,8 @@ class Rig(contextlib.ExitStack):
         self.start(SSHD, "-D", "-f", os.devnull, "-h", key, *_ssh_options(settings))
         _once_listening(server)
         settings = {"StrictHostKeyChecking": "no", "UserKnownHostsFile": os.devnull, "Port": server}
-        self.start(
-            *("ssh", "-qN", "-F", os.devnull, "-i", key, *_ssh_options(settings)),
-            *("-L", f"{LOOPBACK}:{local}:{LOOPBACK}:{port}", f"{getpass.getuser()}@{LOOPBACK}"),
-        )
-        return _once_listening(local)
+        login = f"{getpass.getuser()}@{LOOPBACK}"
+        return "ssh", "-q", "-F", os.devnull, "-i", key, *_ssh_options(settings), login
 
 
 def _ssh_options(settings):

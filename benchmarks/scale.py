@@ -36,9 +36,13 @@ def crowd(contender, count, tuned):
         time.sleep(2)
         cells.append(each_stream())
         if contender == "mobistream":
-            resuming = client("move")
-            return [*cells, f"{resuming:.2f} ({resuming / opening:.2f} of opening)"]
-        return [*cells, ""]
+            for end in ends:
+                end("longest_stall")
+            client("migrate")
+            time.sleep(1)
+            stall = max(end("longest_stall") for end in ends)
+            return [*cells, f"{1000 * stall:.0f}", f"{client('move'):.2f}"]
+        return [*cells, "", ""]
 
 
 def one_write(contender, size, tuned):
@@ -53,7 +57,13 @@ def one_write(contender, size, tuned):
 @click.option("--streams", type=int, multiple=True, default=STREAMS, help="May be repeated.")
 def main(tuned, streams):
     print_heading(
-        "Streams", "Opening (s)", "Idle (KiB each)", "Idle CPU", "After 1 MiB (KiB)", "Resuming (s)"
+        "Streams",
+        "Opening (s)",
+        "Idle (KiB each)",
+        "Idle CPU",
+        "After 1 MiB (KiB)",
+        "Longest stall in a move (ms)",
+        "A move, and an echo on each (s)",
     )
     for contender, count in [*(("mobistream", count) for count in streams), ("TLS", streams[0])]:
         print_row(f"{count:,} {contender}", *crowd(contender, count, tuned))

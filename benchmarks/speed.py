@@ -58,6 +58,14 @@ def forwarded(rig):
     }
 
 
+def together(rig):
+    work = connected(rig, "mobistream")
+    return {
+        name: functools.partial(work, "bulk_together", count, 64 * KIB, 2)
+        for name, count in {"mobistream": 1000, "one stream": 1}.items()
+    }
+
+
 def distant(rig):
     lab = rig.enter_context(Lab(round_trip=0.1))
     hosts = lab.host("server"), lab.host("client")
@@ -100,35 +108,31 @@ class Work:
     trials: Callable  # from a rig, a function for each contender: ours, its peer's, and others
     unit: str
     scale: float
-    goal: str
     obstacle: str | None = None
 
 
 WORKS = {
-    "bulk": Work("Bulk, 64 KiB writes", bulk(64 * KIB), "MB/s", 1e-6, "≥ 1.1"),
-    "large": Work("Bulk, 1 MiB writes", bulk(MIB), "MB/s", 1e-6, "≥ 1.3"),
-    "small": Work("64-byte writes, each drained", bulk(64), "thousand/s", 1e-3 / 64, "≥ 10"),
-    "echo": Work(
-        "Round trip of 64 bytes", same_work(EVERYONE, "round_trip", 1), "µs", 1e6, "≤ 1.25"
-    ),
+    "bulk": Work("Bulk, 64 KiB writes", bulk(64 * KIB), "MB/s", 1e-6),
+    "large": Work("Bulk, 1 MiB writes", bulk(MIB), "MB/s", 1e-6),
+    "small": Work("64-byte writes, each drained", bulk(64), "thousand/s", 1e-3 / 64),
+    "echo": Work("Round trip of 64 bytes", same_work(EVERYONE, "round_trip", 1), "µs", 1e6),
     "open": Work(
         "New streams",
         same_work(["mobistream", "TLS", "mutual TLS", "TCP"], "openings", 1),
         "a second",
         1,
-        "≥ 0.7",
     ),
     "forward": Work(
         "Bulk through `forward` and `serve`",
         forwarded,
         "MB/s",
         1e-6,
-        "≥ 1",
         None if SSHD else "needs OpenSSH's server",
     ),
-    "distant": Work("Bulk at a 100 ms round trip", distant, "MB/s", 1e-6, "≥ 0.9", obstacle()),
-    "moving": Work("Bulk with a move each second", moving, "MB/s", 1e-6, "≥ 0.9"),
-    "start": Work("`connect`, from start to first byte", starting, "ms", 1e3, "≤ 2.5"),
+    "together": Work("Bulk on 1,000 streams together", together, "MB/s", 1e-6),
+    "distant": Work("Bulk at a 100 ms round trip", distant, "MB/s", 1e-6, obstacle()),
+    "moving": Work("Bulk with a move each second", moving, "MB/s", 1e-6),
+    "start": Work("`connect`, from start to first byte", starting, "ms", 1e3),
 }
 
 
@@ -147,7 +151,7 @@ def report(work, medians):
     (_, ours), (_, theirs), *_ = medians.items()
     mine, peer, *others = (f"{name} {cell}" for name, cell in cells.items())
     title, ratio = f"{work.title} ({work.unit})", f"**{ours / theirs:.2f}**"
-    print_row(title, mine.split()[-1], peer, ratio, work.goal, ", ".join(others))
+    print_row(title, mine.split()[-1], peer, ratio, ", ".join(others))
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -157,10 +161,10 @@ def report(work, medians):
 def main(names, rounds, allocator):
     for setting in ["default", "tuned"] if allocator == "both" else [allocator]:
         print(f"\nWith glibc's allocator {setting}:\n")
-        print_heading("Work", "mobistream", "Against", "Ratio", "Goal", "Others")
+        print_heading("Work", "mobistream", "Against", "Ratio", "Others")
         for work in map(WORKS.get, names or WORKS):
             if work.obstacle:
-                print_row(work.title, "", "", "", work.goal, f"not run: it {work.obstacle}")
+                print_row(work.title, "", "", "", f"not run: it {work.obstacle}")
             else:
                 report(work, measure(work, rounds, tuned=setting == "tuned"))
     print_load()

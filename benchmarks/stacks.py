@@ -55,6 +55,45 @@ async def over_aioquic(exits, serving, peer):
     )
 
 
+async def over_iroh(exits, serving, peer):
+    """Without its relays and its discovery, which are services on the internet."""
+    import iroh
+
+    class Ends:
+        """The part of asyncio's reader and writer that the echo needs."""
+
+        def __init__(self, stream, tasks):
+            self.reader, self._unsent = asyncio.StreamReader(), asyncio.Queue()
+            self.write = self._unsent.put_nowait
+            tasks.create_task(self._receive(stream.recv()))
+            tasks.create_task(self._send(stream.send()))
+
+        async def _receive(self, source):
+            while data := await source.read(1 << 16):
+                self.reader.feed_data(data)
+
+        async def _send(self, sink):
+            while True:
+                pieces = [await self._unsent.get()]
+                pieces += (self._unsent.get_nowait() for _ in range(self._unsent.qsize()))
+                await sink.write_all(b"".join(pieces))
+
+    iroh.iroh_ffi.uniffi_set_event_loop(asyncio.get_running_loop())
+    tasks, key, alpn = await exits.enter_async_context(asyncio.TaskGroup()), bytes(32), b"echo"
+    own = {"bind_addr": f"0.0.0.0:{PORT}", "secret_key": key, "alpns": [alpn]} if serving else {}
+    offline = {"preset": iroh.preset_minimal(), "relay_mode": iroh.RelayMode.disabled()}
+    endpoint = await iroh.Endpoint.bind(iroh.EndpointOptions(**offline, **own))
+    if serving:
+        connection = await (await (await endpoint.accept_next()).accept()).connect()
+        ends = Ends(await connection.accept_bi(), tasks)
+        return await echo(ends.reader, ends)
+    server = iroh.EndpointAddr(iroh.SecretKey.from_bytes(key).public(), None, [f"{peer}:{PORT}"])
+    connection = await endpoint.connect(server, alpn)
+    exits.callback(lambda: (endpoint, connection))  # each closes once it is forgotten
+    ends = Ends(await connection.open_bi(), tasks)
+    return ends.reader, ends
+
+
 async def over_mobistream(exits, serving, peer, **settings):
     import mobistream
 
@@ -71,6 +110,7 @@ STACKS = {
     "TCP": functools.partial(over_kernel, socket.IPPROTO_TCP),
     "MPTCP": functools.partial(over_kernel, IPPROTO_MPTCP),
     "aioquic": over_aioquic,
+    "iroh": over_iroh,
 }
 
 

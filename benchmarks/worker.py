@@ -60,6 +60,7 @@ class Worker:
     def __init__(self, contender):
         self._contender = contender
         self._held = []
+        self._stall = None
 
     async def serve(self):
         return await self._contender.serve(handle)
@@ -92,14 +93,32 @@ class Worker:
         await confirm(reader, writer, size)
         return time.perf_counter() - started, _peak_memory() - before
 
-    async def round_trip(self, address, seconds):
+    async def bulk_together(self, address, streams, size, seconds):
+        """Bytes a second in all."""
+
+        async def send(reader, writer):
+            sent = 0
+            while time.perf_counter() < started + seconds:
+                writer.write(bytes(source))
+                await writer.drain()
+                sent += size
+            await confirm(reader, writer, sent)
+            writer.close()
+            return sent
+
+        ends = await asyncio.gather(*(self._open(address, SINK) for _ in range(streams)))
+        source, started = template(size), time.perf_counter()
+        sent = sum(await asyncio.gather(*(send(*each) for each in ends)))
+        return sent / (time.perf_counter() - started)
+
+    async def round_trip(self, address, seconds, size=64):
         """The median, in seconds."""
         reader, writer = await self._open(address, ECHO)
-        source, times, clock = template(64), [], time.perf_counter
+        source, times, clock = template(size), [], time.perf_counter
         deadline = clock() + seconds
         while (started := clock()) < deadline:
             writer.write(bytes(source))
-            await reader.readexactly(64)
+            await reader.readexactly(size)
             times.append(clock() - started)
         writer.close()
         return statistics.median(times)
@@ -191,6 +210,24 @@ class Worker:
         await self._contender.endpoint.migrate()
         await asyncio.gather(*(confirm(*ends, 0) for ends in self._held[:busy]))
         return time.perf_counter() - started
+
+    async def migrate(self):
+        await self._contender.endpoint.migrate()
+        await confirm(*self._held[0], 0)
+
+    async def longest_stall(self):
+        """Of the loop, in seconds, since the last call."""
+
+        def tick(before):
+            now = time.perf_counter()
+            self._stall = max(self._stall, now - before)
+            asyncio.get_running_loop().call_later(0.001, tick, now)
+
+        if self._stall is None:
+            self._stall = 0
+            tick(time.perf_counter())
+        stall, self._stall = self._stall, 0
+        return stall
 
     async def memory(self):
         gc.collect()

@@ -174,8 +174,8 @@ MULTIPLEXER = {
         "deadlock",
         (
             "mux",
-            "        self.review(stream)\n\n    def _note_surplus",
-            "        isinstance(frame, m.WindowUpdate) or self.review(stream)\n\n    def _note_surplus",
+            "self.review(stream)\n\n    def _note_surplus",
+            "isinstance(frame, m.WindowUpdate) or self.review(stream)\n\n    def _note_surplus",
         ),
     ),
     "a sender keeps the credit that it releases": Bug(

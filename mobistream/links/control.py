@@ -16,7 +16,7 @@ from typing import Any
 import msgpack
 
 from mobistream import log
-from mobistream.links import locks
+from mobistream.links import handover, locks
 from mobistream.links.tasks import Tasks
 
 VERSION = 1
@@ -32,11 +32,10 @@ async def serve(answer: Answerer, prefix: str = "") -> None:
 
     What is not an endpoint has a `prefix`, and only `sockets(prefix)` finds it.
     """
-    name, complaint = f"{prefix}{os.getpid()}-{os.urandom(4).hex()}.sock", ""
+    name, complaint = f"{prefix}{os.getpid()}-{os.urandom(4).hex()}", ""
     while True:
         try:
-            path = locks.runtime_folder() / name
-            async with _listening(path, answer):
+            async with _listening(name, prefix, answer) as path:
                 with contextlib.suppress(FileNotFoundError):
                     while True:
                         await asyncio.sleep(locks.TEND_EVERY)
@@ -75,7 +74,7 @@ def ask(path: Path, request: Message, timeout: float) -> Message | None:
 
 
 @contextlib.asynccontextmanager
-async def _listening(path: Path, answer: Answerer) -> AsyncIterator[None]:
+async def _listening(name: str, prefix: str, answer: Answerer) -> AsyncIterator[Path]:
     conversations = Tasks()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -84,18 +83,26 @@ async def _listening(path: Path, answer: Answerer) -> AsyncIterator[None]:
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(conversations.aclose)
-        sock = stack.enter_context(socket.socket(socket.AF_UNIX))
-        # It gets its name only once it listens, as a socket that refuses is taken for stale.
-        draft = path.with_suffix(".new")
-        sock.bind(str(draft))
-        sock.listen()
-        draft.chmod(0o600)
-        draft.rename(path)
+        inherited = handover.take(label := f"{prefix}control socket")
+        sock = socket.socket(fileno=inherited) if inherited else socket.socket(socket.AF_UNIX)
+        stack.enter_context(handover.keep(label, sock))
+        if not inherited:
+            _listen(sock, name)
+        path = Path(sock.getsockname()).with_suffix(".sock")
         server = await asyncio.start_unix_server(accept, sock=sock, start_serving=False)
         stack.callback(server.close)
         stack.callback(_remove, path)
         await server.start_serving()
-        yield
+        yield path
+
+
+def _listen(sock: socket.socket, name: str) -> None:
+    """It gets its name only once it listens, as a socket that refuses is taken for stale."""
+    draft = locks.runtime_folder() / f"{name}.new"
+    sock.bind(str(draft))
+    sock.listen()
+    draft.chmod(0o600)
+    draft.rename(draft.with_suffix(".sock"))
 
 
 async def _converse(

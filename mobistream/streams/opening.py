@@ -17,6 +17,13 @@ from mobistream.settings import Settings
 from mobistream.streams.stream import Stream, Streams
 
 
+def check_findable(contact: Contact, name: str, *, has_nameserver: bool) -> None:
+    if not (contact.address or contact.line or has_nameserver):
+        raise PeerUnreachable(
+            f"cannot find {name}: give its address as ID@HOST, or add a nameserver"
+        )
+
+
 class Opening:
     def __init__(
         self, own_id: str, network: Network, table: Table, streams: Streams, settings: Settings
@@ -30,10 +37,7 @@ class Opening:
         self._openers: dict[Channel, Opener] = {}  # until each is answered
 
     def check_findable(self, contact: Contact, name: str) -> None:
-        if not (contact.address or contact.line or self._network.directory.clients):
-            raise PeerUnreachable(
-                f"cannot find {name}: give its address as ID@HOST, or add a nameserver"
-            )
+        check_findable(contact, name, has_nameserver=bool(self._network.directory.clients))
 
     async def open(
         self, contact: Contact, service: str, protocol: asyncio.BaseProtocol, *, wait: bool = True

@@ -12,6 +12,7 @@ from mobistream.process import run_daemon
 from mobistream.protocol.addresses import Address
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.reload.reloader import Reloader
+from mobistream.streams.opening import check_findable
 
 EXAMPLES = """\b
 Examples:
@@ -54,8 +55,9 @@ async def _forward(
     options: Options, peer: str, routes: list[tuple[str, str]], any_user: bool, reloader: Reloader
 ) -> None:
     def prepare(endpoint: ReloadableEndpoint) -> None:
-        if reloader.is_check:
-            endpoint.config.contact(peer)
+        if reloader.is_check:  # or it would stop us after the old program has gone
+            contact, has_nameserver = endpoint.config.contact(peer), endpoint.config.nameservers
+            check_findable(contact, peer, has_nameserver=bool(has_nameserver))
         reloader.prepare(endpoint)
 
     async with options.endpoint(prepare=prepare) as endpoint, contextlib.AsyncExitStack() as stack:

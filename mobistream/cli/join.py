@@ -10,7 +10,7 @@ import click
 
 from mobistream.allowfile import running_lists
 from mobistream.cli.dialling import dialling
-from mobistream.cli.options import proxy_option
+from mobistream.cli.options import name_option, proxy_option
 from mobistream.cli.ssh import set_up_ssh, ssh_option
 from mobistream.cli.status import query_endpoints
 from mobistream.config import Config, Home
@@ -26,10 +26,6 @@ Examples:
   mobistream fleet invite robots | ssh rover-7 mobistream join
   mobistream join --file /etc/mobistream/token --rename --wait
 """
-
-name_option = click.option(
-    "--name", metavar="NAME", help="What others call this machine.  [default: its host name]"
-)
 
 
 @click.command("join", epilog=EXAMPLES)

@@ -58,6 +58,9 @@ proxy_option = click.option(
     help="Also dial through this http:// or socks5:// proxy, or with '' through none.  "
     "[default: from https_proxy or all_proxy]",
 )
+name_option = click.option(
+    "--name", metavar="NAME", help="What others call this machine.  [default: its host name]"
+)
 saved_state_option = click.option(program.OPTION, hidden=True)
 _OPTIONS = [
     click.option(

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import click
 import psutil
@@ -11,10 +12,10 @@ import psutil
 from mobistream.links import control
 from mobistream.links.control import Message
 from mobistream.protocol.codec import printable
-from mobistream.reload.program import CHECK_TIMEOUT
-from mobistream.reload.reloader import SOCKET_PREFIX
+from mobistream.reload.program import CHECK_TIMEOUT, SOCKET_PREFIX
 
 ANSWER_TIMEOUT, POLL_INTERVAL = 5.0, 0.02
+START_TIME = 1.0  # for a command that answers `status` to take reloads too
 TIME_LIMIT = 2 * CHECK_TIMEOUT + 10
 
 EXAMPLES = """\b
@@ -39,7 +40,10 @@ def command(pid: int | None) -> None:
     commands = {each: name for each, name in _running().items() if pid in (None, each)}
     if not commands:
         which = "is running as this user" if pid is None else f"of this user has the pid {pid}"
-        raise ValueError(f"no `serve` or `forward` {which}")
+        raise ValueError(
+            f"no `serve` or `forward` {which}. For the systemd unit, "
+            "run `systemctl reload mobistream-serve`"
+        )
     failed = False
     with ThreadPoolExecutor(len(commands)) as pool:
         for each, outcome in [(each, pool.submit(_reload, each)) for each in commands]:
@@ -72,8 +76,7 @@ def _running() -> dict[int, str]:
 
 
 def _reload(pid: int) -> Message:
-    if not (started := _ask(pid, {"reload": True})):
-        raise Failure("it does not answer, or runs a release that can't reload: restart it")
+    started = _request(pid)
     deadline = time.monotonic() + TIME_LIMIT
     while time.monotonic() < deadline:
         time.sleep(POLL_INTERVAL)
@@ -86,13 +89,27 @@ def _reload(pid: int) -> Message:
     raise Failure(f"it is not serving again after {TIME_LIMIT:g} s: see its log")
 
 
+def _request(pid: int) -> Message:
+    deadline = time.monotonic() + START_TIME
+    while not (answer := _ask(pid, {"reload": True})):
+        if time.monotonic() > deadline:
+            if _sockets(pid):
+                raise Failure("it does not answer")
+            raise Failure("it runs a release that can't reload, such as 0.1.0: restart it")
+        time.sleep(POLL_INTERVAL)
+    return answer
+
+
 def _ask(pid: int, request: Message) -> Message | None:
-    for path in control.sockets(SOCKET_PREFIX):
-        if control.pid_of(path) == pid:
-            with contextlib.suppress(OSError, ValueError):  # its program is being replaced
-                if answer := control.ask(path, request, ANSWER_TIMEOUT):
-                    return answer
+    for path in _sockets(pid):
+        with contextlib.suppress(OSError, ValueError):  # its program is being replaced
+            if answer := control.ask(path, request, ANSWER_TIMEOUT):
+                return answer
     return None
+
+
+def _sockets(pid: int) -> list[Path]:
+    return [path for path in control.sockets(SOCKET_PREFIX) if control.pid_of(path) == pid]
 
 
 def _is_alive(pid: int) -> bool:

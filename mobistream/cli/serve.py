@@ -14,8 +14,7 @@ import click
 
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
-from mobistream.cli.join import join_fleet, name_option, own_name, read_token
-from mobistream.cli.options import Options, saved_state_option, with_options
+from mobistream.cli.options import Options, name_option, saved_state_option, with_options
 from mobistream.config import Config, Home
 from mobistream.endpoint import Endpoint
 from mobistream.fleet.storage import add_members
@@ -34,6 +33,7 @@ FLEET_POLL_INTERVAL = 0.5
 EXAMPLES = """\b
 Examples:
   mobistream serve ssh=22    # in a fleet, whose grants say who may
+  mobistream serve           # the same, after `mobistream service add ssh 22`
   mobistream serve --allow laptop ssh=22
   mobistream serve --allow ssh=laptop --allow web=base ssh=22 web=8080
   mobistream serve --allow-file fleet db=/run/postgresql/.s.PGSQL.5432
@@ -82,7 +82,11 @@ def command(
     """
     reloader = Reloader(saved_state)
     # The token first: if a space has split it, the offers' error would show its second half.
-    invitation = None if token is None or reloader.has_reloaded else read_token((token,))
+    invitation = None
+    if token is not None and not reloader.has_reloaded:
+        from mobistream.cli.join import join_fleet, own_name, read_token  # peers wait for a reload
+
+        invitation = read_token((token,))
     given = _parse_offers(offers)
     if not (given or reloader.has_reloaded or Home().stored_config().services):
         raise ValueError(
@@ -98,7 +102,7 @@ def command(
     # Start even if the config is unusable: this may be the only way into a remote device.
     config = add_members(Home().overridden(Home().stored_config()), Home())
     targets = given or config.services
-    access = AccessList(targets, allow, allow_file, config.members)
+    access = AccessList([*targets, *reloader.services_in_use], allow, allow_file, config.members)
     if given:  # those of the config come and go
         access.check_services()
     run_daemon(_serve(options, targets, config, access, reloader, header))
@@ -145,7 +149,7 @@ async def _serve(
         reloader.restore(endpoint, allows)
         for service, target in targets.items():
             await endpoint.expose(target, service, allow=functools.partial(allows, service))
-        await stack.enter_async_context(reloader.serving(endpoint))
+        await stack.enter_async_context(reloader.serving(endpoint, _unused(config, targets)))
 
         def on_access_change() -> None:
             refusals.forget()
@@ -160,6 +164,12 @@ async def _serve(
         tasks = await stack.enter_async_context(contextlib.aclosing(Tasks()))
         tasks.start(_reload_for_another_fleet(reloader, endpoint, roster_header))
         await access.grants.follow(on_access_change)
+
+
+def _unused(config: Config, targets: dict[str, str]) -> list[str]:
+    names = ", ".join(name for name in config.services if name not in targets)
+    why = "as this `serve` was started with SERVICE=TARGET"
+    return [f"the config's services ({names}), {why}"] if names else []
 
 
 async def _reload_for_another_fleet(

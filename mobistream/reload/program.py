@@ -8,24 +8,38 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from mobistream.errors import describe
 from mobistream.protocol.codec import printable
+from mobistream.redaction import redacted
 from mobistream.saved import SavedState
 
 OPTION = "--saved-state"  # hidden. Its value is CHECK, or a pipe and the process that fills it
+SOCKET_PREFIX = "reload-"  # of the control socket that takes requests
 CHECK = "check"
 CHECK_PASSED = b"mobistream can reload\n"
 CHECK_TIMEOUT = 60.0
-_INTERPRETER_ARGUMENTS = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+
+
+def _program() -> list[str]:
+    """A script is run by its path, which may come to lead to another installation."""
+    script = sys.argv[0]
+    if os.path.basename(script) != "__main__.py" and os.access(script, os.X_OK):
+        return [script]
+    return [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]]
+
+
+_PROGRAM = _program()  # now, or a broken installation would pass for a reason to keep this one
 
 
 async def check(state: SavedState) -> None:
     """Have the new program show that it starts, and reads its config and `state`."""
     pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(
-        *_command(CHECK), stdin=pipe, stdout=pipe, stderr=pipe
-    )
+    with _naming_the_program():
+        child = await asyncio.create_subprocess_exec(
+            *_command(CHECK), stdin=pipe, stdout=pipe, stderr=pipe
+        )
     try:
         async with asyncio.timeout(CHECK_TIMEOUT):
             output, errors = await child.communicate(state.encode())
@@ -35,8 +49,7 @@ async def check(state: SavedState) -> None:
         with contextlib.suppress(ProcessLookupError):
             child.kill()
     if child.returncode or not output.endswith(CHECK_PASSED):
-        *_, last = errors.decode(errors="replace").strip().split("\n")
-        cause = printable(last.removeprefix("Error: "), 500) or f"exit status {child.returncode}"
+        cause = _cause(errors) or f"exit status {child.returncode}"
         raise ValueError(f"the new program does not start: {cause}")
 
 
@@ -51,7 +64,8 @@ def replace(state: SavedState) -> None:
             os.set_inheritable(number, True)
             undo.callback(os.set_inheritable, number, False)
         command = _command(f"{source},{writer}")
-        os.execv(command[0], command)
+        with _naming_the_program():
+            os.execv(command[0], command)
 
 
 def read_state(value: str) -> SavedState:
@@ -69,13 +83,24 @@ def read_state(value: str) -> SavedState:
 
 
 def _command(value: str) -> list[str]:
-    """A script is run by its path, which may now lead to another installation."""
-    script, subcommand, *arguments = sys.argv
-    if os.path.basename(script) == "__main__.py" or not os.access(script, os.X_OK):
-        program = [sys.executable, *_INTERPRETER_ARGUMENTS]
-    else:
-        program = [os.path.abspath(script)]
-    return [*program, subcommand, f"{OPTION}={value}", *arguments]
+    _, subcommand, *arguments = sys.argv
+    return [*_PROGRAM, subcommand, f"{OPTION}={value}", *arguments]
+
+
+@contextlib.contextmanager
+def _naming_the_program() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"cannot run {_PROGRAM[0]}: {describe(error)}") from None
+
+
+def _cause(errors: bytes) -> str:
+    """The last line of a program's stderr, which may quote a secret of our command line."""
+    *_, last = errors.decode(errors="replace").strip().split("\n")
+    if last.startswith("Error: No such option") and OPTION in last:
+        return "it is a release that can't reload"
+    return printable(" ".join(redacted(last.removeprefix("Error: ").split(" "))), 500)
 
 
 def _descriptors(state: SavedState) -> Iterable[int]:

@@ -4,9 +4,12 @@ A request is answered with the reload's number. The asker then polls for that on
 comes from the new program if all goes well, and from the old one if not.
 """
 
+import asyncio
 import contextlib
+import gc
+import signal
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from mobistream import log
 from mobistream.errors import describe
@@ -17,18 +20,26 @@ from mobistream.reload import program
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.version import VERSION
 
-SOCKET_PREFIX = "reload-"
+SIGNAL_DELAY = 0.005  # for the loop to act on a signal that it has caught already
 
 
 class Reloader:
     def __init__(self, option: str | None) -> None:
         """`option` is the value of `program.OPTION`."""
         self.is_check = option == program.CHECK
+        if option:
+            gc.disable()  # until `restore`: peers are waiting, and there is little garbage
         self._saved = program.read_state(option) if option else None
         self.has_reloaded = option is not None
         self._tried = self._finished = self._saved.reloads if self._saved else 0
         self._error = ""  # of the last that finished
         self._tasks = Tasks()
+
+    @property
+    def services_in_use(self) -> set[str]:
+        """Those of the streams that are to be restored."""
+        channels = self._saved.runtime.channels if self._saved else ()
+        return {channel.state.service for channel in channels}
 
     def prepare(self, endpoint: ReloadableEndpoint) -> None:
         """The last step before the endpoint starts, and the end of a check."""
@@ -54,16 +65,19 @@ class Reloader:
                 log.logger.exception("the streams could not be restored")
             else:
                 log.info("reloaded", version=VERSION, streams=len(saved.bridges))
+            gc.enable()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals())
 
     @contextlib.asynccontextmanager
-    async def serving(self, endpoint: ReloadableEndpoint) -> AsyncIterator[None]:
-        """Take requests. Enter this once the command is serving."""
-        handover.close_untaken()
+    async def serving(
+        self, endpoint: ReloadableEndpoint, unused: Sequence[str] = ()
+    ) -> AsyncIterator[None]:
+        """Take requests, once the command is serving. `unused` is what it ignores in the config."""
 
         async def answer(request: Message) -> Message:
             if request.get("reload"):
                 self.begin(endpoint)
-            ignored = list(map(str, endpoint.config.faults))
+            ignored = [*map(str, endpoint.config.faults), *unused]
             return {
                 "tried": self._tried,
                 "finished": self._finished,
@@ -73,7 +87,8 @@ class Reloader:
             }
 
         async with contextlib.aclosing(self._tasks):
-            self._tasks.start(control.serve(answer, SOCKET_PREFIX))
+            self._tasks.start(control.serve(answer, program.SOCKET_PREFIX))
+            self._tasks.start(_close_untaken())
             yield
 
     def begin(self, endpoint: ReloadableEndpoint) -> bool:
@@ -86,10 +101,21 @@ class Reloader:
     async def _reload(self, endpoint: ReloadableEndpoint) -> None:
         try:
             await program.check(endpoint.save(self._tried))
+            # A stop signal now waits for the new program's handler, which can tell the peers.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            await asyncio.sleep(SIGNAL_DELAY)
             await endpoint.settle()
             log.info("reloading")
+            gc.disable()
             program.replace(endpoint.save(self._tried))
         except Exception as error:
-            where = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
-            self._error, self._finished = where + describe(error), self._tried
+            self._error, self._finished = describe(error), self._tried
             log.warning("cannot reload", cause=self._error)
+        finally:
+            gc.enable()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals())
+
+
+async def _close_untaken() -> None:
+    await asyncio.sleep(0)  # the tasks that start in this turn take their control sockets
+    handover.close_untaken()

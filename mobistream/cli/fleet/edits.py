@@ -7,8 +7,8 @@ from typing import TypeVar
 import click
 
 from mobistream.cli.dialling import dialling
-from mobistream.cli.join import mention_restarts, name_option, own_name, welcome
-from mobistream.cli.options import Duration, proxy_option
+from mobistream.cli.join import mention_restarts, own_name, welcome
+from mobistream.cli.options import Duration, name_option, proxy_option
 from mobistream.cli.ssh import ssh_option
 from mobistream.config import Home
 from mobistream.fleet import joining

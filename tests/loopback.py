@@ -97,6 +97,18 @@ class Wire(Host):
         writer.write_eof()
 
 
+class OnlyTo(Host):
+    """A host that can dial only a nameserver, so that its streams are relayed."""
+
+    def __init__(self, nameserver):
+        self._port = int(nameserver.rpartition(":")[2])
+
+    async def connect(self, address, link, options=None):
+        if address.port != self._port:
+            raise ConnectionRefusedError
+        await super().connect(address, link, options)
+
+
 def endpoint(settings=None, *, identity=None, listen="127.0.0.1:0", **options):
     return Endpoint(identity or Identity.generate(), listen=listen, settings=settings, **options)
 

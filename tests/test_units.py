@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from mobistream.cli import join
+from mobistream.cli import join, reload, serve
 from mobistream.config import Home
 from tests import needs
 
@@ -48,6 +48,14 @@ def test_serve_may_open_serial_ports_and_no_other_hardware():
 
 def values(unit, key):
     return re.findall(rf"(?m)^{key}=(.*)", unit.read_text())
+
+
+def test_serve_takes_its_services_from_the_config_and_reloads_only_itself():
+    program, _, *arguments = values(SERVE, "ExecStart")[0].split()
+    assert serve.command.make_context("serve", arguments).params["offers"] == ()
+    same, name, *arguments = values(SERVE, "ExecReload")[0].replace("$MAINPID", "7").split()
+    assert (same, name) == (program, "reload")
+    assert reload.command.make_context(name, arguments).params == {"pid": 7}
 
 
 def test_joining_holds_up_neither_the_boot_nor_serve():

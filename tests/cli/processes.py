@@ -11,6 +11,7 @@ from pathlib import Path
 from mobistream import ANYONE, Endpoint, Identity
 
 DEADLINE = 60
+MODULE = sys.executable, "-m", "mobistream"
 
 
 async def until(condition):
@@ -23,11 +24,11 @@ async def until(condition):
 class Command(subprocess.Popen):
     """Its stderr, and by default its stdout, go to files that can be read at any time."""
 
-    def __init__(self, *arguments, **options):
+    def __init__(self, *arguments, program=MODULE, **options):
         self._folder = Path(tempfile.mkdtemp())
         with open(self._folder / "out", "wb") as out, open(self._folder / "err", "wb") as err:
             options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}
-            command = [sys.executable, "-m", "mobistream", *map(str, arguments)]
+            command = [*program, *map(str, arguments)]
             super().__init__(command, bufsize=0, **options)
 
     def __exit__(self, *error):

@@ -214,7 +214,7 @@ def test_only_programs_of_the_identity_that_joins_are_said_to_need_a_restart(des
     while "pid" not in desk.run("status").stdout:
         time.sleep(0.01)
     assert desk.run("join", desk.invite(), "--name=b", on="b").stderr == ""
-    assert "Restart process" in desk.run("join", desk.invite(), "--name=a", on="a").stderr
+    assert "Reload or restart process" in desk.run("join", desk.invite(), "--name=a", on="a").stderr
 
 
 def test_doctor_knows_a_new_member_and_gives_the_grant_that_is_missing(desk):

@@ -199,6 +199,7 @@ async def test_it_starts_without_its_nameserver_and_names_that_in_the_command():
 
 BAD_INPUT = {
     "not SERVICE=TARGET": ["serve", "22"],
+    "mobistream service add": ["serve"],
     "two targets": ["serve", "ssh=22", "ssh=23"],
     "--allow names 'shh'": ["serve", "--allow", f"shh={ID}", "ssh=22"],
     "not [SERVICE=]PEER": ["serve", "--allow", f"={ID}", "ssh=22"],

@@ -1,54 +1,124 @@
-"""Real `serve` and `forward` processes, reloaded in the middle of a transfer."""
+"""Real `serve` and `forward` processes, reloaded with connections in each state."""
 
 import asyncio
 import contextlib
+import signal
 
 import pytest
 
+from mobistream import ANYONE, Identity
 from mobistream.config import Home
-from tests.cli.processes import Command, contact_of, echo_server
+from nameserver.daemon import Nameserver
+from tests.cli.processes import contact_of, until
+from tests.loopback import OnlyTo, Wire, endpoint
+from tests.reload.builds import NEXT_VERSION
+from tests.reload.chain import Target, crosses, forwarded, works
+from tests.serial.ptys import Ptys
 from tests.traffic import payload
 
 pytestmark = pytest.mark.one_loop
 
 
-async def reload(*arguments):
-    with Command("reload", *arguments) as command:
-        return await command.status(), command.output.decode(), command.said
-
-
 @contextlib.asynccontextmanager
-async def forwarded(port):
-    """A local port that leads through `forward` and `serve` to `port`."""
-    own_id = Home().identity().id
-    with Command("serve", "--json-logs", "--allow", own_id, f"test={port}") as serve:
-        with Command("forward", "--json-logs", await contact_of(serve), "0=test") as forward:
-            local = (await forward.logged("forwarding"))["local"]
-            yield serve, forward, int(local.rpartition(":")[2])
+async def transferring(near, far, size=100_000):
+    """Data flows both ways throughout, and then each way ends cleanly."""
+    block, done = payload(size), False
 
+    async def transfer(source, sink):
+        number = 0
+        while not done:
+            assert await crosses(source, sink, b"%d" % (number := number + 1) + block)
+        assert await crosses(source, sink)
+        source.writer.write_eof()
+        assert await sink.reader.read() == b""
 
-async def test_both_ends_reload_at_once_while_data_flows_both_ways():
-    block, done = payload(100_000), False
-
-    async def exchange(port):
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        with contextlib.closing(writer):
-            rounds = 0
-            while not done:
-                writer.write(block)
-                assert await reader.readexactly(len(block)) == block
-                rounds += 1
-            writer.write_eof()
-            assert await reader.read() == b""
-        return rounds
-
-    async with echo_server() as target, forwarded(target) as (serve, forward, port):
-        exchanges = asyncio.gather(*(exchange(port) for _ in range(5)))
-        for _ in range(2):
-            status, output, said = await reload()
-            assert (status, said) == (0, "")
-            assert f"pid {serve.pid} (serve)" in output and f"pid {forward.pid} (forward)" in output
+    async with asyncio.TaskGroup() as group:
+        group.create_task(transfer(near, far))
+        group.create_task(transfer(far, near))
+        yield
         done = True
-        assert all(await exchanges)
-        assert [event["streams"] for event in serve.events("reloaded")] == [5, 5]
+
+
+@pytest.mark.parametrize("family", ["tcp", "unix"])
+async def test_both_ends_upgrade_at_once_with_busy_stalled_and_half_closed_streams(
+    installed, family
+):
+    path, local = (Home().path.with_name(name) for name in ("target", "local"))
+    path, local = (path, local) if family == "unix" else (None, 0)
+    async with Target(path) as target, forwarded(installed, target, local=local) as chain:
+        serve, forward, open = chain
+        busy, stalled, asked, answered = [await open() for _ in range(4)]
+        for end in stalled:
+            end.writer.write(backlog := payload(5_000_000))
+        for source, sink in asked, answered[::-1]:
+            source.writer.write_eof()
+            assert await sink.reader.read() == b""
+        installed.switch()
+        async with transferring(*busy):
+            output = await installed.reload()
+        for process, name in (serve, "serve"), (forward, "forward"):
+            assert f"pid {process.pid} ({name}) has reloaded, and runs {NEXT_VERSION}" in output
+            assert [event["streams"] for event in process.events("reloaded")] == [4]
+        for end in stalled:
+            assert await end.reader.readexactly(len(backlog)) == backlog
+        for sink, source in asked, answered[::-1]:
+            source.writer.write(b"the rest")
+            source.writer.close()
+            assert await sink.reader.read() == b"the rest"
+        assert await works(*await open())
         assert len(serve.events("stream opened")) == 5
+
+
+async def test_serve_reloads_during_an_outage(installed):
+    async with Wire() as wire, endpoint(listen=None, host=wire) as client, Target() as target:
+        with installed.start("serve", "--allow", client.id, f"test={target.place}") as serve:
+            near, far = await target.pair(client.open_connection(await contact_of(serve), "test"))
+            with wire.outage():
+                wire.cut()
+                near.writer.write(b"up")
+                far.writer.write(b"down")
+                far.writer.write_eof()
+                await installed.reload()
+            assert await far.reader.readexactly(2) == b"up"
+            assert await near.reader.read() == b"down"
+
+
+async def test_forward_keeps_a_connection_that_waits_for_its_peer(installed):
+    async with Target() as target, forwarded(installed, target) as (serve, forward, open):
+        serve.send_signal(signal.SIGSTOP)
+        waiting = asyncio.ensure_future(open())
+        await installed.reload(forward)
+        serve.send_signal(signal.SIGCONT)
+        assert await works(*await waiting)
+        assert forward.events("reloaded")[0]["streams"] == len(serve.events("stream opened")) == 1
+
+
+async def test_a_relayed_transfer_goes_on(installed):
+    daemon = Nameserver(Identity.generate(), listen="127.0.0.1:0", allow=ANYONE, relay=True)
+    async with daemon:
+        client = endpoint(listen=None, host=OnlyTo(daemon.contact), nameserver=daemon.contact)
+        async with client, Target() as target:
+            options = "--allow", client.id, "--nameserver", daemon.contact
+            with installed.start("serve", *options, f"test={target.place}") as serve:
+                await serve.logged("nameserver reached")
+                id = Home().identity().id
+                near, far = await target.pair(client.open_connection(id, "test"))
+                async with transferring(near, far):
+                    await installed.reload()
+                    await until(lambda: near.stream.stats.resumes)
+                    assert near.stream.stats.path == "relay"
+
+
+async def test_a_transfer_on_a_serial_line_goes_on(installed, tmp_path):
+    with Ptys(tmp_path, 1_000_000) as line:
+        async with (
+            Target() as target,
+            forwarded(installed, target, "--listen", line.far, where=line.near) as chain,
+        ):
+            serve, forward, open = chain
+            async with transferring(*await open(), size=1000):
+                await installed.reload(serve)
+                assert await works(*await open())
+                await installed.reload()
+            assert await works(*await open())
+            assert not serve.events("line unusable") + forward.events("line unusable")

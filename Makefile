@@ -24,6 +24,7 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.nameserver
+	$(BIN)/python -m benchmarks.reload
 
 compose-test:
 	.ci/compose-test

@@ -26,6 +26,7 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.nameserver
 	$(BIN)/python -m benchmarks.roster
+	$(BIN)/python -m benchmarks.reload
 
 compose-test:
 	.ci/compose-test

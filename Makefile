@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One more than the cores, as many tests wait for real timers and processes.
+WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 8))")
 LOWEST := .venv/lowest
 # Between them, these use every dependency and extra.
 LOWEST_TESTS := tests/cli/test_serve.py tests/cli/test_demo.py tests/nameserver/test_command.py \
@@ -12,7 +14,7 @@ demo: .venv/installed
 	$(BIN)/mobistream demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --ignore tests/verify
+	$(BIN)/pytest -q -n $(WORKERS) --ignore tests/verify
 
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest -q -n 2 $(LOWEST_TESTS)

@@ -6,6 +6,7 @@ import tempfile
 import pytest
 import uvloop
 
+from mobistream import log
 from mobistream.links.proxy import VARIABLES
 from mobistream.testing import VirtualLoop
 from tests.loopback import endpoint
@@ -42,6 +43,13 @@ def private_home(monkeypatch, tmp_path_factory):
         for name in *own, *VARIABLES, "no_proxy", "NO_PROXY":
             monkeypatch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """A command that runs in this process sets it."""
+    yield
+    log.logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

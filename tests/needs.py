@@ -5,10 +5,13 @@ import shutil
 
 import pytest
 
+IN_CI = bool(os.environ.get("CI"))
+slow = pytest.mark.skipif(not IN_CI, reason="slow: set CI=1 to run it")
+
 
 def require(condition, reason):
     if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        (pytest.fail if IN_CI else pytest.skip)(reason)
 
 
 def program(name, package):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.nameserver.support import echoes, now, serve_echo
+from tests.needs import slow
 
 pytestmark = pytest.mark.virtual
 
@@ -32,6 +33,7 @@ async def stream(world, *, nat=False):
     return await client.open_connection(server.id, "echo")
 
 
+@slow
 async def test_a_thousand_behind_one_nat_return_and_a_live_stream_does_not_notice(world):
     await gather_fleet(world, 1000, one_address=True)
     reader, writer = await stream(world)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import needs
+from tests.needs import slow
 from tests.netns.namespace import PATH, wait_for
 
 GUIDE = Path(__file__).parents[2] / "docs" / "fleet.md"
@@ -101,6 +102,7 @@ class Machines:
 
 
 @pytest.mark.timeout(120)
+@slow
 def test_the_guide_leads_to_a_login_and_then_to_a_spare_of_the_same_name(lab):
     first, further, replacement = steps()
     assert len(first[:-1]) <= 6

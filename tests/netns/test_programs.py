@@ -13,6 +13,7 @@ import pytest
 
 from mobistream.streams.local import WIDE_BUFFER
 from tests import needs
+from tests.needs import slow
 from tests.netns import flood
 from tests.netns.lab import Lab
 from tests.netns.namespace import wait_for
@@ -20,8 +21,6 @@ from tests.netns.programs import PIPES, OpenSsh, Postgres, Site, ask, from_guide
 
 MB = 1_000_000
 SLOW_LINK = 100_000  # bytes a second
-
-slow = pytest.mark.skipif(not os.environ.get("CI"), reason="slow: set CI=1 to run it")
 
 
 def start_rsync(site, ssh, source, copy):
@@ -83,6 +82,7 @@ def test_ssh_rsync_and_a_transaction_survive_moves_of_both_ends_and_an_outage(la
     assert b"the link to robot is down" in notes and notes.endswith(b"is back\n")
 
 
+@slow
 def test_keepalives_end_ssh_in_an_outage_unless_set_as_the_guide_says(lab):
     site = Site(lab)
     site.serve("ssh=22", "strict=23")
@@ -130,6 +130,7 @@ def through_forward(site):
 
 
 @pytest.mark.parametrize("measure", [through_connect, through_forward])
+@slow
 def test_ctrl_c_on_a_slow_link_waits_behind_few_bytes(slow_site, measure):
     slow_site.serve("flood=9000")
     slow_site.robot.start(sys.executable, flood.__file__, "serve", "9000")

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.needs import slow
 from tests.netns.fleet import Fleet
 from tests.netns.host import GATEWAY
 from tests.netns.programs import PIPES, ask
@@ -66,6 +67,7 @@ def test_every_command_runs_and_streams_follow_a_move_of_both_ends(lab):
 
 
 @pytest.mark.parametrize("network", [{}, IPV6_ONLY], ids=["ipv4", "ipv6"])
+@slow
 def test_an_idle_stream_follows_a_move(lab, connect, network):
     client, server = lab.host("client", **network), lab.host("server", **network)
     pair = connect(client, server, **NO_HEARTBEAT)

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.needs import slow
 from tests.netns.fleet import EXCHANGE_SIZE, UNPRIVILEGED
 from tests.netns.namespace import wait_for
 from tests.netns.test_roaming import IPV6_ONLY, RATE
@@ -76,6 +77,7 @@ def test_a_vpn_is_no_uplink_even_where_sys_is_hidden(lab):
     assert listed.split() == ["eth0", "wwan0"]
 
 
+@slow
 def test_a_vpn_that_comes_up_takes_over_from_the_backup_and_is_not_bypassed(with_backup):
     pair, client = with_backup("client", RELAYED)
     pair.flow(RATE)
@@ -105,6 +107,7 @@ def paused(process):
 @pytest.mark.parametrize(
     ("role", "network"), [("server", IPV6_ONLY), ("client", RELAYED)], ids=["IPv6", "relay"]
 )
+@slow
 def test_a_standby_link_takes_over_from_a_silent_link_but_not_a_slow_one(
     lab, with_backup, role, network
 ):

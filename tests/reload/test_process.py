@@ -13,6 +13,7 @@ from mobistream.config import Home
 from mobistream.links import locks
 from tests import needs
 from tests.cli.processes import until
+from tests.needs import slow
 from tests.reload.chain import served, works
 
 pytestmark = pytest.mark.one_loop
@@ -26,6 +27,7 @@ def holdings(pid):
     return process.children(), len(process.cmdline()), ports, files
 
 
+@slow
 async def test_reloads_keep_the_ports_and_locks_and_leak_nothing(installed):
     async with served(installed) as (serve, ends, _):
         await installed.run("status")  # by when it has made all its sockets
@@ -68,6 +70,7 @@ async def test_under_nohup_sighup_is_still_ignored(installed):
         assert serve.poll() is None
 
 
+@slow
 async def test_a_reload_writes_to_no_file_but_the_log(installed, tmp_path):
     strace = needs.program("strace", "strace"), "-Dfy", "--seccomp-bpf", "-s0"
     calls = "trace=write,writev,pwrite64,pwritev,pwritev2,sendfile,ftruncate"

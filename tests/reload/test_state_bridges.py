@@ -49,12 +49,13 @@ async def test_transfers_both_ways_are_exact_through_many_reloads(rig, who):
 @either_or_both
 async def test_a_stalled_stream_goes_on_when_its_target_reads(rig, who):
     client, target = await rig.connection()
-    sending = asyncio.create_task(client.send(DATA, eof=True))
+    data = DATA * 12  # more than the kernel's buffers grow to
+    sending = asyncio.create_task(client.send(data, eof=True))
     (state,) = rig.serve.states
     await until(lambda: state.has_unread and state.received == state.granted)
     await reload(rig, who)
     await reload(rig, who)
-    assert await target.rest() == (DATA, EOF)
+    assert await target.rest() == (data, EOF)
     await target.send(b"thanks", eof=True)
     assert await client.rest() == (b"thanks", EOF)
     await sending

@@ -11,6 +11,7 @@ from mobistream.config import Home
 from nameserver.daemon import Nameserver
 from tests.cli.processes import contact_of, until
 from tests.loopback import OnlyTo, Wire, endpoint
+from tests.needs import slow
 from tests.reload.builds import NEXT_VERSION
 from tests.reload.chain import Target, crosses, forwarded, works
 from tests.serial.ptys import Ptys
@@ -109,6 +110,7 @@ async def test_a_relayed_transfer_goes_on(installed):
                     assert near.stream.stats.path == "relay"
 
 
+@slow
 async def test_a_transfer_on_a_serial_line_goes_on(installed, tmp_path):
     with Ptys(tmp_path, 1_000_000) as line:
         async with (

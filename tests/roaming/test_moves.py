@@ -9,6 +9,7 @@ import pytest
 from mobistream import PeerUnreachable, Settings, State
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
+from tests.needs import slow
 from tests.roaming.support import HOUR, ROUND_TRIP, connected, now, one_way, there_and_back
 from tests.traffic import echo, round_trip
 
@@ -39,6 +40,7 @@ async def test_an_echo_after_a_move_takes_a_few_round_trips(world, movers, nat, 
 
 @pytest.mark.parametrize("nat", [[], ["client"], ["server"], ["client", "server"]])
 @pytest.mark.parametrize("order", list(itertools.product(["client", "server"], repeat=2)))
+@slow
 async def test_a_second_move_may_come_at_any_moment_of_the_recovery(world, nat, order):
     pair = await connected(world, nat=nat)
     for gap in range(24):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from mobistream import ANYONE, Endpoint, PeerUnreachable, Reason, Settings, StreamLost
+from mobistream.serial.driver import CHUNK_TIME
 from mobistream.testing import World
 from tests.roaming.support import now, one_way, there_and_back
 from tests.serial.cable import DEVICE, Cable
@@ -129,7 +130,7 @@ async def test_a_bulk_stream_does_not_starve_a_keystroke(world):
     bulk.client.writer.write(payload(100_000))
     keys = await world.connect(*ends)
     for _ in range(10):
-        assert await there_and_back(keys) < 1.2
+        assert await there_and_back(keys) < 5 * CHUNK_TIME
         await asyncio.sleep(1.7)
     assert bulk.client.stream.stats.unacked > 10_000
     assert cable.near.opened == cable.far.opened == [DEVICE]

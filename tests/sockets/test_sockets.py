@@ -17,6 +17,7 @@ from mobistream.links.flow import TCP_NOTSENT_LOWAT
 from mobistream.places import parse_place
 from mobistream.streams import local
 from tests.loopback import Wire, contact, endpoint
+from tests.needs import slow
 from tests.traffic import echo, echoed, payload, round_trip, small, stream_of, until
 
 
@@ -49,6 +50,7 @@ async def test_a_socket_is_real_and_survives_moves(server):
 
 
 @pytest.mark.one_loop
+@slow
 async def test_trio_s_checks_of_a_stream_pass(server):
     loop, sockets = asyncio.get_running_loop(), asyncio.Queue()
     await server.start_socket_server(lambda sock, _: sockets.put_nowait(sock), "s", allow=ANYONE)

@@ -5,6 +5,8 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from operator import attrgetter
 
+from mobistream.protocol.frames import Checkpoint
+
 
 def _chunks(queue):
     return tuple(bytes(item) if type(item) is memoryview else item for item in queue)
@@ -71,5 +73,6 @@ def _names(part):
 
 def _is_mutable(value):
     if is_dataclass(value):
-        return not value.__dataclass_params__.frozen
+        is_message = type(value).__eq__ is Checkpoint.__eq__  # all share that, and none changes
+        return not (is_message or value.__dataclass_params__.frozen)
     return hasattr(value, "__dict__") and not isinstance(value, Enum)

@@ -43,11 +43,13 @@ class Rig(contextlib.ExitStack):
         self.callback(process.kill)
         return process
 
-    def worker(self, contender, host=None, address=None):
+    def worker(self, contender, host=None, address=None, core=None):
         """A function that calls a method of a new `benchmarks.worker.Worker`."""
         address = address or (host.addresses[0] if host else LOOPBACK)
         command = sys.executable, "-m", "benchmarks.worker", contender, address
         process = self.start(*command, host=host, **PIPES)
+        if core is not None:
+            os.sched_setaffinity(process.pid, [sorted(os.sched_getaffinity(0))[core]])
 
         def call(*request):
             process.stdin.write(json.dumps(request).encode() + b"\n")

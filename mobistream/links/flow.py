@@ -19,11 +19,20 @@ SMALLEST_CHUNK = 1 << 11
 LARGEST_CHUNK = 1 << 17  # beyond this, the copies no longer fit a processor's cache
 CHUNK_TIME = 0.004  # a keystroke waits behind one or two chunks
 LARGE_BUFFER = 1 << 20
+LARGE_BLOCK = 4 << 20
 
 FREE_OVERHEAD = 2048  # bytes other than data in one read, which is more than ordinary links bring
 OVERHEAD_RATE = 500_000  # in bytes a second, over all of a peer's links
 
 Wake = Callable[[], None]
+
+
+def keep_freed_pages() -> None:
+    """Have glibc keep a few megabytes that are freed, or bulk would fault them in over and over.
+
+    It does so by itself once a block of that size has been freed. This one is never touched.
+    """
+    bytes(LARGE_BLOCK)
 
 
 class ChunkSize:

@@ -13,7 +13,7 @@ from OpenSSL import SSL
 
 from mobistream.identity import Identity
 from mobistream.ids import id_of
-from mobistream.links.flow import LARGEST_CHUNK, RateLimiter
+from mobistream.links.flow import LARGEST_CHUNK, RateLimiter, keep_freed_pages
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Chunk
 from mobistream.protocol.frames import TOKEN_SIZE
@@ -42,7 +42,9 @@ class TlsContext:
     """What all of an endpoint's links share."""
 
     def __init__(self, identity: Identity, instance: bytes = b"") -> None:
+        keep_freed_pages()
         self.receive_buffer = memoryview(bytearray(LARGEST_CHUNK + RECORD_SIZE))
+        self._plaintext = memoryview(bytearray(len(self.receive_buffer) + 2 * RECORD_SIZE))
         self.rate_limiter = RateLimiter()
         self._context = context = SSL.Context(SSL.TLS_METHOD)
         context.set_min_proto_version(SSL.TLS1_3_VERSION)
@@ -63,15 +65,16 @@ class TlsContext:
         if address and not address.ip:
             connection.set_tlsext_host_name(address.ascii_host.removesuffix(".").encode())
         (connection.set_connect_state if dialling else connection.set_accept_state)()
-        return Tls(connection)
+        return Tls(connection, self._plaintext)
 
 
 class Tls:
     """One end of a TLS connection. Feed it ciphertext, and collect what it has to send."""
 
-    __slots__ = ("_connection", "_records")
+    __slots__ = ("_connection", "_plaintext", "_records")
 
-    def __init__(self, connection: SSL.Connection) -> None:
+    def __init__(self, connection: SSL.Connection, plaintext: memoryview) -> None:
+        self._plaintext = plaintext
         self._connection = connection
         self._records = 0  # at least as many as we have sent
 
@@ -101,13 +104,18 @@ class Tls:
         instance = certificate.serial_number % (1 << 8 * TOKEN_SIZE)
         return id_of(key.public_bytes_raw()), instance.to_bytes(TOKEN_SIZE)
 
-    def decrypt(self) -> bytes:
-        records = []
+    def decrypt(self) -> Chunk:
+        """The result holds only until the endpoint's next read, as its buffer is used again.
+
+        Fresh ones would have the allocator give their pages back, and fault them in anew.
+        """
+        buffer, count = self._plaintext, 0
         try:
-            while True:
-                records.append(self._connection.recv(RECORD_SIZE))
+            while count + RECORD_SIZE <= len(buffer):
+                count += self._connection.recv_into(buffer[count:], RECORD_SIZE)
+            return bytes(buffer[:count]) + self.decrypt()
         except SSL.WantReadError:
-            return b"".join(records)
+            return buffer[:count]
         except SSL.Error as error:
             raise _failure(error) from None
 

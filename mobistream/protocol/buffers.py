@@ -45,8 +45,6 @@ class SendBuffer:
     written: int = 0
     _kept: deque[Chunk] = field(default_factory=deque)
     _unsent: deque[Chunk] = field(default_factory=deque)
-    # Freed, and let go one by one: given all at once, malloc returns the pages and faults them in.
-    _spent: list[Chunk] = field(default_factory=list, compare=False)
 
     def write(self, chunks: list[Chunk]) -> None:
         self._unsent += chunks
@@ -57,7 +55,6 @@ class SendBuffer:
         chunks = pop(self._unsent, position - self.cursor)
         for chunk in chunks:
             append(self._kept, chunk)
-        del self._spent[-len(chunks) :]
         self.cursor = position
         if position > self.furthest:
             self.furthest = position
@@ -65,8 +62,7 @@ class SendBuffer:
 
     def free(self, position: int) -> None:
         """Rule 2: only a committed checkpoint frees bytes."""
-        spent = pop(self._kept, position - self.freed)
-        self._spent = spent if position < self.written else []
+        pop(self._kept, position - self.freed)
         self.freed = position
 
     def roll_back(self) -> None:
@@ -86,4 +82,3 @@ class SendBuffer:
     def discard(self) -> None:
         self._kept.clear()
         self._unsent.clear()
-        self._spent.clear()

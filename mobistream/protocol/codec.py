@@ -79,7 +79,7 @@ class Codec:
     def encode(self, frames: Iterable[object]) -> bytes:
         return b"".join(self.pieces(frames))
 
-    def decode(self, kind: int, body: bytes) -> object:
+    def decode(self, kind: int, body: Chunk) -> object:
         return decode(self.messages[kind], body)
 
 
@@ -87,7 +87,7 @@ def pack(message: object) -> bytes:
     return msgpack.packb(message, default=values_of)
 
 
-def decode(message: type, body: bytes, max_array: int = MAX_ARRAY) -> Any:
+def decode(message: type, body: Chunk, max_array: int = MAX_ARRAY) -> Any:
     try:
         return _reader(message)(msgpack.unpackb(body, use_list=False, max_array_len=max_array))
     except (ValueError, TypeError) as error:
@@ -108,14 +108,14 @@ class Parser:
     def mid_frame(self) -> bool:
         return bool(self._partial or self._data_left)
 
-    def feed(self, received: bytes) -> list[Any]:
+    def feed(self, received: Chunk) -> list[Any]:
         if self._partial:
             received, self._partial = self._partial + received, b""
         frames: list[Any] = []
         at, end = 0, len(received)
         while at < end:
             if self._data_left:
-                data = received[at : at + self._data_left]
+                data = bytes(received[at : at + self._data_left])
                 frames.append(data)
                 self._data_left -= len(data)
                 at += len(data)
@@ -138,7 +138,7 @@ class Parser:
                     self._check_hello(message)
                 else:
                     frames.append(message)
-        self._partial = received[at:]
+        self._partial = bytes(received[at:])
         return frames
 
     def _check_header(self, kind: int, length: int) -> None:

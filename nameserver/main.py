@@ -18,6 +18,7 @@ from mobistream.links.tasks import Tasks
 from mobistream.process import configure_logging, one_line_errors, run_daemon
 from mobistream.protocol.addresses import LOOPBACK, Address
 from mobistream.streams.access import ANYONE
+from mobistream.version import VERSION
 from nameserver import admin, metrics
 from nameserver.daemon import Nameserver
 from nameserver.limits import Limits
@@ -134,7 +135,7 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream fleet create`, or wi
 )
 @click.option("--json-logs", is_flag=True, help="Log one JSON object a line.")
 @click.option("-v", "--verbose", is_flag=True, help="Log each publish, link and relay too.")
-@click.version_option(package_name="mobistream", prog_name="mobistream-nameserver")
+@click.version_option(VERSION, message="mobistream-nameserver %(version)s")
 @one_line_errors()
 def main(
     listen: tuple[str, ...],

@@ -6,6 +6,7 @@ import importlib
 import click
 
 from mobistream.process import one_line_errors
+from mobistream.version import VERSION
 
 COMMANDS = {
     "demo": "demo:command",
@@ -65,7 +66,7 @@ class Commands(click.Group):
 @click.group(
     cls=Commands, epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
 )
-@click.version_option(package_name="mobistream", message="%(package)s %(version)s")
+@click.version_option(VERSION, message="mobistream %(version)s")
 def main() -> None:
     """Byte streams that survive either end, or both, changing address.
 

@@ -13,6 +13,7 @@ from mobistream import Endpoint, Identity
 from mobistream.cli.main import main as mobistream
 from mobistream.config import Home
 from mobistream.discovery import messages as m
+from mobistream.version import VERSION
 from nameserver.main import main
 from tests.nameserver.support import ask, dial, echoes, publish, serve_echo
 
@@ -141,4 +142,4 @@ def test_bad_arguments_get_one_line(options, cause, monkeypatch):
 
 def test_help_has_examples_and_version_names_the_command():
     assert "mobistream-nameserver --allow-file" in CliRunner().invoke(main, ["--help"]).output
-    assert CliRunner().invoke(main, ["--version"]).output.startswith("mobistream-nameserver")
+    assert CliRunner().invoke(main, ["--version"]).output == f"mobistream-nameserver {VERSION}\n"

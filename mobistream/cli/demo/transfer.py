@@ -98,11 +98,11 @@ async def resumes(stream: Stream) -> AsyncIterator[Resume]:
             yield Resume(stats.checkpoint, stats.sent - stats.unacked, stall)
 
 
-def generate(path: Path, size: int = GENERATED_SIZE) -> Path:
+def generate(path: Path) -> Path:
     """Make a file of random bytes, so that any misplaced piece changes the sum."""
     with path.open("wb") as file:
-        for start in range(0, size, CHUNK):
-            file.write(os.urandom(min(CHUNK, size - start)))
+        for start in range(0, GENERATED_SIZE, CHUNK):
+            file.write(os.urandom(min(CHUNK, GENERATED_SIZE - start)))
     return path
 
 

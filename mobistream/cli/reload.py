@@ -20,7 +20,7 @@ TIME_LIMIT = 2 * CHECK_TIMEOUT + 10
 
 EXAMPLES = """\b
 Examples:
-  pipx upgrade mobistream && mobistream reload
+  pipx install --force . && mobistream reload
   mobistream service add web 8080 && mobistream reload
 """
 

@@ -127,7 +127,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_relative_links_resolve(page):
     for link in re.findall(r'(?:\]\(|\bsrc=")(?!\w+:)([^)"\s]+)', prose(page)):
         path, _, anchor = link.partition("#")

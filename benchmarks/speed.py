@@ -32,7 +32,10 @@ def connected(rig, name, hosts=(None, None)):
 
     Each has a core of its own. Otherwise the kernel puts them on one in only some rounds.
     """
-    address, client = rig.worker(name, hosts[0], core=0)("serve"), rig.worker(name, hosts[1], core=-1)
+    address, client = (
+        rig.worker(name, hosts[0], core=0)("serve"),
+        rig.worker(name, hosts[1], core=-1),
+    )
     return lambda method, *arguments: client(method, address, *arguments)
 
 

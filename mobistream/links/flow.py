@@ -16,7 +16,7 @@ _SIOCOUTQNSD = 0x894B  # from linux/sockios.h
 # Nothing of a TLS record can be read before all of it has come. Starting small lets a slow link
 # make progress even if it is short-lived.
 SMALLEST_CHUNK = 1 << 11
-LARGEST_CHUNK = 1 << 17  # beyond this, the copies no longer fit a processor's cache
+LARGEST_CHUNK = 1 << 18  # beyond this, the copies no longer fit a processor's cache
 CHUNK_TIME = 0.004  # a keystroke waits behind one or two chunks
 LARGE_BUFFER = 1 << 20
 LARGE_BLOCK = 4 << 20

@@ -5,6 +5,7 @@ process it has reached before it sends anything. Names and dates mean nothing.
 """
 
 import datetime
+import mmap
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -43,8 +44,8 @@ class TlsContext:
 
     def __init__(self, identity: Identity, instance: bytes = b"") -> None:
         keep_freed_pages()
-        self.receive_buffer = memoryview(bytearray(LARGEST_CHUNK + RECORD_SIZE))
-        self._plaintext = memoryview(bytearray(len(self.receive_buffer) + 2 * RECORD_SIZE))
+        self.receive_buffer = _buffer(LARGEST_CHUNK + RECORD_SIZE)
+        self._plaintext = _buffer(len(self.receive_buffer) + 2 * RECORD_SIZE)
         self.rate_limiter = RateLimiter()
         self._context = context = SSL.Context(SSL.TLS_METHOD)
         context.set_min_proto_version(SSL.TLS1_3_VERSION)
@@ -135,6 +136,11 @@ class Tls:
         except SSL.WantReadError:
             return b""
         return ciphertext + self.output(size) if len(ciphertext) == size else ciphertext
+
+
+def _buffer(size: int) -> memoryview:
+    """Unlike a `bytearray`, it takes memory only as far as it is used."""
+    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
 
 
 def _failure(error: SSL.Error) -> TlsError:

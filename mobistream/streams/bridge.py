@@ -56,6 +56,7 @@ class Bridge(Intermediary):
         self._stream_over = self._stream_failed = False
         self._idle_polls = self._dropped = 0  # since the program last read
         self._lap_began, self._lap_end = self._loop.time(), LAP
+        self._read_size = STEP
 
     def plug(self, sock: socket.socket) -> None:
         self.sock = sock
@@ -192,7 +193,7 @@ class Bridge(Intermediary):
     def _on_readable(self) -> None:
         assert self.sock and self.stream
         try:
-            data = self.sock.recv(STEP)
+            data = self.sock.recv(self._read_size)
         except BlockingIOError:
             return
         except OSError as error:
@@ -218,6 +219,7 @@ class Bridge(Intermediary):
         now = self._loop.time()
         if now - self._lap_began < 1:
             local.widen(self.sock)
+            self._read_size = local.WIDE_BUFFER
         self._lap_began, self._lap_end = now, self.bytes_read + LAP
 
     # Ending

@@ -23,7 +23,7 @@ FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
 # Loopback has no delay to cover, yet the kernel would queue megabytes there, and a Ctrl-C would
 # wait behind them all. Linux grows the other end's send buffer to many times the window that we
 # announce, and to at least ten of our segments. So both start small, until `widen`.
-WIDE_BUFFER = 1 << 17
+WIDE_BUFFER = 1 << 18
 LOOPBACK_BUFFER = 1 << 13 if sys.platform == "linux" else WIDE_BUFFER
 LOOPBACK_SEGMENT = 1400
 

@@ -116,10 +116,10 @@ def measure(stack, event, round_trip, trials, backup):
     return f"{cell}, {times.count(None)} lost" if None in times else cell
 
 
-def print_table(title, events, stacks, trials, *, backup):
+def print_table(title, events, stacks, trials, round_trips, *, backup):
     print()
     print_heading(title, "Round trip", *stacks)
-    for round_trip in ROUND_TRIPS:
+    for round_trip in round_trips:
         for name, event in events.items():
             cells = [measure(stack, event, round_trip, trials, backup) for stack in stacks]
             print_row(name, f"{1000 * round_trip:.0f} ms", *cells)
@@ -128,7 +128,8 @@ def print_table(title, events, stacks, trials, *, backup):
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--trials", type=click.IntRange(min=1), default=7, help="Trials for each figure.")
 @click.option("--only", type=click.Choice(["moves", "uplinks"]), help="Measure one table.")
-def main(trials, only):
+@click.option("--round-trip", "round_trips", type=float, multiple=True, default=ROUND_TRIPS)
+def main(trials, only, round_trips):
     require_lab()
     if not all(map(importlib.util.find_spec, ["aioquic", "iroh"])):
         sys.exit("error: this benchmark needs aioquic and iroh: pip install -e '.[bench]'")
@@ -136,9 +137,9 @@ def main(trials, only):
     if only != "uplinks":
         moves = {name: functools.partial(Trial.move, movers=who) for name, who in MOVES.items()}
         stacks = [stack for stack in STACKS if "standby" not in stack]  # which takes two uplinks
-        print_table("Who moves", moves, stacks, trials, backup=False)
+        print_table("Who moves", moves, stacks, trials, round_trips, backup=False)
     if only != "moves":
-        print_table("The first uplink", FAILURES, STACKS, trials, backup=True)
+        print_table("The first uplink", FAILURES, STACKS, trials, round_trips, backup=True)
     print_load()
 
 

@@ -1,6 +1,7 @@
 """mobistream's speed, as ratios to other stacks in the same run.
 
 Each contender has two processes on uvloop. Rounds are interleaved, and a figure is their median.
+A ratio is taken within each round, and given with its range.
 """
 
 import compileall
@@ -145,19 +146,19 @@ WORKS = {
 def measure(work, rounds, tuned):
     with Rig(tuned=tuned) as rig:
         trials = work.trials(rig)
-        results = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in results) for name in trials}
+        return [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
 
 
-def report(work, medians):
+def report(work, rounds):
+    medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
     cells = {
         name: f"{value * work.scale:,.{value * work.scale < 100:d}f}"
         for name, value in medians.items()
     }
-    (_, ours), (_, theirs), *_ = medians.items()
+    ratios = sorted(ours / theirs for ours, theirs, *_ in map(dict.values, rounds))
     mine, peer, *others = (f"{name} {cell}" for name, cell in cells.items())
-    title, ratio = f"{work.title} ({work.unit})", f"**{ours / theirs:.2f}**"
-    print_row(title, mine.split()[-1], peer, ratio, ", ".join(others))
+    ratio = f"**{statistics.median(ratios):.2f}** ({ratios[0]:.2f}-{ratios[-1]:.2f})"
+    print_row(f"{work.title} ({work.unit})", mine.split()[-1], peer, ratio, ", ".join(others))
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

@@ -74,8 +74,10 @@ class Host:
             await loop.sock_connect(sock, socket_address(hop.host, hop.port))
             if options.proxy:
                 await options.proxy.open(sock, address)
-            await loop.create_connection(lambda: link, sock=sock)
             on_error.pop_all()
+        # If this is cancelled, uvloop may close the descriptor and leave `sock` to close it again.
+        # A link that has been given up closes its transport when it gets it.
+        await asyncio.shield(loop.create_connection(lambda: link, sock=sock))
 
     async def listen(self, address: Address, accept: Callable[[], Link]) -> Listener:
         sock = await self.bind(address)

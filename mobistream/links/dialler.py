@@ -197,7 +197,10 @@ class Dialler:
     async def _attempt(self, route: Route, delay: float, attempts: list[_Attempt]) -> None:
         try:
             if delay:
+                connections = self._links.connections
                 await asyncio.sleep(delay)
+                if route.interface and self._links.connections > connections:
+                    await asyncio.sleep(delay)
                 if route.interface and not self._wants(route):
                     return
             await self._follow(route)

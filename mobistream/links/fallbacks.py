@@ -8,7 +8,7 @@ from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 
 PROXY_DELAY = 0.25
-UNKNOWN_ROUND_TRIP = 0.2
+UNKNOWN_ROUND_TRIP = 0.3
 FIRST_HOLD, LONGEST_HOLD = 2.0, 60.0
 
 Routes = Mapping[Route, float]  # each with how long the others get to go first
@@ -36,8 +36,8 @@ def on_backups(
 
 
 def head_start(round_trip: float) -> float:
-    """Time enough for a dial on the preferred uplink, so that a backup carries nothing in vain."""
-    return 0.05 + 2.5 * (round_trip or UNKNOWN_ROUND_TRIP)
+    """Time for TCP to connect on the preferred uplink. If it does, TLS gets as long again."""
+    return 0.03 + 1.5 * (round_trip or UNKNOWN_ROUND_TRIP)
 
 
 @dataclass(slots=True)

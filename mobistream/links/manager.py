@@ -31,6 +31,7 @@ class LinkManager:
     ) -> None:
         self.host = host
         self.proxies = proxies or ProxySettings()
+        self.connections = 0  # that we have made on the preferred uplink
         self.needs_proxy = False  # for the last link that we dialled and used
         self._advertised = advertised or Advertised()
         self.instance, self._unregister = host.register(instance)
@@ -105,6 +106,7 @@ class LinkManager:
         with link.dropped_on_error():
             options = DialOptions(source, route.interface, segment_size, route.proxy)
             await self.host.connect(route.address, link, options)
+        self.connections += route.interface is None
         return link
 
     async def migrate(self, to: Address | None) -> None:

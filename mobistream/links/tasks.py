@@ -39,7 +39,7 @@ class Tasks:
 # uvloop's clock counts milliseconds, and its timers may fire that much early.
 _RESOLUTION = 0.001
 # Distant deadlines share ticks, so that thousands of heartbeats cost a few wake-ups.
-_TICK = 0.125
+_TICK, _DISTANT = 0.125, 2.0
 _LONGEST_WAIT = 86400.0
 
 
@@ -59,7 +59,7 @@ class Timer:
             self.cancel()
             self._at = deadline
             wait = min(max(deadline - self._loop.time(), 0), _LONGEST_WAIT)
-            if wait > _TICK * 4:
+            if wait > _DISTANT:
                 wait += -deadline % _TICK
             self._handle = self._loop.call_later(wait + _RESOLUTION, self._fire)
 

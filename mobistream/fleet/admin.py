@@ -60,7 +60,7 @@ class Admin:
     async def invite(self, group: str, uses: int, lifetime: float) -> Token:
         nameservers = tuple(dict.fromkeys(self._home.config().nameservers))[:MAX_NAMESERVERS]
         token = Token(self.roster.fleet, nameservers, self._links.host.token()[:SECRET_SIZE])
-        expires = None if lifetime == inf else min(ceil(time.time() + lifetime), 1 << 37)
+        expires = None if lifetime == inf else min(ceil(time.time() + lifetime), e.LATEST_TIME)
         await self._submit(e.Invite, token.identity.id, group, uses, expires)
         return token
 

@@ -16,6 +16,7 @@ from mobistream.protocol.mux_frames import check_service
 MAX_ENTRY = 1200
 MAX_PARENTS = 16
 MAX_NAME = 32
+LATEST_TIME = 1 << 37  # in Unix time, which `datetime` can still show
 MAX_USES = 100_000
 SIGNATURE_SIZE = 64
 # Each is followed by the fleet's id and the entry's kind, so no signature fits anything else.

@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from mobistream.identity import Identity
 from mobistream.ids import Contact, id_of, key_of
 from mobistream.protocol.codec import ProtocolError, decode, pack
+from mobistream.protocol.message import message
 
 FORMAT = 1
 SECRET_SIZE, CHECKSUM_SIZE = 16, 5
@@ -18,13 +19,13 @@ MAX_TEXT = 8192
 _PREFIX = re.compile(r"mobi([0-9]{1,3})_")
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class _Nameserver:
     key: bytes
     address: str
 
 
-@dataclass(frozen=True, slots=True)
+@message
 class _Fields:
     fleet: bytes
     secret: bytes

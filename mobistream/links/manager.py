@@ -99,10 +99,8 @@ class LinkManager:
         self, route: Route, peer_id: str, codec: Codec, segment_size: int | None = None
     ) -> Link:
         """The first half of `dial`: a link whose handshake has only begun."""
-        link, source = (
-            self.outgoing(peer_id, codec, route),
-            self._pinned_source(route.next_hop.host),
-        )
+        link = self.outgoing(peer_id, codec, route)
+        source = self._pinned_source(route.next_hop.host)
         with link.dropped_on_error():
             options = DialOptions(source, route.interface, segment_size, route.proxy)
             await self.host.connect(route.address, link, options)

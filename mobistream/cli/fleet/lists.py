@@ -13,14 +13,13 @@ from mobistream.cli.options import SECONDS_IN, proxy_option
 from mobistream.config import Home
 from mobistream.discovery.messages import Presence, Sighting
 from mobistream.fleet.admin import own_roster, synced
+from mobistream.fleet.entries import LATEST_TIME
 from mobistream.fleet.requests import Unreachable
 from mobistream.fleet.roster import Member, Roster
 from mobistream.ids import short
 from mobistream.process import run
 from mobistream.protocol.codec import printable
 from mobistream.version import VERSION
-
-LATEST_TIME = 1 << 37  # which `datetime` can still show
 
 Row = dict[str, Any]
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")

@@ -78,8 +78,9 @@ class Runtime:
             self._directory.serial,
             lines,
             drivers,
-            self._table.endings(),
+            self._table.endings.save(),
             saved_channels,
+            tuple(self._table.endings.unconfirmed),
         )
 
     def restore(self, saved: SavedRuntime, allows: Callable[[str], Allows]) -> list[Stream]:

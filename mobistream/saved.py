@@ -71,6 +71,7 @@ class SavedRuntime:
     drivers: tuple[SavedDriver, ...]
     endings: tuple[SavedEnding, ...]
     channels: tuple[SavedChannel, ...]
+    unconfirmed: tuple[bytes, ...] = ()  # as in `Endings`
 
 
 @message

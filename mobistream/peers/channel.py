@@ -65,9 +65,19 @@ class Channel:
         if self.state.abandoned and not self._error:
             closed = Loss(Reason.PEER_CLOSED, by_peer=True) if self.undelivered else None
             if loss := self.state.loss or closed:
-                message = f"lost the stream with {self.peer_name}: {loss}"
+                message = f"lost the stream with {self.peer_name}: {loss}{self.doubt}"
                 self._error = StreamLost(message, loss.reason, self.state.delivered)
         return self._error
+
+    @property
+    def doubt(self) -> str:
+        """What an error adds if bytes had left, and the peer never said how many came."""
+        state, loss = self.state, self.state.loss
+        with_session = self.driver and loss is self.driver.session.loss
+        answered = state.heard_stop or (loss and loss.by_peer and not with_session)
+        if answered or not (count := state.sent - state.delivered):
+            return ""
+        return f"; {count:,} unacknowledged byte{'s' * (count > 1)} may have arrived"
 
     def fail(self, error: OSError) -> None:
         """Say what `error` is to be, if the first to say so."""

@@ -21,10 +21,10 @@ from mobistream.protocol.frames import Notice, Resume, Start
 from mobistream.protocol.mux import Mux
 from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.parameters import Parameters
-from mobistream.protocol.pull import pull
+from mobistream.protocol.pull import pull, pull_cancels
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedMux, SavedSession
-from mobistream.protocol.session import Dropped, Event, Phase, Resumed, Session
+from mobistream.protocol.session import Cancelled, Dropped, Event, Phase, Resumed, Session
 from mobistream.protocol.stream import StreamState
 from mobistream.protocol.windows import Window
 
@@ -115,6 +115,11 @@ class Driver:
         present = self.period.connected or self.session.phase is Phase.RESUMING
         return present and not self.session.loss and self._mux.can_open
 
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Have we taken streams from an initiator that may never have heard our answer?"""
+        return self.trusted and not self.initiator and not self.session.was_heard
+
     # Streams
 
     def open(self, stream: StreamState, on_change: Callable[[], None]) -> None:
@@ -200,8 +205,9 @@ class Driver:
         link.attach(self)
 
     def notify(self, notice: Notice) -> None:
-        if link := self.link:
-            link.send([notice])
+        if self.link:
+            self.session.notify(notice)
+            self.defer()
 
     def probe(self) -> None:
         self.session.probe(self.loop.time())
@@ -209,6 +215,7 @@ class Driver:
 
     def close(self, loss: Loss) -> None:
         """End the session once the peer has heard all that its streams had to say."""
+        pull_cancels(self.session, self._mux, self.loop.time())
         self.session.write(self._mux.transmit(0))
         if self.link or not self.session.is_settled:
             self.session.close(loss, drain=True)
@@ -223,6 +230,7 @@ class Driver:
     # Reloading
 
     def save(self) -> tuple[SavedSession, SavedMux]:
+        pull_cancels(self.session, self._mux, self.loop.time())
         return self.session.save(self.loop.time()), self._mux.save()
 
     def restore(self, saved: SavedSession) -> None:
@@ -322,6 +330,11 @@ class Driver:
         match event:
             case bytes():
                 self._on_data(event)
+            case Cancelled(streams):
+                try:
+                    self._mux.cancel(streams)
+                except ProtocolError as error:
+                    self.session.close(Loss.of_error(error))
             case Dropped(link):
                 link.drop()
                 self._on_links_changed()
@@ -369,7 +382,8 @@ class Driver:
         link, update = self.session.link, self._supervisor.address_update
         if self.trusted and link and (link, update) != self._told and not self.session.loss:
             self._told = link, update
-            link.send([update])
+            self.session.notify(update)
+            self.defer()
 
     def _begin_period(self, *, connected: bool) -> None:
         last, session = self.period, self.session

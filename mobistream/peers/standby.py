@@ -20,8 +20,8 @@ from mobistream.peers.driver import Driver
 from mobistream.peers.finder import Finder
 from mobistream.protocol import frames as f
 from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.notices import NOTICE_BURST, NOTICE_RATE
 from mobistream.protocol.rates import TokenBucket
-from mobistream.protocol.session import NOTICE_BURST, NOTICE_RATE
 
 ANSWER_TIMEOUT = 5.0  # an idle modem has to wake first
 HEARTBEATS_TO_EXPIRY = 4

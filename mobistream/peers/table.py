@@ -1,13 +1,14 @@
 """An endpoint's peers and sessions, and what becomes of an incoming link."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mobistream.links.acceptor import Acceptor
 from mobistream.links.link import Link
 from mobistream.links.tasks import Waiters
 from mobistream.peers.driver import Driver
+from mobistream.peers.endings import Endings, Key
 from mobistream.peers.finder import Finder, Network
 from mobistream.peers.peer import Environment, Peer
 from mobistream.peers.resumer import Resumer
@@ -18,14 +19,9 @@ from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase
 from mobistream.protocol.windows import Budget
-from mobistream.saved import SavedEnding
 from mobistream.settings import Settings
 
-MAX_REMEMBERED = 4096  # sessions that have ended, and also sessions without streams
-
-# The peer's id and instance are part of the key, so nobody else can reach a session. Our role is
-# too, as an endpoint may open a stream to itself.
-Key = tuple[str, bytes, bytes, bool]
+MAX_WITHOUT_STREAMS = 4096  # sessions
 
 
 class Table:
@@ -38,6 +34,7 @@ class Table:
         why_refused: Callable[[str, str], str],
     ) -> None:
         self.drivers: dict[Key, Driver] = {}
+        self.endings = Endings()
         self._links = links = network.links
         self._name_of = name_of
         budget = Budget(settings.window_budget)
@@ -45,9 +42,6 @@ class Table:
             network, settings, budget, on_open, self._review, why_refused
         )
         self._peers: dict[str, Peer] = {}
-        # What a late link is told. Strangers can't crowd out what keeps a `start` from repeating.
-        self._ended: dict[Key, Reason] = {}
-        self._ended_strangers: dict[Key, Reason] = {}
         self._without_streams: dict[Driver, None] = {}
         self._acceptor = Acceptor(links.tasks, self._on_greeting)
         self._waiters = Waiters()
@@ -86,18 +80,6 @@ class Table:
                 driver.abandon(loss)
             self.forget_if_unused(peer)
 
-    def endings(self) -> tuple[SavedEnding, ...]:
-        return tuple(
-            SavedEnding(*key, reason, stranger=ended is self._ended_strangers)
-            for ended in (self._ended, self._ended_strangers)
-            for key, reason in ended.items()
-        )
-
-    def restore_endings(self, endings: Iterable[SavedEnding]) -> None:
-        for each in endings:
-            ended = self._ended_strangers if each.stranger else self._ended
-            ended[each.peer_id, each.instance, each.session, each.initiator] = each.reason
-
     # Incoming links
 
     def _on_greeting(self, link: Link, greeting: Any) -> None:
@@ -116,10 +98,12 @@ class Table:
         key = link.peer_id, link.peer_instance, greeting.session, we_initiated
         if driver := self.drivers.get(key):
             driver.accepted(link, greeting)
-        elif reason := self._ended.get(key) or self._ended_strangers.get(key):
+        elif reason := self.endings.reason_for(key):
             _answer(link, Close(reason))
-        elif isinstance(greeting, Resume):
+        elif isinstance(greeting, Resume) or self.endings.may_have_taken(greeting):
             _answer(link, Close(Reason.UNKNOWN_STREAM))
+        elif link.spoke_at < self.endings.forgotten_until:
+            link.drop()  # Rule 20: its retry may have come and gone while this was on its way.
         else:
             peer = self.peer(link.peer_id)
             driver = peer.add_session(
@@ -162,17 +146,17 @@ class Table:
             self._without_streams.pop(driver, None)
         else:
             self._without_streams[driver] = None
-            if len(self._without_streams) > MAX_REMEMBERED:
+            if len(self._without_streams) > MAX_WITHOUT_STREAMS:
                 next(iter(self._without_streams)).give_up(Loss(Reason.UNKNOWN_STREAM, False))
 
     def _remove(self, driver: Driver) -> None:
         key, loss = _key_of(driver), driver.session.loss
         self._without_streams.pop(driver, None)
         self.drivers.pop(key, None)
-        ended = self._ended if driver.trusted else self._ended_strangers
-        ended[key] = loss.reason if loss and not loss.by_peer else Reason.UNKNOWN_STREAM
-        if len(ended) > MAX_REMEMBERED:
-            del ended[next(iter(ended))]
+        reason = loss.reason if loss and not loss.by_peer else Reason.UNKNOWN_STREAM
+        self.endings.add(
+            key, reason, stranger=not driver.trusted, unconfirmed=driver.is_unconfirmed
+        )
         self._waiters.check()
 
     def _finders(self) -> Iterator[Finder]:

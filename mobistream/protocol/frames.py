@@ -86,6 +86,7 @@ class Seek:
     """The data that follows on this link begins at this position."""
 
     position: int
+    cancelled: tuple[int, ...] = ()  # streams whose `reset` is further on (rule 19)
 
 
 @message

@@ -16,6 +16,8 @@ PING_AFTER_FLOW = 0.5
 SILENCE_MARGIN = 0.7
 # Below this, event loops and not the path set the pace.
 SHORTEST_ROUND_TRIP = 0.001
+# Notices pile up for a peer that is frozen, and would be a flood when it wakes.
+PING_AFTER_NOTICES = 100
 
 
 @dataclass(slots=True)
@@ -52,6 +54,7 @@ class Liveness:
     owes_ping: bool = False
     owes_pong: bool = False
     _flowing: bool = False
+    _notices: int = 0  # that we have sent since we last heard
     _ping_at: float = inf
     _silent_at: float = inf
     _pong_at: float = inf
@@ -68,6 +71,7 @@ class Liveness:
 
     def heard(self, now: float, *, awaiting_reply: bool = False) -> None:
         self.probing = self.silent = False
+        self._notices = 0
         self._ping_at = now + (PING_AFTER_FLOW if self._flowing else self.heartbeat)
         self._silent_at = now + self.round_trip.timeout if awaiting_reply else inf
 
@@ -78,6 +82,10 @@ class Liveness:
 
     def spoke(self) -> None:
         self.owes_pong, self._pong_at = False, inf
+
+    def notified(self) -> None:
+        self._notices += 1
+        self.owes_ping |= self._notices == PING_AFTER_NOTICES
 
     def asked(self, now: float) -> None:
         self._silent_at = min(self._silent_at, now + self.round_trip.timeout)

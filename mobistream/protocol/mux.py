@@ -1,9 +1,9 @@
-"""The multiplexer: many streams through one reliable pipe of bytes (rules 11 to 16).
+"""The multiplexer: many streams through one reliable pipe of bytes (rules 11 to 16, and 19).
 
 The caller owns the pipe and the clock. It gives any of these inputs:
 
     from the application   open, accept, refuse, and after changing a stream, wrote or review
-    from the pipe          receive, acknowledge, close
+    from the pipe          receive, cancel, acknowledge, close
     from the clock         expire
 
 and then writes `transmit()` to the pipe while that has room, tells the application of `news()`,
@@ -16,7 +16,7 @@ from math import inf
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.codec import LARGE, MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.rates import TokenBucket
-from mobistream.protocol.reasons import Loss
+from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedMux
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import idle_time
@@ -33,7 +33,11 @@ Streams = dict[StreamState, None]  # a set that keeps its order
 class Mux:
     def __init__(self, initiator: bool) -> None:
         self.overhead = 0  # the cost of the frames received, in bytes. The caller resets it
+        # Rule 19: the streams that we have cancelled, each with how much of what is yet to be
+        # transmitted may belong to it. The caller takes them.
+        self.cancels: dict[int, int] = {}
         self._streams: dict[int, StreamState] = {}
+        self._cancelled: set[int] = set()  # by the peer, until their `reset` comes
         self._next_number = 1 if initiator else 2
         self._their_highest = 0
         self._parser = m.MuxParser()
@@ -97,6 +101,8 @@ class Mux:
             stream.said_stop = True
             self._control += m.encode(number, m.Stop(stream.stopped_at))
         if loss and not loss.by_peer:
+            if stream.is_under_way:
+                self.cancels[number] = 0 if stream.accepted else len(self._control)
             self._control += m.encode(number, m.Reset(loss.reason, loss.detail, stream.received))
         if stream.over:
             self._forget(stream)
@@ -112,6 +118,8 @@ class Mux:
         frames = self._parser.feed(data)
         self.overhead += DATA_COST * len(frames)
         for number, frame in frames:
+            if number in self._cancelled and self._skip(number, frame, now):
+                continue
             stream = self._streams.get(number)
             if stream and isinstance(frame, bytes):
                 stream.on_data(frame)
@@ -125,6 +133,16 @@ class Mux:
             if stream and not isinstance(frame, bytes):
                 self._on_control(stream, frame, now, round_trip)
             self._on_any(number, frame, now)
+
+    def cancel(self, numbers: Iterable[int]) -> None:
+        """Rule 19: the peer has reset these streams, further on in the pipe."""
+        for number in numbers:
+            if number in self._streams or (
+                number > self._their_highest and not self._is_ours(number)
+            ):
+                self._cancelled.add(number)
+        if len(self._cancelled) > len(self._streams) + MAX_UNANSWERED:
+            raise ProtocolError(f"more than {MAX_UNANSWERED} cancelled opens")
 
     def acknowledge(self) -> None:
         """Rule 13: tell the peer how much each stream has taken."""
@@ -277,6 +295,14 @@ class Mux:
         if len(self._answered) > MAX_UNANSWERED:
             raise ProtocolError(f"more than {MAX_UNANSWERED} opens without an answer")
 
+    def _skip(self, number: int, frame: m.Control | bytes, now: float) -> bool:
+        """Rule 19: keep what remains of a cancelled stream from the application."""
+        if isinstance(frame, m.Open):
+            self._cancelled.remove(number)
+            self._on_open(number)
+            self.refuse(number, Loss(Reason.ABORTED, by_peer=False), now)
+        return isinstance(frame, m.Open | bytes | m.Eof)
+
     def _on_control(
         self, stream: StreamState, frame: m.Control, now: float, round_trip: float
     ) -> None:
@@ -311,6 +337,7 @@ class Mux:
 
     def _forget(self, stream: StreamState) -> None:
         self._streams.pop(stream.number, None)
+        self._cancelled.discard(stream.number)
         for group in self._waiting, self._updates, self._short, self._long, self._unacknowledged:
             group.pop(stream, None)
         self._releases.pop(stream, None)

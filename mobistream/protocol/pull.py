@@ -1,4 +1,4 @@
-"""What a session takes from its multiplexer, and when (rules 13 and 16)."""
+"""What a session takes from its multiplexer, and when (rules 13, 16 and 19)."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from mobistream.protocol.session import Session
 
 def pull(session: Session[Any], mux: Mux, now: float, link_room: int, flush: bool) -> list[Frame]:
     """The next frames for the session's link. The multiplexer must have had all that came in."""
+    if mux.cancels:
+        pull_cancels(session, mux, now)
     room = min(link_room, session.room)
     if room and mux.has_output and not session.has_unsent:
         session.write(mux.transmit(room))
@@ -21,3 +23,9 @@ def pull(session: Session[Any], mux: Mux, now: float, link_room: int, flush: boo
             session.write(mux.transmit(0), lazily=only_acknowledgements)
     # Twice the room, so that headers and acknowledgements leave with their data.
     return session.transmit(now, 2 * link_room)
+
+
+def pull_cancels(session: Session[Any], mux: Mux, now: float) -> None:
+    """This must precede each `Mux.transmit`, as it counts from what has been written so far."""
+    session.cancel(mux.cancels, now)
+    mux.cancels.clear()

@@ -10,6 +10,12 @@ from mobistream.protocol.reasons import Loss
 
 
 @message
+class SavedCancel:
+    number: int
+    end: int
+
+
+@message
 class SavedSession:
     id: bytes
     initiator: bool
@@ -29,6 +35,7 @@ class SavedSession:
     unfreed: bytes
     absent_for: float
     close_within: float
+    cancelled: tuple[SavedCancel, ...] = ()
 
 
 @message

@@ -2,7 +2,7 @@
 
 The caller owns the links and the clock. It gives any of these inputs:
 
-    from above         write, flush, close, give_up
+    from above         write, flush, cancel, notify, close, give_up
     from the network   dialled, accepted, received, broke, probe
     from the clock     expire
 
@@ -15,7 +15,7 @@ and then collects the outputs, in this order:
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Generic
@@ -23,19 +23,17 @@ from typing import Any, Generic
 from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.checkpoints import Checkpoints
-from mobistream.protocol.codec import MAX_DATA, Chunk, ProtocolError
+from mobistream.protocol.codec import MAX_ARRAY, MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.liveness import Liveness, RoundTrip
+from mobistream.protocol.notices import Notices
 from mobistream.protocol.parameters import Parameters
-from mobistream.protocol.rates import TokenBucket
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.resume import Link, Links
-from mobistream.protocol.saved import SavedSession
+from mobistream.protocol.saved import SavedCancel, SavedSession
 from mobistream.protocol.windows import Window, idle_time
 
 # Rule 9: how much may follow a `resume` before its answer says what the peer really lacks.
 EARLY_DATA = 1 << 15
-# Frames other than data, requests and replies: how many a second, and how many at once.
-NOTICE_RATE, NOTICE_BURST = 100, 1000
 
 
 class State(enum.IntEnum):
@@ -72,7 +70,15 @@ class Dropped(Generic[Link]):
     link: Link
 
 
-Event = bytes | f.Notice | Resumed[Any] | Dropped[Any] | Phase  # bytes are the peer's data
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    """Rule 19: the data that follows has bytes of these streams, which the peer has given up."""
+
+    streams: tuple[int, ...]
+
+
+# Bytes are the peer's data.
+Event = bytes | Cancelled | f.Notice | Resumed[Any] | Dropped[Any] | Phase
 
 
 class Session(Generic[Link]):
@@ -87,7 +93,8 @@ class Session(Generic[Link]):
         self._buffer = self._checkpoints.buffer
         self._links = Links[Link](parameters.initiator)
         self._liveness = Liveness(parameters.idle_time, RoundTrip())
-        self._notices = TokenBucket(NOTICE_RATE, NOTICE_BURST)
+        self._notices = Notices()
+        self._cancelled: dict[int, int] = {}  # streams, each with the position where it ends
         self._events: list[Event] = []
         self._early_limit = 0  # the position up to which we may send on an unanswered link
         self._sent_early: int | None = None  # and how far we have, once its `seek` has left
@@ -107,6 +114,19 @@ class Session(Generic[Link]):
         """Have a checkpoint cover what was written, without waiting for the timer."""
         self._checkpoints.wanted = self._checkpoints.needed
 
+    def cancel(self, streams: Mapping[int, int], now: float) -> None:
+        """Rule 19. Each stream's frames end within that many bytes after what is written."""
+        for number, beyond in streams.items():
+            if (end := self._buffer.written + beyond) > self._buffer.freed:
+                self._cancelled[number] = end
+                self._owes_seek |= end > self._buffer.cursor
+        if self.phase is Phase.SILENT:
+            self._update(now)
+
+    def notify(self, notice: f.Notice) -> None:
+        """Send it on the present link."""
+        self._notices.waiting[type(notice)] = notice
+
     def close(self, loss: Loss, *, drain: bool = False, by: float = inf) -> None:
         """End the session, and try to tell the peer until `by` or the end of our patience."""
         self._close_by = min(self._close_by, by)
@@ -121,6 +141,7 @@ class Session(Generic[Link]):
     def dialled(self, link: Link, now: float, round_trip: float) -> f.Start | f.Resume:
         """Rule 4: we made a link to the peer's instance. Send this frame on it first."""
         self._links.dial(link, now, RoundTrip.first(round_trip).timeout)
+        self._notices.waiting.clear()
         self._checkpoints.forget_link()
         if self.state < State.CLOSING:
             self._checkpoints.roll_back()
@@ -180,6 +201,7 @@ class Session(Generic[Link]):
         if now >= self._trim_at:
             self._trim(now)
         self._links.expire(now)
+        self._notices.expire(now)
         self._checkpoints.expire(now)
         self._liveness.expire(now)
         self._update(now)
@@ -210,6 +232,11 @@ class Session(Generic[Link]):
         return self._checkpoints.needed <= self._buffer.freed
 
     @property
+    def was_heard(self) -> bool:
+        """Is the peer known to have had anything from us, or to have ended the session itself?"""
+        return self._buffer.freed > 0 or bool(self.loss and self.loss.by_peer)
+
+    @property
     def has_unsent(self) -> bool:
         return self._buffer.cursor < self._buffer.written
 
@@ -236,7 +263,9 @@ class Session(Generic[Link]):
     def deadline(self) -> float:
         if self.state is State.CLOSED:
             return inf
-        deadline = min(self._give_up_at, self._links.answer_by, self._trim_at)
+        deadline = min(
+            self._give_up_at, self._links.answer_by, self._trim_at, self._notices.paused_until
+        )
         if self._links.current is None:
             return deadline
         return min(deadline, self._checkpoints.request_at, self._liveness.deadline)
@@ -247,26 +276,29 @@ class Session(Generic[Link]):
         With no room, only what is bounded by our own clock goes out. Answers wait, so a peer that
         asks and never reads can't make the link's queue grow.
         """
-        links, liveness = self._links, self._liveness
+        links, liveness, notices = self._links, self._liveness, self._notices
         if links.sending is None:
             return []
         frames: list[f.Frame] = []
         if links.owes_resume_ok:
             links.owes_resume_ok = False
             frames.append(f.ResumeOk(self._resume_state()))
-        if self.state < State.CLOSING:
-            self._send_data(frames, room)
+        may_notify = notices.paused_until == inf
+        if sends_data := self.state < State.CLOSING and (may_notify or not self._owes_seek):
+            self._send_data(frames, now, room)
+        if notices.waiting and may_notify and self.phase is not Phase.SILENT:
+            self._send_notices(frames, now)
         if links.current is None:
             return frames
-        if self.state < State.CLOSING:
+        if sends_data:
             self._send_checkpoint(frames, now, room)
         if self.loss:
             self._send_close(frames, self.loss)
-        if liveness.owes_ping:
+        if liveness.owes_ping and may_notify:
             liveness.pinged(now)
-            frames.append(f.Ping())
-        if liveness.owes_pong and room and not frames:
-            frames.append(f.Pong())
+            notices.send(frames, f.Ping(), now)
+        if liveness.owes_pong and may_notify and room and not frames:
+            notices.send(frames, f.Pong(), now)
         if frames:
             liveness.spoke()
         return frames
@@ -295,6 +327,7 @@ class Session(Generic[Link]):
             unfreed=buffer.unfreed(),
             absent_for=max(now - self._absent_since, 0.0),
             close_within=self._close_by - now,
+            cancelled=tuple(SavedCancel(*each) for each in self._cancelled.items()),
         )
 
     def restore(self, saved: SavedSession, now: float) -> None:
@@ -307,6 +340,7 @@ class Session(Generic[Link]):
         checkpoints.reported, checkpoints.needed = saved.reported, saved.needed
         self._buffer.restore(saved.acked.sent, saved.furthest, saved.unfreed)
         self._absent_since, self._close_by = now - saved.absent_for, now + saved.close_within
+        self._cancelled = {each.number: each.end for each in saved.cancelled}
         self.state = State(saved.state)
         if self.state < State.CLOSING:  # kept bytes stay charged
             self._window.restore(saved.furthest - saved.acked.sent, saved.acked.sent)
@@ -318,11 +352,25 @@ class Session(Generic[Link]):
         limit = self._buffer.freed + self._window.size
         return min(limit, self._early_limit) if self._links.current is None else limit
 
-    def _send_data(self, frames: list[f.Frame], room: int) -> None:
+    def _cancelled_ahead(self) -> tuple[int, ...]:
+        return tuple(number for number, end in self._cancelled.items() if end > self._buffer.cursor)
+
+    def _send_seek(self, frames: list[f.Frame], now: float) -> None:
+        self._owes_seek = False
+        position, streams = self._buffer.cursor % self._parameters.wrap, self._cancelled_ahead()
+        for at in range(0, len(streams) or 1, MAX_ARRAY):
+            self._notices.send(frames, f.Seek(position, streams[at : at + MAX_ARRAY]), now)
+
+    def _send_notices(self, frames: list[f.Frame], now: float) -> None:
+        for notice in self._notices.waiting.values():
+            self._notices.send(frames, notice, now)
+            self._liveness.notified()
+        self._notices.waiting.clear()
+
+    def _send_data(self, frames: list[f.Frame], now: float, room: int) -> None:
         buffer = self._buffer
         if self._owes_seek:
-            self._owes_seek = False
-            frames.append(f.Seek(buffer.cursor % self._parameters.wrap))
+            self._send_seek(frames, now)
         reach = min(buffer.written, self._send_limit, buffer.cursor + min(room, MAX_DATA))
         if reach > buffer.cursor:
             frames += buffer.advance(reach)
@@ -385,7 +433,7 @@ class Session(Generic[Link]):
         self._checkpoints.forget_link()
         if self.state < State.CLOSING:
             self._checkpoints.take_state(peer, at_least=sent_early or 0)
-            self._owes_seek = self._buffer.cursor != sent_early
+            self._owes_seek = self._buffer.cursor != sent_early or bool(self._cancelled_ahead())
             self._on_commit(now)
 
     def _on_frame(self, frame: f.Frame, now: float) -> None:
@@ -406,10 +454,16 @@ class Session(Generic[Link]):
                 checkpoints.on_reply(checkpoint_id)
                 self._liveness.replied(now - checkpoints.requested_at, idle=idle)
                 self._on_commit(now)
-            case _ if self._notices.take(1, now):
-                raise ProtocolError(f"more than {NOTICE_RATE} pings and notices a second")
-            case f.Seek(position):
-                checkpoints.on_seek(position)
+            case _:
+                self._on_notice(frame, now)
+
+    def _on_notice(self, frame: f.Frame, now: float) -> None:
+        self._notices.on_received(now)
+        match frame:
+            case f.Seek(position, cancelled):
+                self._checkpoints.on_seek(position)
+                if cancelled:
+                    self._events.append(Cancelled(cancelled))
             case f.Ping():
                 self._liveness.owes_pong = True
             case f.Pong():
@@ -422,6 +476,9 @@ class Session(Generic[Link]):
 
     def _on_commit(self, now: float) -> None:
         window, round_trip = self._window, self.round_trip.latest
+        if self._cancelled:
+            freed = self._buffer.freed
+            self._cancelled = {each: end for each, end in self._cancelled.items() if end > freed}
         # A byte waits for the checkpoint under way, and then for its own.
         window.slide(self._buffer.freed, now, 2 * round_trip)
         if self._trim_at == inf and window.size > window.floor:
@@ -442,6 +499,10 @@ class Session(Generic[Link]):
     def _give_up_at(self) -> float:
         return min(self._close_by, self._absent_since + self._parameters.patience)
 
+    @property
+    def _has_given_up_bytes(self) -> bool:
+        return bool(self._cancelled) or (self.state >= State.CLOSING and not self.is_settled)
+
     def _end(self, loss: Loss, state: State) -> None:
         if state <= self.state:
             return
@@ -456,6 +517,8 @@ class Session(Generic[Link]):
 
     def _update(self, now: float) -> None:
         links, liveness = self._links, self._liveness
+        if liveness.silent and self._has_given_up_bytes:
+            links.drop(links.current)  # Rule 19: TCP would deliver them when the path is back.
         if self.state is State.CLOSED:
             phase = Phase.CLOSED
         elif links.current is None:

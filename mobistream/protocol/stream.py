@@ -62,6 +62,12 @@ class StreamState:
         return self.heard_stop or self.loss is not None
 
     @property
+    def is_under_way(self) -> bool:
+        """May the peer still lack its opening, its end of file or any byte that was sent?"""
+        sending = self.delivered < self.sent or self.said_eof
+        return not self.accepted or (sending and not self.heard_stop)
+
+    @property
     def unsent(self) -> int:
         return 0 if self.abandoned else self.written - self.sent
 

@@ -93,7 +93,7 @@ class Opening:
     def _time_out(self, channel: Channel) -> None:
         waited = f"{self._settings.open_timeout:g} s"
         what, tried = _describe(channel), self.report(channel)
-        channel.fail(PeerUnreachable(f"could not reach {what} in {waited}: {tried}"))
+        channel.fail(PeerUnreachable(f"could not reach {what} in {waited}: {tried}{channel.doubt}"))
         channel.abort(Reason.PATIENCE)
 
     def _on_over(self, channel: Channel) -> None:
@@ -102,11 +102,11 @@ class Opening:
     def _error(self, channel: Channel, loss: Loss) -> OSError:
         what = _describe(channel)
         if not loss.by_peer and loss.reason in (Reason.PATIENCE, Reason.SHUTDOWN, Reason.LINGER):
-            return PeerUnreachable(f"could not reach {what}: {loss}")
+            return PeerUnreachable(f"could not reach {what}: {loss}{channel.doubt}")
         if loss.reason is Reason.NOT_ALLOWED and loss.by_peer:
             why = f": {loss.detail}" if loss.detail else ""
             return PeerRefused(f"{what} does not allow our id, {self._own_id}{why}", loss.reason)
-        return PeerRefused(f"could not open {what}: {loss}", loss.reason)
+        return PeerRefused(f"could not open {what}: {loss}{channel.doubt}", loss.reason)
 
 
 def _describe(channel: Channel) -> str:

@@ -30,7 +30,7 @@ class Saving:
 
     def restore(self, saved: SavedRuntime, allows: Callable[[str], Allows]) -> list[Stream]:
         """`allows` gives each service's predicate. The caller starts the streams' transports."""
-        self.table.restore_endings(saved.endings)
+        self.table.endings.restore(saved.endings, saved.unconfirmed)
         drivers = [self.table.peer(each.peer_id).add_saved(each) for each in saved.drivers]
         streams = [self._restore(each, drivers, allows) for each in saved.channels]
         for driver, each in zip(drivers, saved.drivers, strict=True):

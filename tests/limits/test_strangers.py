@@ -11,7 +11,7 @@ from mobistream.discovery import messages as m
 from mobistream.links.acceptor import FAILURE_RATE
 from mobistream.links.limits import max_strangers
 from mobistream.links.link import HANDSHAKE_TIMEOUT
-from mobistream.peers import table
+from mobistream.peers import endings
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as mux
 from tests.limits.rogue import (
@@ -111,7 +111,7 @@ async def test_clients_that_are_let_in_do_not_count_against_that_rate(world, ser
 
 async def test_strangers_cannot_make_an_endpoint_forget_a_start(world, server, monkeypatch):
     """If it did, a client whose answer was lost could have its first bytes taken twice."""
-    monkeypatch.setattr(table, "MAX_REMEMBERED", 3)
+    monkeypatch.setattr(endings, "MAX_REMEMBERED", 3)
     client, stranger = (Rogue(world.network.machine(), server) for _ in range(2))
     session = await client.open("ignore", patience=1)
     session.link.drop()
@@ -155,3 +155,16 @@ async def test_new_keys_cause_only_so_many_lines_a_minute(
         assert caplog.text.count(event) == 10 * minute
         assert caplog.text.count("too many refusals") == minute
         await asyncio.sleep(60)
+
+
+async def test_a_start_that_its_retry_overtook_is_not_taken_later(world, server, monkeypatch):
+    monkeypatch.setattr(endings, "MAX_REMEMBERED", 1)
+    client = Rogue(world.network.machine(), server)
+    slow_link = await client.dial()
+    retry, other = await client.open("ignore"), await client.open("ignore")
+    for session in retry, other:
+        session.link.send([f.Close(Reason.SHUTDOWN)])
+        await asyncio.sleep(1)
+    slow_link.send([f.Start(retry.id, f.MAX_WRAP, fresh_state(1))])
+    with pytest.raises(ConnectionResetError):
+        await slow_link.receive()

@@ -6,8 +6,8 @@ import pytest
 
 from mobistream import Settings
 from mobistream.protocol import frames as f
+from mobistream.protocol.notices import NOTICE_BURST
 from mobistream.protocol.reasons import Reason
-from mobistream.protocol.session import NOTICE_BURST
 from tests.limits.rogue import Rogue
 from tests.networks.robots import any_path, either_end, start
 from tests.networks.test_uplinks import on_modem

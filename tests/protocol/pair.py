@@ -20,7 +20,7 @@ from mobistream.protocol.codec import Chunk, ProtocolError
 from mobistream.protocol.parameters import Parameters
 from mobistream.protocol.rates import Backoff
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Dropped, Phase, Session, State
+from mobistream.protocol.session import Cancelled, Dropped, Phase, Session, State
 from mobistream.protocol.windows import Budget, Share, Window
 from tests.protocol.wires import Link
 
@@ -185,6 +185,11 @@ class End:
             self.events.append(event)
             if isinstance(event, Dropped):
                 event.link.close(self)
+            elif isinstance(event, Cancelled):
+                self.on_cancelled(event.streams)
+
+    def on_cancelled(self, streams):
+        """Without a multiplexer, there are none."""
 
     def on_data(self, data):
         if self.pair.honest:

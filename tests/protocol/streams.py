@@ -15,7 +15,7 @@ from mobistream.protocol import mux_frames as m
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.frames import MAX_WRAP, TOKEN_SIZE
 from mobistream.protocol.mux import Mux
-from mobistream.protocol.pull import pull
+from mobistream.protocol.pull import pull, pull_cancels
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import Budget, Share, Window
@@ -257,6 +257,7 @@ class FullEnd(Multiplexing, End):
         super().expire()
 
     def drain(self):
+        pull_cancels(self.session, self.mux, self.now)
         self.session.write(self.mux.transmit(0))
         super().drain()
 
@@ -269,6 +270,9 @@ class FullEnd(Multiplexing, End):
             self.receive(data)
         except ProtocolError as error:
             self.session.close(Loss.of_error(error))
+
+    def on_cancelled(self, streams):
+        self.mux.cancel(streams)
 
     def take_events(self):
         super().take_events()

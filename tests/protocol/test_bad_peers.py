@@ -9,8 +9,9 @@ from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.codec import Hello
 from mobistream.protocol.frames import Checkpoint
+from mobistream.protocol.notices import NOTICE_BURST, NOTICE_RATE
 from mobistream.protocol.reasons import Reason
-from mobistream.protocol.session import NOTICE_BURST, NOTICE_RATE, State
+from mobistream.protocol.session import State
 from tests.protocol.pair import SESSION_ID, Pair, payload
 
 STATE = f.ResumeState(99, Checkpoint(0, 0, 0), 0, 10**6, None)
@@ -201,3 +202,27 @@ def test_well_formed_nonsense_raises_nothing():
             resume_with(pair, replace(STATE, acked=checkpoint(), received=position()), *forgeries())
         pair.run(1)
         assert {end.loss.reason for end in pair.ends if end.loss} <= {Reason.PROTOCOL_ERROR}
+
+
+def test_an_end_that_resumes_without_a_pause_is_not_taken_for_a_flood():
+    pair = Pair.connected(delay=0.0001)
+    for moves in range(2 * NOTICE_BURST):
+        pair.client.dial()
+        for end in pair.ends:
+            end.session.notify(AddressUpdate(moves, (), None))
+            end.write(b"x")
+        pair.deliver()
+    assert [end.state for end in pair.ends] == [State.OPEN] * 2
+
+
+def test_notices_stop_before_they_are_a_flood_for_a_peer_that_is_frozen():
+    pair = Pair()
+    pair.client.heartbeat = 3600.0
+    pair.connect()
+    pair.client.diallable = pair.server.diallable = False
+    pair.link.hold()
+    for moves in range(2 * NOTICE_BURST):
+        pair.client.session.notify(AddressUpdate(moves, (), None))
+        pair.client.pump()
+        pair.run(2 / NOTICE_RATE)
+    assert 0 < pair.client.count(AddressUpdate) < NOTICE_BURST / 2

@@ -13,8 +13,8 @@ from mobistream.ids import id_of
 from mobistream.links import instances
 from mobistream.links.link import HANDSHAKE_TIMEOUT
 from mobistream.peers.driver import IDLE_TIMEOUT
-from mobistream.peers.table import MAX_REMEMBERED
-from mobistream.protocol import checkpoints, codec, liveness, mux, rates, session
+from mobistream.peers.endings import MAX_REMEMBERED
+from mobistream.protocol import checkpoints, codec, liveness, mux, notices, rates, session
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.addresses import MAX_CANDIDATES, MAX_HOST, Address
@@ -82,7 +82,7 @@ def test_the_table_of_an_instance_id_matches_its_parts():
 
 
 def test_every_rule_has_its_own_number():
-    assert re.findall(r"(?m)^(\d+)\. \*\*", PAGE) == [str(number) for number in range(1, 19)]
+    assert re.findall(r"(?m)^(\d+)\. \*\*", PAGE) == [str(number) for number in range(1, 21)]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_every_rule_has_its_own_number():
         f"opener starts with {FIRST_CREDIT:,}",
         f"up to {mux.SHORT:,} bytes waiting",
         f"up to {f.MAX_QUERY} instances",
-        f"{session.NOTICE_RATE} frames a second, after a burst of {session.NOTICE_BURST:,}",
+        f"{notices.NOTICE_RATE} frames a second, after a burst of {notices.NOTICE_BURST:,}",
         f"{mux.WASTE_RATE:,} opens a second, after a burst of {mux.WASTE_BURST:,}",
         f"| {liveness.PONG_AFTER} s from receiving",
         f"| {liveness.PING_AFTER_FLOW} s from the last byte",

@@ -7,6 +7,7 @@ import pytest
 from mobistream.protocol import codec
 from mobistream.protocol.codec import MAX_INT
 from mobistream.protocol.mux_frames import WindowUpdate
+from mobistream.protocol.pull import pull_cancels
 from mobistream.protocol.reasons import Reason
 from mobistream.protocol.session import State
 from mobistream.protocol.stream import StreamState
@@ -25,6 +26,7 @@ def reload(end):
     """Give it a new session, multiplexer and streams, which know only what was saved."""
     if end.session is None or end.state is State.CLOSED:
         return
+    pull_cancels(end.session, end.mux, end.now)
     session, mux, needed = end.session.save(end.now), end.mux.save(), end.session.needed
     end.budget.left, end.share.held = BUDGET, 0
     end.start(session.wrap)
@@ -152,3 +154,24 @@ def test_a_stream_can_be_saved_however_much_credit_its_peer_has_given():
     near, _ = pair.stream()
     pair.server.inject(*2 * [(near.state.number, WindowUpdate(0, MAX_INT))])
     assert stored(near.state.save()).credit == MAX_INT
+
+
+@pytest.mark.parametrize("sides", SIDES, ids="+".join)
+def test_a_cancelled_stream_stays_cancelled_whichever_step_a_reload_follows(sides):
+    def given_up_in_an_outage():
+        pair = FullPair.connected(room=16)
+        (aborted, pair.far), (bystander, _) = pair.stream(), pair.stream()
+        pair.client.diallable = pair.server.diallable = False
+        aborted.write(payload(10))
+        pair.unheard = pair.client.open()
+        for stream in aborted, bystander, pair.unheard:
+            stream.write(payload(50))
+        pair.outage()
+        aborted.abort()
+        pair.unheard.abort()
+        pair.heal()
+        return pair, lambda: bystander.is_flushed and pair.far.loss
+
+    for pair in reloaded_at_each_step(given_up_in_an_outage, sides):
+        assert (pair.far.got, pair.far.loss.reason) == (b"", Reason.ABORTED)
+        assert pair.unheard.far is None

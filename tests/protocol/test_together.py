@@ -5,6 +5,7 @@ import pytest
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.checkpoints import REQUEST_DELAY
+from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.mux import MAX_UNANSWERED, WASTE_BURST
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import State
@@ -292,3 +293,32 @@ def test_an_honest_burst_of_opens_that_come_to_nothing_is_paced_and_loses_no_str
     last = pair.client.open()
     pair.run_until(lambda: last.state.accepted or last.loss)
     assert (near.loss, last.loss) == (None, None)
+
+
+def test_a_cancel_is_said_only_until_a_checkpoint_covers_its_stream(pair):
+    near, _ = pair.stream()
+    near.write(b"lost")
+    pair.link.cut()
+    near.abort()
+    pair.run(1)
+    assert {seek.cancelled for seek in pair.client.frames(f.Seek)} == {(near.state.number,)}
+    pair.client.sent.clear()
+    pair.link.cut()
+    pair.run(1)
+    assert {seek.cancelled for seek in pair.client.frames(f.Seek)} == {()}
+
+
+def test_aborts_on_a_working_link_need_no_seek_and_no_new_link(pair):
+    for _ in range(100):
+        near, far = pair.stream()
+        near.write(b"in time")
+        near.abort()
+        pair.run_until(lambda: far.loss)  # noqa: B023
+        assert far.got == b"in time"
+    assert (pair.client.count(f.Seek), len(pair.links)) == (0, 1)
+
+
+def test_more_cancels_than_could_be_opens_are_refused(pair):
+    pair.server.mux.cancel(range(1, 2 * MAX_UNANSWERED, 2))
+    with pytest.raises(ProtocolError, match="cancelled opens"):
+        pair.server.mux.cancel([2 * MAX_UNANSWERED + 1])

@@ -93,7 +93,7 @@ def test_a_field_with_a_default_may_be_missing():
 
 
 def test_extra_fields_are_ignored():
-    assert parse(frame(10, [5, "from a later release"])) == [f.Seek(5)]
+    assert parse(frame(10, [5, [], "from a later release"])) == [f.Seek(5)]
 
 
 @pytest.mark.parametrize(("kind", "limit"), [(0, MAX_DATA), (10, MAX_CONTROL)])

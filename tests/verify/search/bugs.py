@@ -252,6 +252,21 @@ MULTIPLEXER = {
         "confirmed for its application",
         ("stream", "not self.confirms or", "True or"),
     ),
+    "a cancelled stream still gets its end of file": Bug(
+        "cancelling",
+        "takes more after it was cancelled",
+        ("mux", "m.Open | bytes | m.Eof)", "m.Open | bytes)"),
+    ),
+    "a cancelled open gets no answer": Bug(
+        "cancelling",
+        "awaits an answer",
+        ("mux", "self.refuse(number, Loss(Reason.ABORTED, by_peer=False), now)", "pass"),
+    ),
+    "only an unanswered stream is cancelled": Bug(
+        "cancelling",
+        "not cancelled",
+        ("mux", "if stream.is_under_way:", "if not stream.accepted:"),
+    ),
     "a frame for a forgotten stream is an error": Bug(
         "endings",
         "never opened",

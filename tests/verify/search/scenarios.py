@@ -125,6 +125,16 @@ STREAMS = {
         kinds="no_service busy",
         faults=2,
     ),
+    "cancelling": Streams(
+        writes=(2, 1),
+        may=("write_eof abort", "stop abort"),
+        window=2,
+        first_credit=2,
+        opening=True,
+        kinds="cancel",
+        faults=1,
+        sends="at once",
+    ),
     "both-open": Streams(
         writes=(1, 0),
         may=("write_eof", ""),

@@ -15,6 +15,8 @@ class StreamApp(NamedTuple):
     kept: int = 0  # the bytes that had come when it stopped
     aborted: bool = False  # or it refused the stream for good
     knows_over: bool = False
+    cancelled: int = 0  # the number under which it did
+    had: tuple = ()  # when it heard that its peer had cancelled: the stream, bytes, end of file
 
 
 class App(NamedTuple):
@@ -33,6 +35,7 @@ class StreamFacts(NamedTuple):
     has_unread: bool
     stopped_at: int | None
     confirms: bool
+    sent: int
     promised: int  # the bytes that it holds, or may yet be sent
     window: int
     borrowed: int
@@ -43,7 +46,7 @@ class StreamFacts(NamedTuple):
         ended = stream.heard_eof or stream.stopped_at is not None
         unread = stream.received - stream.consumed if stream.has_unread else 0
         return cls(
-            *(getattr(stream, name) for name in cls._fields[:10]),
+            *(getattr(stream, name) for name in cls._fields[:11]),
             unread if ended else stream.granted - stream.consumed,
             stream.window.size,
             stream.window.size - stream.window.floor,
@@ -88,9 +91,15 @@ def check_safety(scenario, *ends):
     _check_each(scenario, ends, _check_input, _check_output, _check_outcome)
 
 
-def _check_input(scenario, app, ours, peer_app, *_):
+def _check_input(scenario, app, ours, peer_app, theirs, *_):
     """That the bytes are the right ones is checked as they are read."""
     require(ours.received <= peer_app.written, "received more than was written")
+    if app.had:
+        has = app.exists, ours.received, ours.heard_eof
+        require(has == app.had, "takes more after it was cancelled")
+    if peer_app.aborted and peer_app.exists and not peer_app.cancelled:
+        whole = not app.exists or ours.received == theirs.sent or ours.stopped_at is not None
+        require(whole or ours.over, "has bytes to come that are not cancelled")
     if not ours.over:
         room = max(ours.window, scenario.first_credit)
         require(ours.promised <= room, "may have to hold more than its window")

@@ -103,6 +103,11 @@ class MuxRunner(Runner):
         for number, frame in m.MuxParser().feed(b"".join(self._mux.transmit(self._scenario.room))):
             self._sent += _pieces(number, frame)
 
+    def cancel(self, index, number):
+        self._mux.cancel([number])
+        stream, app = self._streams[index], self._app.streams[index]
+        self._note(index, had=app.had or (app.exists, stream.received, stream.heard_eof))
+
     def acknowledge(self):
         self._mux.acknowledge()
 
@@ -129,6 +134,10 @@ class MuxRunner(Runner):
         while self._scenario.sends == "at once" and mux.has_output:
             self.send()
             self._tell_streams()
+        for index, stream in enumerate(self._streams):
+            if stream.number in mux.cancels:
+                self._note(index, cancelled=stream.number)
+        mux.cancels.clear()
         # These would only tell equal states apart. No honest peer floods us.
         mux.overhead, mux._waste._full_at, mux._own_waste._full_at = 0, -inf, -inf
         for field in TIMERS.values():
@@ -159,6 +168,7 @@ class MuxRunner(Runner):
         mux = self._mux
         containers = [each for each in vars(mux).values() if isinstance(each, dict)]
         remembered = {item for each in containers for item in (*each, *each.values())}
+        remembered |= {each for each in self._streams if each.number in mux._cancelled}
         return Facts(
             tuple(StreamFacts.of(each, each in remembered) for each in self._streams),
             mux.has_output,

@@ -33,6 +33,8 @@ def _deed(action):
             return f"reads {'AB'[index]} at a {pace} pace"
         case "stop", index, taken:
             return f"confirms {taken} of the bytes on {'AB'[index]}"
+        case "cancel", index, _:
+            return f"hears that {'AB'[index]} is cancelled"
         case deed, index:
             return f"{_ON_A_STREAM[deed]} {'AB'[index]}"
     return _PLAIN[action[0]]

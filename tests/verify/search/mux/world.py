@@ -39,8 +39,10 @@ class MuxWorlds:
         client, server, queues, faults = world
         for side, runner in enumerate(self._runners):
             end, peer_ended = world[side], world[1 - side].app.ended
-            for kind, action, count in self._own_moves(side, end, peer_ended) + self._arrivals(
-                queues[side][: self._scenario.batch]
+            for kind, action, count in (
+                *self._own_moves(side, end, peer_ended),
+                *self._arrivals(queues[side][: self._scenario.batch]),
+                *self._cancels(end, world[1 - side], queues[side]),
             ):
                 if kind is FAULT and not faults:
                     continue
@@ -73,6 +75,13 @@ class MuxWorlds:
                 kinds = (kind for kind in REFUSALS if kind in self._scenario.kinds)
                 moves += [(FAULT, ("receive", REFUSALS[k], *frames[:count]), count) for k in kinds]
         return moves
+
+    def _cancels(self, end, peer, queue):
+        """Rule 19: a resume may come between any two frames, and its `seek` overtakes the rest."""
+        if "cancel" in self._scenario.kinds and not end.app.ended:
+            for index, theirs in enumerate(peer.app.streams):
+                if theirs.cancelled and (queue or peer.facts.has_output):
+                    yield FAULT, ("cancel", index, theirs.cancelled), 0
 
     def _own_moves(self, side, end, peer_ended):
         moves = list(self._driver(end, peer_ended))

@@ -167,7 +167,7 @@ class SessionRunner(Runner):
         """These would only tell equal states apart."""
         session = self._session
         session.handshakes = min(session.handshakes, 1)
-        session._notices._full_at = -inf  # no honest peer floods us
+        session._notices._received._full_at = session._notices._sent._full_at = -inf
         if not self._scenario.times_links:
             liveness = session._liveness
             liveness._ping_at = liveness._silent_at = liveness._pong_at = inf

@@ -1,7 +1,10 @@
-"""The pause that a peer sees when `serve` reloads: `python -m benchmarks.reload`.
+"""The pause and the memory that a reload of `serve` takes: `python -m benchmarks.reload`.
 
 Every stream leads to an echo server on loopback. The pause runs from the last echo before the link
 goes down until every stream has carried one again. An echo is one byte, or 1,000 when busy.
+
+For memory, every stream is stalled with its buffers full. The peak is the highest sum of the
+resident sizes of `serve` and its children, which counts the pages that they share twice.
 """
 
 import argparse
@@ -27,6 +30,8 @@ from tests.loopback import OnlyTo, endpoint
 
 BUSY_BYTES = 1000  # that each busy stream has under way at all times
 PROBE_INTERVAL = 0.005
+WARM_UP = 100_000_000  # bytes, over all the streams
+STALLED_AFTER = 3.0
 SETTLE_TIME = 0.5  # both ends dial after a reload, and the second link must not pass for the next
 
 
@@ -97,6 +102,37 @@ async def connected(count, path):
         yield serve, streams
 
 
+def resident(process):
+    total = 0
+    for each in process, *process.children():
+        with contextlib.suppress(psutil.Error):
+            total += each.memory_info().rss
+    return total
+
+
+async def stall(reader, writer, warm_up):
+    """First a quick transfer, so that the windows grow. Then nothing more is read."""
+    for _ in range(warm_up):
+        await echo(reader, writer, 1 << 16)
+    with contextlib.suppress(TimeoutError):
+        while True:
+            writer.write(bytes(1 << 16))
+            await asyncio.wait_for(writer.drain(), STALLED_AFTER)
+
+
+async def peak_memory(serve, streams):
+    """The resident size before a reload, and the peak during it."""
+    await asyncio.gather(*(stall(*each, WARM_UP // len(streams) >> 16) for each in streams))
+    process = psutil.Process(serve.pid)
+    before = peak = resident(process)
+    with Command("reload", "--pid", serve.pid) as reload:
+        while reload.poll() is None:
+            peak = max(peak, resident(process))
+            await asyncio.sleep(0.001)
+        assert await reload.status() == 0, reload.said
+    return before, peak
+
+
 def cells(results):
     times, used = zip(*results, strict=True)
     figures = statistics.median(times), max(times), statistics.median(used)
@@ -112,6 +148,11 @@ async def measure(counts, paths, rounds):
                 for busy in False, True:
                     results = [await pause(serve, streams, busy=busy) for _ in range(rounds)]
                     print_row(f"{count:,}", path, "Busy" if busy else "Idle", *cells(results))
+    print_heading("Stalled streams", "Before, MB", "Peak, MB", "Ratio")
+    for count in counts:
+        async with connected(count, "direct") as (serve, streams):
+            before, peak = await peak_memory(serve, streams)
+        print_row(f"{count:,}", before // 10**6, peak // 10**6, f"{peak / before:.2f}")
     print_load()
 
 

@@ -8,7 +8,6 @@ import contextlib
 import logging
 import os
 import resource
-import signal
 import sys
 from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
@@ -17,10 +16,9 @@ import click
 import uvloop
 
 from mobistream import log
+from mobistream.signals import stop_signals
 
 T = TypeVar("T")
-
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 class Stopped(Exception):
@@ -90,21 +88,14 @@ def _add_event_fields(_logger: object, _level: str, entry: Mapping[str, Any]) ->
 
 
 async def _until_signalled(work: Coroutine[Any, Any, T]) -> T:
-    task, received = asyncio.ensure_future(work), []
-
-    def stop(number: int) -> None:
-        received.append(number)
-        task.cancel()
-
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    try:
-        return await task
-    except asyncio.CancelledError:
-        if received:
-            raise Stopped(received[0]) from None
-        raise
+    task = asyncio.ensure_future(work)
+    with stop_signals.catching(lambda: task.get_loop().call_soon_threadsafe(task.cancel)):
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if stop_signals.received:
+                raise Stopped(stop_signals.received[0]) from None
+            raise
 
 
 def _allow_more_descriptors() -> None:

@@ -2,20 +2,27 @@
 
 Each dataclass, here and in `protocol/saved.py`, is a MessagePack array of its fields. Later
 releases must read it, so add a field only at the end, and with a default. For any other change,
-raise `FORMAT`, convert the older one in `decode`, and add a sample to `tests/data`.
+raise `FORMAT`, convert the older one in `read`, and add a sample to `tests/data`.
 """
 
+import os
 import struct
+from typing import BinaryIO
+
+import msgpack
 
 from mobistream.protocol import codec
 from mobistream.protocol.addresses import Address, LineAddress
-from mobistream.protocol.message import message
+from mobistream.protocol.codec import Chunk, Chunks
+from mobistream.protocol.message import message, values_of
 from mobistream.protocol.reasons import Reason
 from mobistream.protocol.saved import SavedMux, SavedSession, SavedStream
 
 FORMAT = 1
 _HEADER = struct.Struct("!16sI")
 _MAGIC = b"mobistream state"
+_BIN32 = struct.Struct("!BI")
+_LONGEST_ARRAY = 1 << 24
 
 
 @message
@@ -81,7 +88,7 @@ class SavedBridge:
     target: str
     peer: str
     service: str
-    unsent: bytes
+    unsent: Chunks
     passed: int
     input_over: bool
     peer_ended: bool
@@ -104,20 +111,44 @@ class SavedState:
     bridges: tuple[SavedBridge, ...]
     descriptors: tuple[Descriptor, ...]
 
-    def encode(self) -> bytes:
-        return _HEADER.pack(_MAGIC, FORMAT) + codec.pack(self)
+    def outline(self) -> bytes:
+        """Encoded with every buffer empty, which is enough to show that a program can read it."""
+        return _HEADER.pack(_MAGIC, FORMAT) + msgpack.packb(
+            self, default=lambda value: b"" if isinstance(value, Chunks) else values_of(value)
+        )
+
+    def pieces(self) -> list[Chunk]:
+        """Encoded in pieces. The buffers may be most of our memory, so none is copied."""
+        marker, buffers = os.urandom(16), list[Chunks]()
+
+        def mark_buffers(value: object) -> object:
+            if not isinstance(value, Chunks):
+                return values_of(value)
+            if not value:
+                return b""
+            buffers.append(value)
+            return marker
+
+        first, *rest = msgpack.packb(self, default=mark_buffers).split(msgpack.packb(marker))
+        pieces: list[Chunk] = [_HEADER.pack(_MAGIC, FORMAT), first]
+        for buffer, text in zip(buffers, rest, strict=True):
+            pieces += _BIN32.pack(0xC6, len(buffer)), *buffer.chunks, text
+        return pieces
 
     @classmethod
-    def decode(cls, data: bytes) -> "SavedState":
-        magic, version = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
+    def read(cls, file: BinaryIO) -> "SavedState":
+        magic, version = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
         if magic == _MAGIC and version > FORMAT:
             raise ValueError(
                 f"the saved state has format {version}, which needs a newer mobistream"
             )
         try:
             if magic != _MAGIC:
-                raise codec.ProtocolError("it has no header")
-            state: SavedState = codec.decode(cls, data[_HEADER.size :], max_array=len(data))
-        except codec.ProtocolError as error:
+                raise ValueError("it has no header")
+            unpacker = msgpack.Unpacker(
+                file, use_list=False, max_buffer_size=0, max_array_len=_LONGEST_ARRAY
+            )
+            state: SavedState = codec.convert(cls, unpacker.unpack())
+        except (ValueError, TypeError, msgpack.OutOfData) as error:
             raise ValueError(f"the saved state can't be read: {error}") from None
         return state

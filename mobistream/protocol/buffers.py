@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from mobistream.protocol.codec import Chunk
+from mobistream.protocol.codec import Chunk, Chunks
 
 FEW = 16
 TINY = 1024
@@ -71,13 +71,13 @@ class SendBuffer:
         self._kept.clear()
         self.cursor = self.freed
 
-    def unfreed(self) -> bytes:
-        return b"".join([*self._kept, *self._unsent])
+    def unfreed(self) -> Chunks:
+        return Chunks((*self._kept, *self._unsent))
 
-    def restore(self, freed: int, furthest: int, unfreed: bytes) -> None:
+    def restore(self, freed: int, furthest: int, unfreed: Chunks) -> None:
         self.freed = self.cursor = self.written = freed
         self.furthest = furthest
-        self.write([unfreed] if unfreed else [])
+        self.write(list(unfreed.chunks))
 
     def discard(self) -> None:
         self._kept.clear()

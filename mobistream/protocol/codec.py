@@ -50,6 +50,16 @@ class Hello:
         return f"{self.protocol[:40]!r} version {self.version}"
 
 
+@dataclass(frozen=True, slots=True)
+class Chunks:
+    """A buffer in a saved state. It stands for its chunks joined, without a copy of them."""
+
+    chunks: tuple[Any, ...]  # anything like bytes
+
+    def __len__(self) -> int:
+        return sum(map(len, self.chunks))
+
+
 class Codec:
     """The messages of one protocol, by frame type."""
 
@@ -87,9 +97,13 @@ def pack(message: object) -> bytes:
     return msgpack.packb(message, default=values_of)
 
 
-def decode(message: type, body: Chunk, max_array: int = MAX_ARRAY) -> Any:
+def convert(message: type, unpacked: object) -> Any:
+    return _reader(message)(unpacked)
+
+
+def decode(message: type, body: Chunk) -> Any:
     try:
-        return _reader(message)(msgpack.unpackb(body, use_list=False, max_array_len=max_array))
+        return convert(message, msgpack.unpackb(body, use_list=False, max_array_len=MAX_ARRAY))
     except (ValueError, TypeError) as error:
         cause = printable(str(error) or type(error).__name__)
         raise ProtocolError(f"malformed {message.__name__} frame: {cause}") from error
@@ -164,6 +178,8 @@ def printable(text: str, limit: int = 200) -> str:
 @functools.cache
 def _reader(annotation: Any) -> Callable[[Any], Any]:
     """Build the function that checks an unpacked value and turns it into an `annotation`."""
+    if annotation is Chunks:
+        return lambda value: Chunks((value,) if _expect(bytes, value) else ())
     if dataclasses.is_dataclass(annotation):
         fields = list(map(_reader, typing.get_type_hints(annotation).values()))
         required = sum(

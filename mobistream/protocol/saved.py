@@ -4,6 +4,7 @@ Nothing about a link is here: the peer sees a reload as a link that broke. Times
 and relative. These fields are a stored format: see `mobistream/saved.py` before you change one.
 """
 
+from mobistream.protocol.codec import Chunks
 from mobistream.protocol.frames import Checkpoint
 from mobistream.protocol.message import message
 from mobistream.protocol.reasons import Loss
@@ -32,7 +33,7 @@ class SavedSession:
     reported: int
     needed: int
     furthest: int
-    unfreed: bytes
+    unfreed: Chunks
     absent_for: float
     close_within: float
     cancelled: tuple[SavedCancel, ...] = ()
@@ -54,9 +55,9 @@ class SavedMux:
 class SavedStream:
     window_floor: int
     window_size: int
-    unsent: bytes
-    unread: bytes
-    early: bytes
+    unsent: Chunks
+    unread: Chunks
+    early: Chunks
     # The rest are as in `StreamState`.
     id: bytes
     service: str

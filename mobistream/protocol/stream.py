@@ -11,7 +11,7 @@ from typing import Any
 
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.buffers import append, pop
-from mobistream.protocol.codec import LARGE, MAX_INT, Chunk, ProtocolError
+from mobistream.protocol.codec import LARGE, MAX_INT, Chunk, Chunks, ProtocolError
 from mobistream.protocol.reasons import Loss
 from mobistream.protocol.saved import SavedStream
 from mobistream.protocol.windows import Window
@@ -82,7 +82,7 @@ class StreamState:
         return bool(self._unread)
 
     def save(self) -> SavedStream:
-        buffers = (b"".join(chunks) for chunks in (self._unsent, self._unread, self._early))
+        buffers = (Chunks(tuple(chunks)) for chunks in (self._unsent, self._unread, self._early))
         values: tuple[Any, ...] = (self.window.floor, self.window.size, *buffers)
         saved = SavedStream(*values, *(getattr(self, name) for name in _SAVED_AS_THEY_ARE))
         if max(self.credit, self.first_credit) <= MAX_INT:
@@ -94,11 +94,11 @@ class StreamState:
     @classmethod
     def restore(cls, saved: SavedStream, window: Window) -> "StreamState":
         stream = cls(window=window, **{name: getattr(saved, name) for name in _SAVED_AS_THEY_ARE})
-        stream._unsent += filter(None, [saved.unsent])
+        stream._unsent += saved.unsent.chunks
         # In pieces, or a stalled reader would take it all at once and the peer get new credit.
-        unread = saved.unread
+        unread = b"".join(saved.unread.chunks)
         stream._unread += (unread[at : at + LARGE] for at in range(0, len(unread), LARGE))
-        stream._early = tuple(filter(None, [saved.early]))
+        stream._early = saved.early.chunks
         window.restore(saved.window_size, saved.consumed)
         if stream.over:
             window.close()

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from mobistream.errors import describe
-from mobistream.protocol.codec import printable
+from mobistream.protocol.codec import Chunk, printable
 from mobistream.redaction import redacted
 from mobistream.saved import SavedState
 
@@ -20,6 +20,7 @@ SOCKET_PREFIX = "reload-"  # of the control socket that takes requests
 CHECK = "check"
 CHECK_PASSED = b"mobistream can reload\n"
 CHECK_TIMEOUT = 60.0
+PIPE_SIZE = 1 << 16
 
 
 def _program() -> list[str]:
@@ -33,8 +34,8 @@ def _program() -> list[str]:
 _PROGRAM = _program()  # now, or a broken installation would pass for a reason to keep this one
 
 
-async def check(state: SavedState) -> None:
-    """Have the new program show that it starts, and reads its config and `state`."""
+async def check(outline: bytes) -> None:
+    """Have the new program show that it starts, and reads its config and a state's outline."""
     pipe = asyncio.subprocess.PIPE
     with _naming_the_program():
         child = await asyncio.create_subprocess_exec(
@@ -42,7 +43,7 @@ async def check(state: SavedState) -> None:
         )
     try:
         async with asyncio.timeout(CHECK_TIMEOUT):
-            output, errors = await child.communicate(state.encode())
+            output, errors = await child.communicate(outline)
     except TimeoutError:
         raise ValueError(f"the new program did not start in {CHECK_TIMEOUT:g} s") from None
     finally:
@@ -55,9 +56,8 @@ async def check(state: SavedState) -> None:
 
 def replace(state: SavedState) -> None:
     """Become the new program. If this raises, nothing has changed."""
-    data = state.encode()
     with contextlib.ExitStack() as undo:
-        source, writer = _fill_pipe(data)
+        source, writer = _fill_pipe(state.pieces())
         undo.callback(os.waitpid, writer, 0)
         undo.callback(os.close, source)
         for number in source, *_descriptors(state):
@@ -72,10 +72,10 @@ def read_state(value: str) -> SavedState:
     """In the new program, given the value of `OPTION`."""
     sys.argv[:] = [each for each in sys.argv if not each.startswith(f"{OPTION}=")]
     if value == CHECK:
-        return SavedState.decode(sys.stdin.buffer.read())
+        return SavedState.read(sys.stdin.buffer)
     source, writer = map(int, value.split(","))
     with open(source, "rb") as pipe:
-        state = SavedState.decode(pipe.read())
+        state = SavedState.read(pipe)
     os.waitpid(writer, 0)
     for number in _descriptors(state):
         os.set_inheritable(number, False)
@@ -108,7 +108,7 @@ def _descriptors(state: SavedState) -> Iterable[int]:
     return [*sockets, *(each.number for each in state.descriptors)]
 
 
-def _fill_pipe(data: bytes) -> tuple[int, int]:
+def _fill_pipe(pieces: list[Chunk]) -> tuple[int, int]:
     """A pipe holds little, so a child writes while we start. Give the pipe, and the child."""
     source, sink = os.pipe()
     try:
@@ -123,9 +123,17 @@ def _fill_pipe(data: bytes) -> tuple[int, int]:
         os.close(sink)
         return source, writer
     try:
-        os.dup2(sink, 0)
-        os.closerange(1, os.sysconf("SC_OPEN_MAX"))  # or it would keep our links open
-        with open(0, "wb") as pipe:
-            pipe.write(data)
+        os.close(source)
+        _close_all_but(sink)  # so that peers see their links break, and dial while we start
+        with open(sink, "wb", PIPE_SIZE) as pipe:
+            pipe.writelines(pieces)
     finally:
         os._exit(0)
+
+
+def _close_all_but(kept: int) -> None:
+    """Without `close_range`, `os.closerange` would try each of up to a billion numbers."""
+    with contextlib.suppress(OSError):  # a sandbox hides them, and they close when we exit
+        for number in set(map(int, os.listdir("/dev/fd"))) - {kept}:
+            with contextlib.suppress(OSError):  # one was the listing's own
+                os.close(number)

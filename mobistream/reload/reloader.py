@@ -7,7 +7,6 @@ comes from the new program if all goes well, and from the old one if not.
 import asyncio
 import contextlib
 import gc
-import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -18,9 +17,8 @@ from mobistream.links.control import Message
 from mobistream.links.tasks import Tasks
 from mobistream.reload import program
 from mobistream.reload.endpoint import ReloadableEndpoint
+from mobistream.signals import stop_signals
 from mobistream.version import VERSION
-
-SIGNAL_DELAY = 0.005  # for the loop to act on a signal that it has caught already
 
 
 class Reloader:
@@ -29,6 +27,7 @@ class Reloader:
         self.is_check = option == program.CHECK
         if option:
             gc.disable()  # until `restore`: peers are waiting, and there is little garbage
+            stop_signals.hold()  # likewise, as only then can the peers be told of a stop
         self._saved = program.read_state(option) if option else None
         self.has_reloaded = option is not None
         self._tried = self._finished = self._saved.reloads if self._saved else 0
@@ -66,7 +65,7 @@ class Reloader:
             else:
                 log.info("reloaded", version=VERSION, streams=len(saved.bridges))
             gc.enable()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals())
+            stop_signals.release()
 
     @contextlib.asynccontextmanager
     async def serving(
@@ -100,11 +99,11 @@ class Reloader:
 
     async def _reload(self, endpoint: ReloadableEndpoint) -> None:
         try:
-            await program.check(endpoint.save(self._tried))
-            # A stop signal now waits for the new program's handler, which can tell the peers.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            await asyncio.sleep(SIGNAL_DELAY)
+            await program.check(endpoint.save(self._tried).outline())
             await endpoint.settle()
+            stop_signals.hold()
+            if stop_signals.received:
+                raise ValueError("it is stopping")
             log.info("reloading")
             gc.disable()
             program.replace(endpoint.save(self._tried))
@@ -113,7 +112,7 @@ class Reloader:
             log.warning("cannot reload", cause=self._error)
         finally:
             gc.enable()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals())
+            stop_signals.release()
 
 
 async def _close_untaken() -> None:

@@ -15,6 +15,7 @@ from typing import cast
 from mobistream.links.flow import TCP_NOTSENT_LOWAT
 from mobistream.links.link import STEP, reset_on_close
 from mobistream.links.tasks import Timer
+from mobistream.protocol.codec import Chunks
 from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedBridge
 from mobistream.streams import local
@@ -92,7 +93,7 @@ class Bridge(Intermediary):
             self.target,
             self.peer,
             self.service,
-            bytes(self._unsent),
+            Chunks((self._unsent,)),
             self._passed,
             self.input_over.is_set(),
             self._peer_ended,
@@ -106,7 +107,7 @@ class Bridge(Intermediary):
         self.sock = None if saved.descriptor is None else socket.socket(fileno=saved.descriptor)
         if self.sock:
             self.sock.setblocking(False)
-        self._unsent, self._passed = bytearray(saved.unsent), saved.passed
+        self._unsent, self._passed = bytearray().join(saved.unsent.chunks), saved.passed
         self._peer_ended, self._output_over = saved.peer_ended, saved.output_over
         self._confirmed = saved.confirmed
         if saved.input_over:

@@ -89,6 +89,7 @@ async def echo_server():
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
             while data := await reader.read(1 << 16):
                 writer.write(data)
+                await writer.drain()
 
     with contextlib.closing(await asyncio.start_server(echo, "127.0.0.1", 0)) as server:
         yield server.sockets[0].getsockname()[1]

@@ -2,10 +2,12 @@
 
 import itertools
 
+import msgpack
 import pytest
 
 from mobistream.protocol import codec
 from mobistream.protocol.codec import MAX_INT
+from mobistream.protocol.message import values_of
 from mobistream.protocol.mux_frames import WindowUpdate
 from mobistream.protocol.pull import pull_cancels
 from mobistream.protocol.reasons import Reason
@@ -19,7 +21,10 @@ SIDES = [("client",), ("server",), ("client", "server")]
 
 
 def stored(saved):
-    return codec.decode(type(saved), codec.pack(saved))
+    def plain(value):
+        return b"".join(value.chunks) if isinstance(value, codec.Chunks) else values_of(value)
+
+    return codec.decode(type(saved), msgpack.packb(saved, default=plain))
 
 
 def reload(end):

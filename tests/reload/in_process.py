@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from mobistream import Identity, Settings
 from mobistream.reload.endpoint import ReloadableEndpoint
-from mobistream.saved import SavedState
 from mobistream.streams.shutdown import SHUTDOWN
 from mobistream.testing import Network
+from tests.reload.states import handed_over
 
 SETTINGS = Settings(window=1 << 14, max_window=1 << 17, wrap=50_021)
 
@@ -48,7 +48,7 @@ class Side:
 
     async def reload(self, damage=lambda saved: saved):
         """As with `exec`: the sockets stay open, and no peer hears a last word."""
-        saved = SavedState.decode(self.endpoint.save(1).encode())
+        saved = handed_over(self.endpoint.save(1))
         bridges = [
             replace(each, descriptor=each.descriptor and os.dup(each.descriptor))
             for each in saved.bridges

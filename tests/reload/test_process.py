@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from mobistream import StreamLost
 from mobistream.config import Home
 from mobistream.links import locks
 from tests import needs
@@ -60,6 +61,51 @@ async def test_a_sighup_between_the_programs_stops_it_in_good_order(installed):
         assert serve.events("stopped")
         with pytest.raises(ConnectionResetError):
             await far.reader.read()
+
+
+# Stands for a look-up, or any library's thread, which the kernel may pick to take a signal.
+SIGTERM_BESIDE_A_THREAD = """
+import threading, time
+from mobistream.reload import program
+async def check(*_):
+    threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+    {early}
+def replace(state, replace=program.replace):
+    {late}
+    time.sleep(0.1)
+    replace(state)
+program.check, program.replace = check, replace
+"""
+
+
+@pytest.mark.parametrize("when", ["early", "late"])
+async def test_a_sigterm_just_before_the_exec_stops_it_in_good_order(installed, when):
+    moments = {"early": "", "late": "", when: "os.kill(os.getpid(), signal.SIGTERM)"}
+    installed.switch(fault=SIGTERM_BESIDE_A_THREAD.format_map(moments))
+    async with served(installed) as (serve, (near, _), _):
+        await installed.run("reload")
+        assert await serve.status() == 0
+        assert serve.events("stopped")
+        with pytest.raises(StreamLost, match="the peer shut down"):
+            await near.reader.read()
+
+
+WITHOUT_CLOSE_RANGE = """
+import contextlib
+def closerange(low, high):
+    for number in range(low, high):
+        with contextlib.suppress(OSError):
+            os.close(number)
+os.closerange, sysconf = closerange, os.sysconf
+os.sysconf = lambda name: 1_073_741_816 if name == "SC_OPEN_MAX" else sysconf(name)
+"""
+
+
+async def test_a_reload_does_not_try_each_of_a_billion_descriptors(installed):
+    installed.switch(fault=WITHOUT_CLOSE_RANGE)
+    async with served(installed) as (_, ends, _):
+        await installed.reload()
+        assert await works(*ends)
 
 
 async def test_under_nohup_sighup_is_still_ignored(installed):

@@ -8,9 +8,10 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from mobistream.saved import FORMAT, SavedState
+from mobistream.saved import FORMAT
 from mobistream.streams import local
 from tests.reload.in_process import rigged
+from tests.reload.states import decode, encode
 from tests.traffic import payload
 
 DATA = Path(__file__).parents[1] / "data"
@@ -44,7 +45,7 @@ FOR_NEW_TARGETS = {(UP[:size], EOF) for size in (200, 500, 600, 0)}  # the last 
 
 async def restore(rig, side, name):
     """With new sockets in place of those that were saved. Give their programs."""
-    saved = SavedState.decode((DATA / "state-1" / name).read_bytes())
+    saved = decode((DATA / "state-1" / name).read_bytes())
     bridges, programs = [], []
     for bridge in saved.bridges:
         if bridge.descriptor is None:
@@ -84,22 +85,30 @@ def test_there_is_a_stored_state_of_each_format():
     assert stored == {f"state-{number}" for number in range(1, FORMAT + 1)}
 
 
+def test_encoding_copies_no_buffer_and_an_outline_holds_none():
+    saved = decode(SERVE)
+    buffers = [chunk for each in saved.runtime.channels for chunk in each.state.unread.chunks]
+    assert buffers and {*map(id, buffers)} <= {*map(id, saved.pieces())}
+    assert decode(encode(saved)) == saved
+    assert not any(each.state.unread for each in decode(saved.outline()).runtime.channels)
+
+
 def test_a_newer_format_is_refused_by_its_number():
     with pytest.raises(ValueError, match=f"has format {FORMAT + 1}, which needs a newer"):
-        SavedState.decode(HEADER[:16] + struct.pack("!I", FORMAT + 1) + BODY)
+        decode(HEADER[:16] + struct.pack("!I", FORMAT + 1) + BODY)
 
 
 def test_a_truncated_state_is_refused_wherever_it_ends():
     for length in [*range(400), *range(400, len(SERVE), 97), len(SERVE) - 1]:
         with pytest.raises(ValueError, match="the saved state can't be read"):
-            SavedState.decode(SERVE[:length])
+            decode(SERVE[:length])
 
 
 def test_fields_that_a_later_release_has_added_are_ignored():
-    saved = SavedState.decode(SERVE)
-    header, body = saved.encode()[:20], saved.encode()[20:]
+    saved = decode(SERVE)
+    header, body = encode(saved)[:20], encode(saved)[20:]
     _, runtime, bridges, *_ = state = msgpack.unpackb(body)
     driver, channel = runtime[5][0], runtime[7][0]
     for record in state, runtime, bridges[0], driver, *driver[2:], channel, channel[1]:
         record += [{"new": 1}, b"newer"]
-    assert SavedState.decode(header + msgpack.packb(state)) == saved
+    assert decode(header + msgpack.packb(state)) == saved

@@ -16,6 +16,7 @@ from mobistream.protocol.stream import StreamState
 from mobistream.saved import SavedState
 from mobistream.streams import admission, opening, saving
 from mobistream.streams.shutdown import SHUTDOWN
+from tests.reload.states import handed_over
 
 
 async def reload(life):
@@ -27,7 +28,7 @@ async def reload(life):
     for stream in list(old.streams.values()):
         stream.transport.send_batch()
     streams = old.streams | {end.channel: end.stream for end in unread}
-    saved = SavedState.decode(SavedState(1, old.save(list(streams)), (), ()).encode())
+    saved = handed_over(SavedState(1, old.save(list(streams)), (), ()))
     _count(node.run.counts, saved.runtime)
     drivers = {channel: channel.driver for channel in streams}
 

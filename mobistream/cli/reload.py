@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ from mobistream.reload.program import CHECK_TIMEOUT, SOCKET_PREFIX
 
 ANSWER_TIMEOUT, POLL_INTERVAL = 5.0, 0.02
 START_TIME = 1.0  # for a command that answers `status` to take reloads too
+SOCKET_TIME = 65.0  # Release 0.2.0 takes up to a minute to replace a socket that was removed.
 TIME_LIMIT = 2 * CHECK_TIMEOUT + 10
 
 EXAMPLES = """\b
@@ -30,13 +32,15 @@ class Failure(Exception):
 
 
 @click.command("reload", epilog=EXAMPLES)
-@click.option("--pid", type=int, help="Reload only this process.")
+@click.option("--pid", type=click.IntRange(min=1), help="Reload only this process.")
 def command(pid: int | None) -> None:
     """Start this user's `serve` and `forward` again, and keep their streams.
 
     Each becomes the code that is installed now, and reads the config anew. If that code doesn't
     start, the old program carries on.
     """
+    if pid is not None:
+        _wait_for_socket(pid)
     commands = {each: name for each, name in _running().items() if pid in (None, each)}
     if not commands:
         which = "is running as this user" if pid is None else f"of this user has the pid {pid}"
@@ -60,15 +64,35 @@ def command(pid: int | None) -> None:
     raise SystemExit(failed)
 
 
+def _wait_for_socket(pid: int) -> None:
+    """A command has none while it starts, or just after the runtime folder has been removed."""
+    deadline = time.monotonic() + SOCKET_TIME
+    while _command_of(pid) and _shares_our_folder(pid) and time.monotonic() < deadline:
+        if pid in map(control.pid_of, control.sockets()):
+            return
+        time.sleep(POLL_INTERVAL)
+
+
+def _shares_our_folder(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        process, name = psutil.Process(pid), "MOBISTREAM_RUNTIME_DIR"
+        is_ours = process.uids().effective == os.geteuid()
+        return is_ours and process.environ().get(name) == os.environ.get(name)
+    return False
+
+
+def _command_of(pid: int) -> str | None:
+    with contextlib.suppress(psutil.Error):
+        for program, name in itertools.pairwise(psutil.Process(pid).cmdline()):
+            if "mobistream" in program and name in ("serve", "forward"):
+                return name
+    return None
+
+
 def _running() -> dict[int, str]:
     """By way of `status`'s sockets, which a release that can't reload has too."""
-    commands: dict[int, str] = {}
-    for pid in map(control.pid_of, control.sockets()):
-        with contextlib.suppress(psutil.Error):
-            words = psutil.Process(pid).cmdline()
-            for program, name in itertools.pairwise(words):
-                if "mobistream" in program and name in ("serve", "forward"):
-                    commands.setdefault(pid, name)
+    pids = map(control.pid_of, control.sockets())
+    commands = {pid: name for pid in pids if (name := _command_of(pid))}
     for path in control.sockets(SOCKET_PREFIX):
         if (pid := control.pid_of(path)) not in commands and _ask(pid, {}):
             commands[pid] = "mobistream"

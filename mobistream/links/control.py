@@ -16,7 +16,7 @@ from typing import Any
 import msgpack
 
 from mobistream import log
-from mobistream.links import handover, locks
+from mobistream.links import handover, locks, upkeep
 from mobistream.links.tasks import Tasks
 
 VERSION = 1
@@ -36,15 +36,12 @@ async def serve(answer: Answerer, prefix: str = "") -> None:
     while True:
         try:
             async with _listening(name, prefix, answer) as path:
-                with contextlib.suppress(FileNotFoundError):
-                    while True:
-                        await asyncio.sleep(locks.TEND_EVERY)
-                        os.utime(path)
+                await _keep_until_removed(path)
         except OSError as error:
             if str(error) != complaint:
                 complaint = str(error)
                 log.info("status unavailable", cause=complaint)
-            await asyncio.sleep(locks.TEND_EVERY)
+            await asyncio.sleep(upkeep.CHECK_INTERVAL)
 
 
 def sockets(prefix: str = "") -> list[Path]:
@@ -103,6 +100,20 @@ def _listen(sock: socket.socket, name: str) -> None:
     sock.listen()
     draft.chmod(0o600)
     draft.rename(draft.with_suffix(".sock"))
+
+
+async def _keep_until_removed(path: Path) -> None:
+    removed = asyncio.Event()
+
+    def restore() -> None:
+        if not path.exists():
+            removed.set()
+
+    kept = upkeep.Upkeep(path, restore)
+    try:
+        await removed.wait()
+    finally:
+        kept.stop()
 
 
 async def _converse(

@@ -4,7 +4,8 @@ Holding an instance's key proves nothing, since a cloned disk has it too. So an 
 and a random part. The instance is known to be dead if it ran
 
 - on this hardware, under another boot, or
-- in this network namespace or with this runtime folder, and no longer holds its lock there.
+- in this network namespace, and no longer holds its lock there, or
+- with this runtime folder, whose ledger shows that it has ended.
 
 The namespace serves where /tmp is made anew for each run, as in a systemd unit with PrivateTmp or
 a restarted pod. The folder serves where the namespace is, as in a restarted container.
@@ -12,29 +13,17 @@ a restarted pod. The folder serves where the namespace is, as in a restarted con
 
 import contextlib
 import errno
-import glob
 import hashlib
 import os
 import socket
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
-from mobistream.links import handover, locks
+from mobistream.links import handover, ledger, machine
 
 Release = Callable[[], None]
 
 NONCE_SIZE = 5
-# Serial numbers that a copy of the disk does not take along.
-_SERIALS = (
-    "/sys/firmware/devicetree/base/serial-number",
-    "/sys/devices/soc0/serial_number",
-    "/sys/class/dmi/id/product_uuid",
-    "/sys/block/mmcblk*/device/cid",
-    "/sys/block/nvme*/wwid",
-    "/sys/block/sd*/device/wwid",
-)
 
 
 class Origin(NamedTuple):
@@ -47,6 +36,8 @@ class Origin(NamedTuple):
 
     @classmethod
     def from_facts(cls, hardware: str, boot: str, namespace: str, folder: str) -> "Origin":
+        if not boot:  # Then a restart would pass for a reboot, and a clone for this machine.
+            hardware = namespace = folder = ""
         return cls(
             _hash(hardware, 3), _hash(boot, 2), _hash(namespace, 3, boot), _hash(folder, 3, boot)
         )
@@ -74,42 +65,37 @@ def register(instance: bytes | None = None) -> tuple[bytes, Release]:
     nonce = instance[-NONCE_SIZE:] if instance else os.urandom(NONCE_SIZE)
     releases = contextlib.ExitStack()
 
-    def held(lock: Callable[[str], Release | None], scope: Callable[[], str]) -> str:
+    def held(lock: Callable[[bytes], Release | None], scope: Callable[[], str]) -> str:
         """Without our lock in it, a scope must not show in the id."""
         with contextlib.suppress(OSError):
-            if release := lock(nonce.hex()):
+            if release := lock(nonce):
                 releases.callback(release)
                 return scope()
         return ""
 
-    namespace, folder = held(_bind_abstract, _namespace), held(locks.claim, _folder)
-    instance = instance or Origin.from_facts(_hardware(), _boot(), namespace, folder).instance(
-        nonce
-    )
-    return instance, releases.close
+    namespace, folder = held(_bind_abstract, _namespace), held(ledger.enter, ledger.folder_name)
+    origin = Origin.from_facts(machine.hardware(), machine.boot(), namespace, folder)
+    return instance or origin.instance(nonce), releases.close
 
 
 def is_dead(instance: bytes, own_instance: bytes) -> bool:
     """False if it is alive, or if this machine can't know."""
-    theirs, ours = Origin.of(instance), Origin.of(own_instance)
-    if not theirs.shares_machine_with(ours):
-        return False
-    scopes = {
-        _bind_abstract: theirs.namespace == ours.namespace,
-        locks.claim: theirs.folder == ours.folder,
-    }
+    theirs, ours, nonce = Origin.of(instance), Origin.of(own_instance), instance[-NONCE_SIZE:]
     try:
-        for lock in filter(scopes.get, scopes):
-            if not (release := lock(instance[-NONCE_SIZE:].hex())):
-                return False
-            release()
+        if theirs.namespace == ours.namespace:
+            if release := _bind_abstract(nonce):
+                release()
+            return release is not None
+        if theirs.folder == ours.folder:
+            return ledger.has_ended(nonce)
     except OSError:  # out of descriptors, say
         return False
-    return True
+    return theirs.is_other_boot_of(ours)
 
 
-def _bind_abstract(name: str) -> Release | None:
+def _bind_abstract(nonce: bytes) -> Release | None:
     """A lock with no file, which all of a Linux network namespace sees."""
+    name = nonce.hex()
     if inherited := handover.take(label := f"abstract lock {name}"):
         return handover.keep(label, socket.socket(fileno=inherited)).close
     sock = handover.keep(label, socket.socket(socket.AF_UNIX))
@@ -125,51 +111,6 @@ def _bind_abstract(name: str) -> Release | None:
 
 def _namespace() -> str:
     return os.readlink("/proc/self/ns/net")
-
-
-def _folder() -> str:
-    """A name that the runtime folder gets on first use. The inode tells a copy from it."""
-    path = locks.runtime_folder() / "name"
-    with contextlib.suppress(FileExistsError):
-        path.symlink_to(os.urandom(8).hex())  # which appears whole, unlike a file's content
-    return f"{os.readlink(path)} {path.lstat().st_ino}"
-
-
-def _boot() -> str:
-    if sys.platform == "linux":  # whose boot time follows steps of the clock
-        return _read("/proc/sys/kernel/random/boot_id")
-    import psutil  # slow to import, and Linux needs none of it
-
-    return str(psutil.boot_time())
-
-
-def _hardware() -> str:
-    """Only what is built in: a part that comes and goes would hide a reboot."""
-    if sys.platform != "linux":
-        import psutil
-
-        entries = psutil.net_if_addrs().get("en0", ())
-        return " ".join(entry.address for entry in entries if entry.family == psutil.AF_LINK)
-    if not _boot():  # then any restart would pass for a reboot
-        return ""
-    permanent_wired = [
-        f"{card}/address"
-        for card in glob.glob("/sys/class/net/e*")
-        if _read(f"{card}/addr_assign_type") == "0" and os.path.exists(f"{card}/device")
-    ]
-    paths = [*permanent_wired, *(path for pattern in _SERIALS for path in glob.glob(pattern))]
-    serials = (_read(path) for path in paths if "/usb" not in os.path.realpath(path))
-    # Linux makes these up for a disk with no unique id, and emulators give all disks the same.
-    return " ".join(
-        sorted(each for each in serials if not each.startswith(("t10.", "nvme.")))
-    ).strip()
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="replace").strip()
-    except OSError:
-        return ""
 
 
 def _hash(fact: str, size: int, within: str = "") -> bytes:

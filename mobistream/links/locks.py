@@ -1,7 +1,5 @@
 """Names held by this user's running processes. The kernel lets go of them when a process dies."""
 
-import asyncio
-import contextlib
 import fcntl
 import os
 import stat
@@ -9,9 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mobistream.links import handover
-
-# Cleaners of /tmp go by age. So files here are touched this often, and made again if they are gone.
-TEND_EVERY = 60.0
+from mobistream.links.upkeep import Upkeep
 
 
 def runtime_folder() -> Path:
@@ -36,38 +32,42 @@ def runtime_folder() -> Path:
 
 def claim(name: str) -> Callable[[], None] | None:
     """Hold `name` until the returned function is called. None if it is held."""
-    path = runtime_folder() / f"{name}.lock"
+    path = _path(name)
     descriptor = handover.take(label := f"lock {name}") or _lock(path)
     return None if descriptor is None else handover.keep(label, _Claim(path, descriptor)).release
+
+
+def exists(name: str) -> bool:
+    """Is `name` held, or did its holder die without letting go?"""
+    return _path(name).exists()
 
 
 class _Claim:
     def __init__(self, path: Path, descriptor: int) -> None:
         self._path = path
         self._descriptor = descriptor
-        self._tend_later()
+        self._upkeep = Upkeep(self._path, self._restore)
 
     def fileno(self) -> int:
         return self._descriptor
 
     def release(self) -> None:
-        self._timer.cancel()
-        if _is_linked(self._descriptor):  # or else the file at that path is someone else's
+        self._upkeep.stop()
+        if _is_at(self._path, self._descriptor):  # or else the file at that path is someone else's
             self._path.unlink(missing_ok=True)
         os.close(self._descriptor)
         self._descriptor = -1
 
-    def _tend_later(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TEND_EVERY, self._tend)
+    def _restore(self) -> None:
+        if _is_at(self._path, self._descriptor):
+            return
+        if (descriptor := _lock(runtime_folder() / self._path.name)) is not None:
+            os.close(self._descriptor)
+            self._descriptor = descriptor
 
-    def _tend(self) -> None:
-        self._tend_later()
-        with contextlib.suppress(OSError):  # the next round tries again
-            if _is_linked(self._descriptor):
-                os.utime(self._descriptor)
-            elif (descriptor := _lock(runtime_folder() / self._path.name)) is not None:
-                os.close(self._descriptor)
-                self._descriptor = descriptor
+
+def _path(name: str) -> Path:
+    return runtime_folder() / f"{name}.lock"
 
 
 def _lock(path: Path) -> int | None:
@@ -77,11 +77,14 @@ def _lock(path: Path) -> int | None:
     except BlockingIOError:
         os.close(descriptor)
         return None
-    if not _is_linked(descriptor):  # its holder removed it between our two steps
+    if not _is_at(path, descriptor):  # its holder removed it between our two steps
         os.close(descriptor)
         return _lock(path)
     return descriptor
 
 
-def _is_linked(descriptor: int) -> bool:
-    return os.fstat(descriptor).st_nlink > 0
+def _is_at(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except OSError:
+        return False

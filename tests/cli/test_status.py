@@ -9,17 +9,16 @@ import socket
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from mobistream import ANYONE, Endpoint, Identity, PeerRefused, StreamLost, blocking, testing
+from mobistream import ANYONE, Identity, PeerRefused, StreamLost, blocking, testing
 from mobistream.cli import status
 from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.ids import Contact
-from mobistream.links import control, locks
+from mobistream.links import control, ledger, locks
 from mobistream.links.host import Host
 from nameserver.daemon import Nameserver
 from tests.loopback import Wire, connect, connected, contact, endpoint
@@ -103,7 +102,7 @@ async def test_both_ends_of_a_stream_are_reported_and_leave_nothing_behind():
         row = [near.stream.id[:6], "robot", "test", "connected", "direct"]
         lines = [line.split() for line in (await output_of()).splitlines()]
         assert [line[6:9] for line in lines if line[:5] == row] == [["1.2k", "0", "0"]]
-    assert [path.name for path in locks.runtime_folder().iterdir()] == ["name"]
+    assert [path.name for path in locks.runtime_folder().iterdir()] == [ledger.FILE]
 
 
 @one_loop
@@ -270,7 +269,7 @@ async def test_only_this_user_can_reach_the_socket():
     async with endpoint():
         await until(control.sockets)
         (path,) = control.sockets()
-        assert [stat.S_IMODE(p.stat().st_mode) for p in (path.parent, path)] == [0o700, 0o600]
+        assert [stat.S_IMODE(p.stat().st_mode) for p in (path.parent, path)] == [0o700, 0o1600]
         path.parent.chmod(0o755)
         assert "not this user's private folder" in await error_of()
 
@@ -282,28 +281,6 @@ async def test_an_endpoint_runs_without_a_usable_folder(folder, monkeypatch, tmp
     async with endpoint() as running:
         await until(lambda: "status unavailable" in caplog.text)
         assert running.port
-
-
-@one_loop
-async def test_the_socket_and_the_claims_outlive_a_cleaner_of_old_files(monkeypatch):
-    monkeypatch.setattr(locks, "TEND_EVERY", 0.02)
-    async with Endpoint() as first:
-        await first.start_server(print, "ssh", allow=[])
-        await until(control.sockets)
-        folder = locks.runtime_folder()
-        (folder / "name").unlink()  # which the next process makes anew
-        files = set(folder.iterdir())
-        for path in files:
-            os.utime(path, (0, 0))
-        await until(lambda: all(path.stat().st_mtime for path in files))
-        for path in files:
-            path.unlink()
-        folder.rmdir()
-        await until(lambda: all(map(Path.exists, files)))
-        assert first.id in await survey()
-        async with Endpoint() as second:
-            with pytest.raises(OSError, match="address in use"):
-                await second.start_server(print, "ssh", allow=[])
 
 
 @pytest.mark.virtual

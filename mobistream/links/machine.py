@@ -1,6 +1,5 @@
 """What tells this machine, and this boot of it, from all others. What is not known is empty."""
 
-import ctypes
 import glob
 import os
 import sys
@@ -42,6 +41,8 @@ def hardware() -> str:
 
 
 def _macos_boot() -> str:
+    import ctypes  # Some builds of Python lack it, and Linux needs none of it.
+
     text = ctypes.create_string_buffer(64)
     size = ctypes.pointer(ctypes.c_size_t(len(text)))
     libc = ctypes.CDLL(None)
@@ -51,6 +52,8 @@ def _macos_boot() -> str:
 
 def _macos_hardware() -> str:
     """A network card's address won't do, as recent releases show the same one on every Mac."""
+    import ctypes
+
     uuid, one_second = ctypes.create_string_buffer(16), (ctypes.c_long * 2)(1, 0)
     failed = ctypes.CDLL(None).gethostuuid(uuid, one_second)
     return "" if failed or not any(uuid.raw) else uuid.raw.hex()

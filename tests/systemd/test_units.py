@@ -13,7 +13,7 @@ from mobistream.cli import join, reload, serve
 from mobistream.config import Home
 from tests import needs
 
-UNITS = Path(__file__).parents[1] / "contrib/systemd"
+UNITS = Path(__file__).parents[2] / "contrib/systemd"
 SERVE = UNITS / "mobistream-serve.service"
 JOIN = UNITS / "mobistream-join.service"
 

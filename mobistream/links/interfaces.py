@@ -8,6 +8,7 @@ import array
 import contextlib
 import errno
 import fcntl
+import ipaddress
 import itertools
 import os
 import socket
@@ -19,11 +20,13 @@ from mobistream.protocol.message import message
 
 MOST_ROUTES = 1024  # of each family; a router's table can hold a million
 
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
 # From linux/sockios.h, if.h, if_addr.h, if_arp.h, ethtool.h and route.h.
 _SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFHWADDR, _SIOCETHTOOL = 0x8912, 0x8913, 0x8927, 0x8946
 _IFCONF = struct.Struct("iP")
 _IFREQ_SIZE = struct.calcsize("16sLLHBBB0L")
-_IFF_RUNNING = 0x40
+_IFF_RUNNING, _IFF_NOARP = 0x40, 0x80
 _IFA_F_DADFAILED, _IFA_F_DEPRECATED, _IFA_F_TENTATIVE = 0x08, 0x20, 0x40
 _RTF_REJECT = 0x200
 _ARPHRD_ETHER, _ARPHRD_PPP, _ARPHRD_RAWIP = 1, 512, 519
@@ -43,8 +46,20 @@ class RouteEntry:
     destination: str  # in the kernel's notation
     is_default: bool
     interface: str
-    metric: str
+    metric: int
     ipv6: bool
+
+    @property
+    def network(self) -> Network:
+        digits, size = self.destination.split("/")
+        if self.ipv6:
+            return ipaddress.IPv6Network((int(digits, 16), int(size, 16)))
+        return ipaddress.IPv4Network((socket.ntohl(int(digits, 16)), int(size, 16).bit_count()))
+
+    def may_outrank(self, default: "RouteEntry") -> bool:
+        """IPv6's routes come from every table, so their metrics can't be compared."""
+        wins = self.ipv6 or not self.is_default or self.metric <= default.metric
+        return wins and self.ipv6 == default.ipv6
 
 
 @message
@@ -53,6 +68,10 @@ class Uplink:
 
     interface: str
     ipv6: bool
+    diverted: tuple[Network, ...] = ()  # what is routed into a VPN instead
+
+    def may_carry(self, ip: str) -> bool:
+        return not any(ipaddress.ip_address(ip) in network for network in self.diverted)
 
 
 def addresses() -> list[LocalAddress]:
@@ -65,12 +84,12 @@ def addresses() -> list[LocalAddress]:
 def routes() -> list[RouteEntry]:
     """The routes that lead somewhere. Only Linux tells them, and for IPv4 only its main table."""
     ipv4 = [
-        RouteEntry(f"{network}/{mask}", int(mask, 16) == 0, name, metric, ipv6=False)
+        RouteEntry(f"{network}/{mask}", int(mask, 16) == 0, name, int(metric), ipv6=False)
         for name, network, _, flags, _, _, metric, mask, *_ in _table("route", MOST_ROUTES)[1:]
         if not int(flags, 16) & _RTF_REJECT
     ]
     ipv6 = [
-        RouteEntry(f"{network}/{length}", int(length, 16) == 0, name, metric, ipv6=True)
+        RouteEntry(f"{network}/{length}", int(length, 16) == 0, name, int(metric, 16), ipv6=True)
         for network, length, *_, metric, _, _, flags, name in _table("ipv6_route", MOST_ROUTES)
         if not int(flags, 16) & _RTF_REJECT
     ]
@@ -79,12 +98,20 @@ def routes() -> list[RouteEntry]:
 
 def uplinks() -> list[Uplink]:
     """A VPN is none, so that nothing that is routed into one is sent around it."""
-    found = (Uplink(route.interface, route.ipv6) for route in routes() if route.is_default)
-    return [uplink for uplink in dict.fromkeys(found) if not _is_vpn(uplink.interface)]
+    table = routes()
+    vpns = set(filter(_is_vpn, {route.interface for route in table}))
+    into_vpns = [route for route in table if route.interface in vpns]
+    found: dict[tuple[str, bool], Uplink] = {}
+    for route in table:  # an interface's best default route comes first
+        if route.is_default and route.interface not in vpns:
+            diverted = tuple(each.network for each in into_vpns if each.may_outrank(route))
+            key = route.interface, route.ipv6
+            found.setdefault(key, Uplink(*key, diverted))
+    return list(found.values())
 
 
 def _is_vpn(interface: str) -> bool:
-    """Any tunnel counts, and so does an interface of which we may learn nothing.
+    """Any tunnel or kill switch counts, and so does an interface of which we may learn nothing.
 
     /sys would tell too, but a sandbox may hide it, or show that of another network namespace.
     """
@@ -92,9 +119,12 @@ def _is_vpn(interface: str) -> bool:
         driver, bus_address = _driver(sock, interface)
         if driver == b"tun":  # tap too, which looks like Ethernet
             return True
+        if bus_address:  # some modems have no link layer, like WireGuard, or no ARP
+            return False
         kind = _read_short(sock, _SIOCGIFHWADDR, interface)
-        # Some modems have no link layer, like WireGuard, but they are on a bus.
-        return kind not in (_ARPHRD_ETHER, _ARPHRD_PPP, _ARPHRD_RAWIP) and not bus_address
+        if kind == _ARPHRD_ETHER:  # a kill switch is a dummy interface, which has no neighbours
+            return bool(_read_short(sock, _SIOCGIFFLAGS, interface) & _IFF_NOARP)
+        return kind not in (_ARPHRD_PPP, _ARPHRD_RAWIP)
     return True
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from mobistream import log
 from mobistream.links.advertised import Advertised
-from mobistream.links.host import Host
+from mobistream.links.host import FAR_AWAY, Host
 from mobistream.links.interfaces import LocalAddress, Uplink
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, AddressUpdate, candidates
@@ -55,11 +55,24 @@ class NetworkMonitor:
         return None
 
     def backups_for(self, ip: str) -> list[str]:
-        """The uplinks besides the one that the routing table picks for `ip`, if it picks one."""
-        uplinks = [each.interface for each in self._uplinks if each.ipv6 == (":" in ip)]
-        if len(uplinks) > 1 and (first := self.interface_for(ip)) in uplinks:
-            return [interface for interface in uplinks if interface != first]
+        """The uplinks that may carry `ip`, besides the one that the routing table picks."""
+        with contextlib.suppress(OSError):
+            if len(self.uplinks) > 1 and (first := self.interface_for(ip)):
+                return [interface for interface in self._uplinks_for(ip) if interface != first]
         return []
+
+    def _uplinks_for(self, ip: str) -> list[str]:
+        """A socket that is bound to an uplink takes its default route, whatever overrules that.
+
+        So there are none if `ip`, or the internet at large, is blocked or routed elsewhere.
+        """
+        ipv6 = ":" in ip
+        uplinks = {each.interface: each for each in self._uplinks if each.ipv6 == ipv6}
+        for source in map(self._host.source_for, (ip, FAR_AWAY[ipv6])):
+            picked = self._interface_of(source)  # unknown if it has lost its carrier
+            if not source or (picked and picked not in uplinks):
+                return []
+        return [interface for interface, uplink in uplinks.items() if uplink.may_carry(ip)]
 
     def source_for(self, ip: str, interface: str | None) -> str | None:
         """The local address that a dial would have."""
@@ -91,8 +104,8 @@ class NetworkMonitor:
         """The network, or an advertised address, may have changed."""
         try:
             local, self._uplinks = self._read_local(), self._host.uplinks()
-            touched = self._touched(local)
-            self._local = local
+            gone, self._local = self._local.keys() - local, local
+            touched = self._touched(gone)
             for link in self._links:
                 self._place(link)
             changed = self._locate(self.address_update.moves) != self.address_update
@@ -114,19 +127,17 @@ class NetworkMonitor:
     def _read_local(self) -> dict[str, LocalAddress]:
         return {address.ip: address for address in self._host.local_addresses()}
 
-    def _touched(self, local: dict[str, LocalAddress]) -> list[Link]:
+    def _touched(self, gone: set[str]) -> list[Link]:
         """The links whose address has gone, or whose route now leads another way."""
-        source_for, gone = functools.cache(self._host.source_for), self._local.keys() - local
-        uplinks, touched = self.uplinks, []
+        source_for, local, touched = functools.cache(self._host.source_for), self._local, []
         for link, old in self._links.items():
             if link.local and link.next_hop and not link.next_hop.is_loopback and not link.error:
                 own, new = link.local.host, source_for(link.next_hop.host)
                 if new == own or (old and new and _is_renewal(local.get(old), local.get(new))):
                     self._links[link] = new
                 if bound := _bound_to(link):
-                    # It must not go around a VPN that has come up since.
-                    picked = local[new].interface if new in local else bound
-                    has_changed = not {bound, picked} <= uplinks
+                    # It must not go around a VPN or a kill switch that has come up since.
+                    has_changed = bound not in self._uplinks_for(link.next_hop.host)
                 else:
                     has_changed = new != self._links[link]
                 if own in gone or has_changed:

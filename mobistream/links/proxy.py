@@ -23,6 +23,10 @@ _URL = re.compile(
     r"(?s)(?:(?P<scheme>[a-zA-Z0-9+.-]*)://)?"
     r"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?(?P<at>[^@]*)"
 )
+_STATUS_LINE = re.compile(
+    rb"HTTP/[0-9]\.[0-9] (?P<code>[1-9][0-9]{2})(?: (?P<reason>[^\r\n]*))?\r?\n"
+)
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
 class ProxyError(ConnectionError):
@@ -78,32 +82,16 @@ class Proxy:
 
     async def _open_http(self, sock: socket.socket, target: Address) -> None:
         # python-socks takes one read for the whole reply, which a proxy may send in pieces.
-        import h11
-
-        loop, http = asyncio.get_running_loop(), h11.Connection(h11.CLIENT, MAX_REPLY)
-        headers = [("Host", str(target))]
+        lines = [f"CONNECT {target} HTTP/1.1", f"Host: {target}"]
         if self.user or self.password:
             login = f"{self.user}:{self.password}".encode(errors="surrogateescape")
-            headers.append(("Proxy-Authorization", f"Basic {base64.b64encode(login).decode()}"))
-        request = h11.Request(method="CONNECT", target=str(target), headers=headers)
-        await loop.sock_sendall(sock, http.send(request) + http.send(h11.EndOfMessage()))
-        room = MAX_REPLY  # h11's own limit starts afresh after each interim reply
-        try:
-            while not isinstance(reply := http.next_event(), h11.Response):
-                if reply is h11.NEED_DATA:
-                    if not room:
-                        raise ProxyError(f"the proxy's answer is longer than {MAX_REPLY} bytes")
-                    if not (data := await loop.sock_recv(sock, room)):
-                        raise ConnectionResetError
-                    room -= len(data)
-                    http.receive_data(data)
-        except h11.RemoteProtocolError:
-            raise ProxyError("the proxy did not answer in HTTP") from None
-        if reply.status_code >= 300:
+            lines.append(f"Proxy-Authorization: Basic {base64.b64encode(login).decode()}")
+        await asyncio.get_running_loop().sock_sendall(sock, "\r\n".join([*lines, "\r\n"]).encode())
+        code, reason = await _final_status(sock)
+        if code >= 300:
             # Some proxies answer a wrong password with 401.
-            error = ProxyLoginError if reply.status_code in (401, 407) else ProxyError
-            reason = printable(reply.reason.decode(errors="replace"), 80)
-            raise error(f"the proxy answered {reply.status_code} {reason}".strip())
+            error = ProxyLoginError if code in (401, 407) else ProxyError
+            raise error(f"the proxy answered {code} {printable(reason, 80)}".strip())
 
     async def _open_socks(self, sock: socket.socket, target: Address) -> None:
         import python_socks
@@ -167,6 +155,30 @@ class ProxySettings:
         if "%" in target.host or any(_matches(entry, target) for entry in self.exceptions):
             return None
         return self.proxy
+
+
+async def _final_status(sock: socket.socket) -> tuple[int, str]:
+    """Read an HTTP reply's head, and give its code and reason.
+
+    Its headers are skipped: a client must ignore the framing ones after a successful CONNECT
+    (RFC 9110, section 9.3.6), and h11 would reject a bad value.
+    """
+    received, start = b"", 0
+    while b"HTTP/".startswith(received[start : start + 5]):
+        if end := _END_OF_HEAD.search(received, start):
+            status = _STATUS_LINE.match(received, start)
+            if not status or (code := int(status["code"])) == 101:  # Switching Protocols
+                break
+            if code >= 200:
+                return code, (status["reason"] or b"").decode(errors="replace")
+            start = end.end()
+        elif not (room := MAX_REPLY - len(received)):
+            raise ProxyError(f"the proxy's answer is longer than {MAX_REPLY} bytes")
+        elif data := await asyncio.get_running_loop().sock_recv(sock, room):
+            received += data
+        else:
+            raise ConnectionResetError
+    raise ProxyError("the proxy did not answer in HTTP")
 
 
 def _fits_socks(text: str) -> bool:

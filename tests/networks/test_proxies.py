@@ -204,7 +204,30 @@ async def test_a_reply_may_come_in_pieces(scheme, replies, server, no_head_start
                 assert stream.stats.proxy == url
 
 
+@one_loop
+@pytest.mark.parametrize(
+    "headers",
+    [
+        b"Content-Length: -1",
+        b"Content-Length:",
+        b"Content-Length: 0\r\nContent-Length: 5",
+        b"Transfer-Encoding: identity",
+        b"transfer-encoding: gzip,\r\n chunked",
+    ],
+)
+async def test_framing_headers_in_a_grant_are_ignored(headers, server, no_head_starts):
+    await serve_echo(server)
+    reply = b"HTTP/1.1 200 OK\r\n" + headers + b"\r\n\r\n"
+    async with Scripted(reply, then=carry_to(server.port)) as proxy:
+        await ask(proxy.address)
+        async with endpoint(listen=None, host=Isolated(), proxy=proxy.address) as client:
+            async with echoing(client, contact(server)) as stream:
+                assert stream.stats.proxy == f"http://{proxy.address}"
+
+
 FAILURES = {
+    "odd framing": ("http", [b"HTTP/1.1 407 Who\r\nContent-Length: x\r\n\r\n"], None, "407 Who$"),
+    "an ssh server": ("http", [b"SSH-2.0-OpenSSH\r\n"], None, "did not answer in HTTP"),
     "garbage": ("http", [b"\0\xff\r\n\r\n"], None, "did not answer in HTTP"),
     "another protocol": ("http", [b"HTTP/1.1 101 Go\r\n\r\n"], None, "did not answer in HTTP"),
     "a redirect": ("http", [b"HTTP/1.1 302 Found\r\n\r\n"], None, "answered 302 Found$"),

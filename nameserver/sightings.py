@@ -33,14 +33,15 @@ class Sightings:
 
     async def note_publish(self, id: str, publish: m.Publish) -> None:
         # The version that a device serves with says more than that of a passing `connect`.
-        counts = publish.services or not await self._served_now(id)
-        version = printable(publish.version, MAX_VERSION) if counts else ""
-        self.note(id, time.time(), publish.services, version)
+        served = await self._served_now(id)
+        version = printable(publish.version, MAX_VERSION) if publish.services or not served else ""
+        # A device's programs stop one by one, so one that offers nothing changes nothing.
+        self.note(id, time.time(), served if publish.services else (), version)
 
     async def note_online(self, ids: Iterable[str]) -> None:
         for id in list(ids):
             if await self._is_online(id):
-                self.note(id, time.time())
+                self.note(id, time.time(), await self._served_now(id))
 
     def forget(self, id: str) -> None:
         self._saved.pop(id, None)
@@ -90,16 +91,17 @@ class Sightings:
     async def _presence(self, id: str) -> m.Presence:
         online, sighting = await self._is_online(id), self._latest(id)
         if online:
-            services = tuple(sorted(await self._served_now(id)))[:MAX_SERVICES]
+            services = await self._served_now(id)
             sighting = m.Sighting(int(time.time()), services, sighting.version if sighting else "")
         return m.Presence(online, sighting)
 
     async def _is_online(self, id: str) -> bool:
         return any(record.attached for record in await self._store.get(id))
 
-    async def _served_now(self, id: str) -> set[str]:
+    async def _served_now(self, id: str) -> tuple[str, ...]:
         records = await self._store.get(id)
-        return {service for record in records if record.attached for service in record.services}
+        served = {service for record in records if record.attached for service in record.services}
+        return tuple(sorted(served))[:MAX_SERVICES]
 
 
 def _merged(old: m.Sighting | None, new: m.Sighting) -> m.Sighting:

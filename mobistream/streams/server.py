@@ -83,6 +83,7 @@ class Services:
         self._links = links
         self._directory = directory
         self._releases: dict[str, Callable[[], None]] = {}
+        self._withdrawing = False
 
     def add(
         self,
@@ -110,4 +111,12 @@ class Services:
     def _remove(self, server: Server) -> None:
         del self.servers[server.service]
         self._releases.pop(server.service)()
+        # Servers that close together are withdrawn together. The nameserver remembers the last
+        # services that it heard of, and would otherwise keep only the last to close.
+        if not self._withdrawing:
+            self._withdrawing = True
+            server.get_loop().call_soon(self._withdraw)
+
+    def _withdraw(self) -> None:
+        self._withdrawing = False
         self._directory.offer(self.servers)

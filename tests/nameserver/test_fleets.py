@@ -1,6 +1,7 @@
 """One daemon that keeps a fleet: whom it admits, what it tells them, and what outlives it."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
@@ -155,6 +156,32 @@ async def test_a_passing_program_does_not_hide_what_a_member_serves(site, daemon
     await until(lambda: not daemon.nameserver.gauges.links)
     sighting = (await site.presence(rover, daemon)).sighting
     assert (sighting.services, sighting.version) == (("ssh",), "1.0")
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("closes_first", [False, True])
+async def test_one_that_stopped_cleanly_is_listed_with_all_its_services(site, daemon, closes_first):
+    rover = await site.member("rover", daemon)
+    async with contextlib.AsyncExitStack() as stack:
+        endpoint = await rover.endpoint(stack)
+        names = "db", "ssh", "web"
+        servers = [await endpoint.create_server(asyncio.Protocol, n, allow=FLEET) for n in names]
+        await asyncio.sleep(1)
+        servers.pop(0).close()
+        await asyncio.sleep(1)
+        for server in servers if closes_first else ():
+            server.close()
+    await until(lambda: not daemon.nameserver.gauges.links)
+    assert (await site.presence(rover, daemon)).sighting.services == ("ssh", "web")
+
+
+@pytest.mark.virtual
+async def test_the_services_of_all_a_members_programs_are_remembered(site, daemon):
+    rover = await site.member("rover", daemon)
+    for link in await rover.attach(daemon, ("ssh",)), await rover.attach(daemon, ("web",)):
+        link.drop()
+    await until(lambda: not daemon.nameserver.gauges.links)
+    assert (await site.presence(rover, daemon)).sighting.services == ("ssh", "web")
 
 
 @pytest.mark.virtual

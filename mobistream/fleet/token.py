@@ -15,8 +15,9 @@ from mobistream.protocol.message import message
 FORMAT = 1
 SECRET_SIZE, CHECKSUM_SIZE = 16, 5
 MAX_NAMESERVERS = 8
-MAX_TEXT = 8192
-_PREFIX = re.compile(r"mobi([0-9]{1,3})_")
+MAX_TEXT = 1 << 16  # that is searched for a token, such as a whole mail
+# What follows the prefix may run on into other words, or into the next token.
+_CANDIDATE = re.compile(r"mobi([0-9]{1,3})_(?=([a-z2-7]{0,8192}))")
 
 
 @message
@@ -54,39 +55,57 @@ class Token:
 
     @classmethod
     def parse(cls, text: str) -> "Token":
-        """Spaces, line breaks and letter case don't matter. No error repeats any of `text`."""
-        if len(text) > MAX_TEXT:
-            raise ValueError("that is no token: it is far too long")
-        text = _squeezed(text)
-        if not (prefix := _PREFIX.match(text)):
-            raise ValueError(f"that is no token, or it is mistyped: one starts with mobi{FORMAT}_")
-        if int(prefix[1]) != FORMAT:
-            raise ValueError("the token is mistyped, or needs a newer mobistream")
+        """Find the one token in any text. No error repeats any of `text`."""
+        body = body_of(text)
         try:
-            fields = decode(_Fields, body_of(text))
+            fields = decode(_Fields, body)
             nameservers = (f"{id_of(each.key)}@{each.address}" for each in fields.nameservers)
             fleet = Contact.parse(id_of(fields.fleet)).id
             return cls(fleet, tuple(map(Contact.parse_nameserver, nameservers)), fields.secret)
         except (ValueError, ProtocolError):
-            raise ValueError("the token is mistyped or cut short: its checksum fails") from None
+            raise ValueError("the token is malformed, though its checksum holds") from None
 
 
 def encode(body: bytes) -> str:
-    checksum = hashlib.sha256(b"mobistream token" + body).digest()[:CHECKSUM_SIZE]
-    return f"mobi{FORMAT}_" + base64.b32encode(body + checksum).decode().rstrip("=").lower()
+    return f"mobi{FORMAT}_{_digits(body)}"
 
 
 def body_of(text: str) -> bytes:
-    digits = text.partition("_")[2]
-    body = base64.b32decode(digits + "=" * (-len(digits) % 8), casefold=True)[:-CHECKSUM_SIZE]
-    if encode(body) != text:
-        raise ValueError("a wrong checksum")
-    return body
+    if len(text) > MAX_TEXT:
+        raise ValueError(f"that is too long to search for a token: the limit is {MAX_TEXT} bytes")
+    if not (candidates := _candidates(text)):
+        raise ValueError(f"that has no token, or it is mistyped: one starts with mobi{FORMAT}_")
+    if not (known := {digits for format, digits in candidates if int(format) == FORMAT}):
+        raise ValueError("the token is mistyped, or needs a newer mobistream")
+    if not (bodies := {body for digits in known if (body := _leading_body(digits))}):
+        raise ValueError("the token is mistyped or cut short: its checksum fails")
+    if len(bodies) > 1:
+        raise ValueError(f"that has {len(bodies)} different tokens: give only one")
+    return bodies.pop()
 
 
 def looks_like_token(text: str) -> bool:
-    return bool(_PREFIX.match(_squeezed(text)))
+    return bool(_candidates(text))
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split()).lstrip("\ufeff").lower()
+def _candidates(text: str) -> list[tuple[str, str]]:
+    """Quotes, line breaks, a mail's `>` and the NULs of UTF-16 may stand anywhere in a token."""
+    return _CANDIDATE.findall(re.sub(r"[^a-z0-9_]", "", text.lower()))
+
+
+def _leading_body(digits: str) -> bytes | None:
+    """Only the checksum tells where a token ends."""
+    data = base64.b32decode(digits + "a" * (-len(digits) % 8), casefold=True)
+    for size in range(len(data)):
+        body = data[:size]
+        if data.startswith(_checksum(body), size) and digits.startswith(_digits(body)):
+            return body
+    return None
+
+
+def _digits(body: bytes) -> str:
+    return base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(b"mobistream token" + body).digest()[:CHECKSUM_SIZE]

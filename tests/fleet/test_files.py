@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from mobistream import ConfigError
 from mobistream.config import Config, Home
 from mobistream.fleet import entries as e
 from mobistream.fleet.storage import StoredRoster, add_members
-from mobistream.fleet.token import Token
+from mobistream.fleet.token import MAX_TEXT, Token
+from mobistream.redaction import redacted
 from tests.fleet.support import FOUNDER, Branch, founded, id_of, stored
 
 DATA = Path(__file__).parents[1] / "data/fleet-1"
@@ -150,9 +152,33 @@ def test_another_fleets_file_is_not_added_to(path):
         saving(program, Branch(program.entries).remove("rover"))
 
 
-def test_a_token_reads_the_same_however_it_was_pasted():
-    pasted = f"\ufeff {TOKEN[:3]} {TOKEN[3:70].upper()}\r\n\t{TOKEN[70:]}\n"
-    assert Token.parse(pasted) == Token.parse(TOKEN)
+PASTED = {
+    "spaced": f"\ufeff {TOKEN[:3]} {TOKEN[3:70].upper()}\r\n\t{TOKEN[70:]}\n",
+    "in quotes": f"TOKEN=\u201c{TOKEN}\u201d",
+    "quoted by mail": "Ann wrote:\n> > " + "\n> > ".join(textwrap.wrap(TOKEN, 60)),
+    "beside a comment": f"# mobi1_... is for mobi2_ robots\n{TOKEN}  # until May",
+    "above a signature": f"{TOKEN}\n-- \nbest wishes",
+    "twice": TOKEN + TOKEN,
+    "under a subject that cuts it short": f"Subject: {TOKEN[:50]}\n\n{TOKEN}",
+}
+
+
+@pytest.mark.parametrize("text", PASTED.values(), ids=PASTED)
+def test_a_token_is_found_and_masked_in_any_text(text):
+    assert Token.parse(text) == Token.parse(TOKEN)
+    assert TOKEN[70:85] not in redacted([text])[0]
+
+
+def test_two_different_tokens_are_refused():
+    other = dataclasses.replace(Token.parse(TOKEN), secret=bytes(16)).text()
+    with pytest.raises(ValueError, match=r"^that has 2 different tokens: give only one$"):
+        Token.parse(f"{other}\n> {TOKEN}")
+
+
+def test_a_token_is_sought_only_in_a_text_up_to_the_limit():
+    assert Token.parse(TOKEN.ljust(MAX_TEXT, "x")) == Token.parse(TOKEN)
+    with pytest.raises(ValueError, match="too long"):
+        Token.parse(TOKEN.ljust(MAX_TEXT + 1))
 
 
 def test_any_wrong_or_missing_letter_is_called_a_typing_mistake():

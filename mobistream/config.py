@@ -24,12 +24,14 @@ from mobistream.errors import ConfigError
 from mobistream.files import EntryFile, Fault, encode, entry_of, write_private
 from mobistream.identity import Identity
 from mobistream.ids import Contact, short
-from mobistream.places import parse_target
+from mobistream.places import parse_target, plain_place
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 
 FORMAT = 1
 # A nickname is much shorter than an id, so that a mistyped id is never taken for a nickname.
 _NICKNAME = re.compile(r"\w[\w.-]{0,31}")
+# People also write the = that `serve` takes, and a path may have spaces.
+_SERVICE = re.compile(r"\S+\s+([^\s=]+)(?:\s*=\s*|\s+)(.+)")
 
 
 class Members(Protocol):
@@ -101,15 +103,15 @@ class Config:
                     raise ValueError(f"the nickname {name!r} is taken by an earlier line")
             case "nameserver", [nameserver]:
                 self.nameservers.append(Contact.parse_nameserver(nameserver))
-            case "service", [name, _, *_]:
-                self.add_service(name, entry.split(maxsplit=2)[2])  # a path may have spaces
+            case "service", _ if service := _SERVICE.fullmatch(entry):
+                self.add_service(*service.groups())
             case _:
                 raise ValueError(
                     "expected `peer NAME ID[@HOST]`, `nameserver ID@HOST` or `service NAME TARGET`"
                 )
 
     def add_service(self, name: str, target: str) -> None:
-        parse_target(target)
+        parse_target(target := plain_place(target))
         known = next((each for each in self.services if each.lower() == name.lower()), None)
         if known and self.services[known] != target:
             raise ValueError(f"the service {known!r} has another target on an earlier line")
@@ -129,7 +131,7 @@ def check_nickname(name: str) -> str:
 
 
 def _fields_of(line: str) -> list[str]:
-    return entry_of(line).lower().replace("@", " ").split()
+    return entry_of(line).lower().replace("@", " ").replace("=", " ").split()
 
 
 def _nameserver_of(line: str) -> Contact | None:
@@ -220,7 +222,7 @@ class Home:
 
     def add_service(self, name: str, target: str) -> None:
         """Add a service, or change its target."""
-        name, target = name.strip(), target.strip()
+        name, target = name.strip(), plain_place(target)
         if isinstance(place := parse_target(target), str):
             target = os.path.abspath(place)  # `serve` may run in another folder
         if "#" in target or not target.isprintable():

@@ -1,6 +1,7 @@
 """`mobistream join`"""
 
 import contextlib
+import os
 import re
 import socket
 import sys
@@ -17,7 +18,8 @@ from mobistream.config import Config, Home
 from mobistream.fleet.entries import MAX_NAME, parse_name
 from mobistream.fleet.joining import join
 from mobistream.fleet.roster import Member
-from mobistream.fleet.token import MAX_TEXT, Token
+from mobistream.fleet.token import MAX_TEXT, Token, looks_like_token
+from mobistream.ids import short
 from mobistream.process import configure_logging, run
 
 EXAMPLES = """\b
@@ -51,14 +53,16 @@ def command(
 
     This also sets the nameserver. Without TOKEN, or with `-`, it reads the token from stdin.
     """
-    token, name = read_token(words, file), own_name(name)
+    token = read_token(words, file)
     configure_logging(json=False, verbose=False)
     was_member = Home().roster_file.exists()
-    member = run(join_fleet(token, name, proxy, rename=rename, wait=wait))
-    welcome(member, was_member=was_member, ssh=ssh)
+    member = run(join_fleet(token, own_name(name), proxy, rename=rename, wait=wait))
+    welcome(member, unused_choices(member, name, token=token), was_member=was_member, ssh=ssh)
 
 
-def welcome(member: Member, *, was_member: bool, ssh: bool) -> None:
+def welcome(member: Member, warning: str | None, *, was_member: bool, ssh: bool) -> None:
+    if warning:
+        click.echo(f"Warning: {warning}.", err=True)
     click.echo(f"This machine is {member.name}, in the group {member.group}.")
     if not was_member:
         mention_restarts()
@@ -80,14 +84,31 @@ async def join_fleet(
     token: Token, name: str, proxy: str | None, *, rename: bool = False, wait: bool = False
 ) -> Member:
     async with dialling(home := Home(), proxy) as links:
-        member = await join(home, links, token, name, rename=rename, wait=wait)
-    if member.invitation != token.identity.id:
-        click.echo(
-            "Warning: the token was not used, as this machine is a member already. To change its "
-            f"name or group, an administrator first runs `mobistream fleet remove {member.name}`.",
-            err=True,
-        )
-    return member
+        return await join(home, links, token, name, rename=rename, wait=wait)
+
+
+def unused_choices(
+    member: Member, name: str | None, *, group: str | None = None, token: Token | None = None
+) -> str | None:
+    """A warning of what a member asked for in vain. It is no error, as boot scripts join again."""
+    unused = {
+        "the token": token and member.invitation != token.identity.id,
+        "--name": name and not _goes_by(member, parse_name(name)),
+        "--group": group and parse_name(group) != member.group,
+    }
+    if not (names := [each for each, is_unused in unused.items() if is_unused]):
+        return None
+    return (
+        f"{' and '.join(names)} {'were' if names[1:] else 'was'} not used, as this machine is "
+        f"a member already. To change its name or group, an administrator runs "
+        f"`mobistream fleet remove {member.name}`, and it joins with a new token"
+    )
+
+
+def _goes_by(member: Member, name: str) -> bool:
+    """Whether it has that name, or the one that --rename makes of it."""
+    suffix = f"-{short(member.id)}"
+    return member.name in (name, name[: MAX_NAME - len(suffix)] + suffix)
 
 
 def own_name(given: str | None) -> str:
@@ -105,9 +126,10 @@ def read_token(words: tuple[str, ...], file: Path | None = None) -> Token:
         raise ValueError("give either a token or --file")
     if words and words != ("-",):
         return Token.parse("".join(words))
-    if file:
-        with file.open(errors="replace") as opened:
-            return Token.parse(opened.read(MAX_TEXT + 1))
-    if sys.stdin.isatty():
+    if file and looks_like_token(file.name) and not os.path.exists(file):
+        raise ValueError("--file takes a file's name: give the token itself without --file")
+    if not file and sys.stdin.isatty():
         click.echo("Paste the token, and then press Enter and Ctrl-D.", err=True)
-    return Token.parse(sys.stdin.read(MAX_TEXT + 1))
+    with click.open_file(file or "-", "rb") as opened:
+        # Only ASCII counts, so UTF-16 reads like any other encoding.
+        return Token.parse(opened.read(MAX_TEXT + 1).decode("ascii", "replace"))

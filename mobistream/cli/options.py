@@ -20,9 +20,19 @@ from mobistream.reload import program
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.settings import Settings
 
-SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_UNITS = {
+    "ms msec millisecond": 0.001,
+    "s sec second": 1,
+    "m min minute": 60,
+    "h hr hour": 3600,
+    "d day": 86400,
+    "w wk week": 7 * 86400,
+    "y yr year": 365 * 86400,
+}
+SECONDS_IN = {name: seconds for names, seconds in _UNITS.items() for name in names.split()}
+SECONDS_IN |= {f"{name}s": SECONDS_IN[name] for name in SECONDS_IN if name[1:] and name != "ms"}
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
-_PART = rf"({_NUMBER}) *({'|'.join(SECONDS_IN)}) *"
+_PART = rf"({_NUMBER}) *([a-z]+) *"
 MAX_LENGTH = 40  # of a duration's text
 
 
@@ -43,10 +53,19 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
             return math.inf
         if re.fullmatch(_NUMBER, text):
             text += "s"
-        if len(text) > MAX_LENGTH or not re.fullmatch(f"(?:{_PART})+", text):
-            such_as = "90, 1.5h, 1h30m, 3d" + (", forever" if self._forever else "")
-            self.fail(f"{value[:MAX_LENGTH]!r} is no duration such as {such_as}", param, ctx)
-        seconds = sum(float(number) * SECONDS_IN[unit] for number, unit in re.findall(_PART, text))
+        is_formed = len(text) <= MAX_LENGTH and re.fullmatch(f"(?:{_PART})+", text)
+        parts = re.findall(_PART, text) if is_formed else []
+        units, shown = {unit for _, unit in parts}, repr(value[:MAX_LENGTH])
+        if units & {"mo", "month", "months"}:
+            self.fail(f"{shown} counts months, which differ in length: give days", param, ctx)
+        if not units or not units <= SECONDS_IN.keys():
+            such_as = "90, 30min, 1.5h, 1h30m, 3 days" + (", forever" if self._forever else "")
+            self.fail(f"{shown} is no duration such as {such_as}", param, ctx)
+        # Other programs write months as M, or as m after years. Hours or seconds settle it.
+        sizes = {SECONDS_IN[unit] for unit in units}
+        if "m" in units and ("M" in value or SECONDS_IN["y"] in sizes) and not sizes & {1, 3600}:
+            self.fail(f"{shown} may mean minutes or months: write min, or give days", param, ctx)
+        seconds = sum(float(number) * SECONDS_IN[unit] for number, unit in parts)
         if not seconds and not self._zero:
             self.fail("it must be more than 0", param, ctx)
         return seconds

@@ -20,7 +20,7 @@ from mobistream.endpoint import Endpoint
 from mobistream.fleet.storage import add_members
 from mobistream.ids import PEER_PORT, Contact
 from mobistream.links.tasks import Tasks
-from mobistream.places import parse_place, parse_target
+from mobistream.places import parse_place, parse_target, plain_place
 from mobistream.process import run, run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.mux_frames import check_service
@@ -84,9 +84,9 @@ def command(
     # The token first: if a space has split it, the offers' error would show its second half.
     invitation = None
     if token is not None and not reloader.has_reloaded:
-        from mobistream.cli.join import join_fleet, own_name, read_token  # peers wait for a reload
+        from mobistream.cli import join  # not in a reload, for which peers wait
 
-        invitation = read_token((token,))
+        invitation = join.read_token((token,))
     given = _parse_offers(offers)
     if not (given or reloader.has_reloaded or Home().stored_config().services):
         raise ValueError(
@@ -94,7 +94,9 @@ def command(
         )
     options.start_logging()
     if invitation:
-        member = run(join_fleet(invitation, own_name(name), options.proxy, wait=True))
+        member = run(join.join_fleet(invitation, join.own_name(name), options.proxy, wait=True))
+        if warning := join.unused_choices(member, name, token=invitation):
+            log.warning("already a member", detail=warning)
         log.info("in the fleet", name=member.name, group=member.group)
     elif name is not None and token is None:
         raise ValueError("--name goes with --join")
@@ -114,7 +116,7 @@ def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
         service, _, target = map(str.strip, offer.partition("="))
         if not (service and target):
             raise ValueError(f"{redacted([offer])[0]!r} is not SERVICE=TARGET, such as ssh=22")
-        parse_target(target)
+        parse_target(target := plain_place(target))
         if targets.setdefault(check_service(service), target) != target:
             raise ValueError(f"the service {service!r} is given two targets")
     return targets

@@ -144,6 +144,23 @@ def test_a_token_works_however_it_was_pasted_and_from_a_file_or_stdin(desk, tmp_
     assert (row["state"], row["used"], row["made_by"]) == ("used up", 5, "laptop")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-8-sig", "cp1252"])
+def test_a_token_is_read_in_any_encoding(desk, tmp_path, encoding):
+    saved = f'# Zoë\r\n"{desk.invite("--uses", "2")}"\r\n'.encode(encoding)
+    (file := tmp_path / "token").write_bytes(saved)
+    desk.run("join", "--file", str(file), "--name=a", on="a")
+    desk.run("join", "--name=b", on="b", input=saved)
+    assert [row["name"] for row in desk.rows("list")] == ["laptop", "a", "b"]
+
+
+def test_invite_says_when_the_token_ends(desk):
+    said = desk.run("fleet", "invite", "robots", "--expires", "6m").stderr
+    end = desk.rows("invitations")[0]["expires"]
+    assert said == f"The token is for 1 use, and expires in 6 minutes, at {end}.\n"
+    said = desk.run("fleet", "invite", "robots", "--uses=2", "--expires=forever").stderr
+    assert said == "The token is for 2 uses, and never expires.\n"
+
+
 def test_a_token_that_is_no_good_gets_a_message_that_says_why(desk, monkeypatch):
     used, cancelled, good = desk.invite(), desk.invite(), desk.invite()
     desk.join("first", token=used)
@@ -166,10 +183,29 @@ def test_a_member_is_told_that_another_token_changes_nothing(desk):
     assert "rover, in the group robots" in result.stdout
 
 
+def test_a_member_is_told_that_another_name_or_group_changes_nothing(desk):
+    desk.join("rover", token=(token := desk.invite()))
+    assert desk.run("join", token, "--name=Rover", on="rover").stderr == ""
+    assert "--name was not used" in desk.run("join", token, "--name=other", on="rover").stderr
+    result = desk.run("fleet", "create", desk.nameserver, "--name=desk", "--group=ops")
+    assert "--name and --group were not used" in result.stderr
+    with desk.start("rover", "serve", "--join", token, "--name=other", "ssh=1") as serve:
+        assert "--name was not used" in desk.wait(serve.logged("already a member"))["detail"]
+        desk.wait(serve.logged("serving"))
+
+
+@pytest.mark.parametrize("name", ["rover", "r" * 32])
+def test_a_renamed_member_joins_again_without_a_warning(desk, name):
+    words = "join", desk.invite("--uses=2"), "--rename", "--name", name
+    assert [desk.run(*words, on=machine).stderr for machine in "abb"] == [""] * 3
+
+
 def test_a_token_in_the_wrong_place_is_not_repeated(desk):
     token = desk.invite()
     for words in ([token], ["--join", token[:40], token[40:]]):
         assert token[-20:] not in desk.fails("serve", *words, "ssh=22", on="rover")
+    for words in (["join", "--file", token], ["serve", f"ssh={token}"]):
+        assert token[70:85] not in desk.fails(*words, on="rover")
 
 
 def test_copies_of_an_image_get_names_of_their_own_and_a_removed_one_stays_out(desk, monkeypatch):

@@ -200,6 +200,8 @@ async def test_it_starts_without_its_nameserver_and_names_that_in_the_command():
 BAD_INPUT = {
     "not SERVICE=TARGET": ["serve", "22"],
     "mobistream service add": ["serve"],
+    "a UDP port": ["serve", "dns=53/udp"],
+    "only HOST:PORT": ["forward", f"{ID}@127.0.0.1:1", "http://localhost:8080/api=web"],
     "two targets": ["serve", "ssh=22", "ssh=23"],
     "--allow names 'shh'": ["serve", "--allow", f"shh={ID}", "ssh=22"],
     "not [SERVICE=]PEER": ["serve", "--allow", f"={ID}", "ssh=22"],
@@ -225,6 +227,8 @@ async def test_a_port_that_is_taken_gets_a_cure(target):
 
 
 DURATIONS = {"90": 90, "1.5h": 5400, "1h30m": 5400, " 3D ": 259200, "250ms": 0.25, "1m 5s": 65}
+DURATIONS |= {"30min": 1800, "30 days": 30 * 86400, "1y": 365 * 86400, "6m": 360, "1H30M": 5400}
+DURATIONS |= {"2 Weeks": 14 * 86400, "1 hour 5 mins": 3900}
 
 
 @pytest.mark.parametrize("text", DURATIONS)
@@ -232,7 +236,15 @@ def test_durations_read_as_people_type_them(text):
     assert Duration().convert(text, None, None) == DURATIONS[text]
 
 
-@pytest.mark.parametrize("text", ["", "0", "-1", "h", "1h30", "3y", "nan", "1,5h", "1.2.3s"])
+@pytest.mark.parametrize(
+    "text", ["", "0", "-1", "h", "1h30", "3x", "5mss", "nan", "1,5h", "1.2.3s"]
+)
 def test_other_text_is_no_duration(text):
     with pytest.raises(click.BadParameter):
+        Duration().convert(text, None, None)
+
+
+@pytest.mark.parametrize("text", ["6M", "6 M", "1y6m", "1M15d", "6mo", "6 months"])
+def test_a_duration_that_may_count_months_is_refused(text):
+    with pytest.raises(click.BadParameter, match=r"months.*give days"):
         Duration().convert(text, None, None)

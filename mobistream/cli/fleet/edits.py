@@ -7,8 +7,9 @@ from typing import TypeVar
 import click
 
 from mobistream.cli.dialling import dialling
-from mobistream.cli.join import mention_restarts, own_name, welcome
-from mobistream.cli.options import Duration, name_option, proxy_option
+from mobistream.cli.fleet.lists import timestamp
+from mobistream.cli.join import mention_restarts, own_name, unused_choices, welcome
+from mobistream.cli.options import SECONDS_IN, Duration, name_option, proxy_option
 from mobistream.cli.ssh import ssh_option
 from mobistream.config import Home
 from mobistream.fleet import joining
@@ -20,27 +21,32 @@ from mobistream.process import run
 from mobistream.protocol.mux_frames import check_service
 
 T = TypeVar("T")
+FIRST_GROUP = "admins"
 
 
 @click.command("create")
 @click.argument("nameserver", metavar="NAMESERVER_ID@HOST[:PORT]")
 @name_option
-@click.option("--group", metavar="GROUP", default="admins", show_default=True, help="Its group.")
+@click.option("--group", metavar="GROUP", help=f"Its group.  [default: {FIRST_GROUP}]")
 @ssh_option
 @proxy_option
-def create(nameserver: str, name: str | None, group: str, ssh: bool, proxy: str | None) -> None:
+def create(
+    nameserver: str, name: str | None, group: str | None, ssh: bool, proxy: str | None
+) -> None:
     """Start a fleet, with this machine as its administrator.
 
     The nameserver must have been started with `--admin` and this machine's id.
     """
-    contact, name, group = Contact.parse_nameserver(nameserver), own_name(name), parse_name(group)
+    contact = Contact.parse_nameserver(nameserver)
+    chosen = own_name(name), FIRST_GROUP if group is None else parse_name(group)
 
     async def work() -> Member:
         async with dialling(home := Home(), proxy) as links:
-            return await joining.create(home, links, contact, name, group)
+            return await joining.create(home, links, contact, *chosen)
 
     was_member = Home().roster_file.exists()
-    welcome(run(work()), was_member=was_member, ssh=ssh)
+    member = run(work())
+    welcome(member, unused_choices(member, name, group=group), was_member=was_member, ssh=ssh)
     click.echo("Add others with `mobistream fleet invite GROUP`, and give access with `grant`.")
 
 
@@ -61,8 +67,11 @@ def create(nameserver: str, name: str | None, group: str, ssh: bool, proxy: str 
 def invite(group: str, uses: int, expires: float, proxy: str | None) -> None:
     """Print a token with which machines join GROUP. Keep it secret."""
     group = parse_name(group)
-    token, _ = _edit(proxy, lambda admin: admin.invite(group, uses, expires))
+    token, roster = _edit(proxy, lambda admin: admin.invite(group, uses, expires))
     click.echo(token.text())
+    end = timestamp(roster.invitations[token.identity.id].terms.expires)
+    when = f"expires in {_in_words(expires)}, at {end}" if end else "never expires"
+    click.echo(f"The token is for {uses} use{'s' * (uses != 1)}, and {when}.", err=True)
 
 
 @click.command("cancel")
@@ -157,6 +166,14 @@ def _edit(proxy: str | None, change: Callable[[Admin], Awaitable[T]]) -> tuple[T
             return await change(admin), admin.roster
 
     return run(work())
+
+
+def _in_words(seconds: float) -> str:
+    unit = next(
+        (each for each in ("day", "hour", "minute") if seconds >= SECONDS_IN[each]), "second"
+    )
+    count = round(seconds / SECONDS_IN[unit], 1)
+    return f"{count:g} {unit}{'s' * (count != 1)}"
 
 
 def _services(texts: tuple[str, ...]) -> list[str]:

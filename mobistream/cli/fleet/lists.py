@@ -63,7 +63,7 @@ def list_invitations(as_json: bool, proxy: str | None) -> None:
             "state": each.problem(now) or "good",
             "uses": each.terms.uses,
             "used": len(each.used_by),
-            "expires": _timestamp(each.terms.expires),
+            "expires": timestamp(each.terms.expires),
             "made_by": roster.name_of(each.terms.signer) or short(each.terms.signer),
         }
         for id, each in roster.invitations.items()
@@ -121,7 +121,7 @@ def _member(roster: Roster, member: Member, presence: Presence | None) -> Row:
         "id": member.id,
         "admin": member.id in roster.admins,
         "online": presence.online if presence else None,
-        "last_seen": _timestamp(sighting.at if sighting else None),
+        "last_seen": timestamp(sighting.at if sighting else None),
         "services": list(sighting.services) if sighting else [],
         "version": (printable(sighting.version, 40) or None) if sighting else None,
     }
@@ -137,7 +137,7 @@ def _seen(presence: Presence | None) -> str:
     return f"{age // SECONDS_IN[unit]:.0f}{unit} ago"
 
 
-def _timestamp(at: int | None) -> str | None:
+def timestamp(at: int | None) -> str | None:
     if at is None:
         return None
     return datetime.fromtimestamp(min(at, LATEST_TIME), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -16,6 +16,7 @@ import click
 import uvloop
 
 from mobistream import log
+from mobistream.redaction import without_tokens
 from mobistream.signals import stop_signals
 
 T = TypeVar("T")
@@ -77,9 +78,13 @@ def one_line_errors() -> Iterator[None]:
         raise  # click exits quietly, as `| head` expects
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        raise click.ClickException(f"{where}{error.strerror or error}") from None
+        raise click.ClickException(without_tokens(f"{where}{error.strerror or error}")) from None
     except ValueError as error:
-        raise click.ClickException(str(error)) from None
+        raise click.ClickException(without_tokens(str(error))) from None
+    except click.UsageError as error:
+        if (masked := without_tokens(error.format_message())) != error.format_message():
+            raise click.UsageError(masked, error.ctx) from None
+        raise
 
 
 def _add_event_fields(_logger: object, _level: str, entry: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -11,3 +11,8 @@ def redacted(arguments: Iterable[str]) -> list[str]:
     """Mask each URL's login, of which even the user may be a secret, and each fleet's token."""
     masked = (re.sub(r"(?s)^([^:]*:(?://)?).*@", r"\1***@", each) for each in arguments)
     return [_TOKEN.sub(r"\1***", each) for each in masked]
+
+
+def without_tokens(message: str) -> str:
+    """An error may repeat an argument, and a token may have been pasted in its place."""
+    return re.sub(r"(?i)(mobi\d+_)[a-z2-7]{20,}", r"\1***", message)

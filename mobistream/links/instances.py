@@ -4,8 +4,7 @@ Holding an instance's key proves nothing, since a cloned disk has it too. So an 
 and a random part. The instance is known to be dead if it ran
 
 - on this hardware, under another boot, or
-- in this network namespace, and no longer holds its lock there, or
-- with this runtime folder, whose ledger shows that it has ended.
+- in this network namespace or with this runtime folder, and no longer holds its lock there.
 
 The namespace serves where /tmp is made anew for each run, as in a systemd unit with PrivateTmp or
 a restarted pod. The folder serves where the namespace is, as in a restarted container.
@@ -19,7 +18,7 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mobistream.links import handover, ledger, machine
+from mobistream.links import handover, locks, machine
 
 Release = Callable[[], None]
 
@@ -65,37 +64,38 @@ def register(instance: bytes | None = None) -> tuple[bytes, Release]:
     nonce = instance[-NONCE_SIZE:] if instance else os.urandom(NONCE_SIZE)
     releases = contextlib.ExitStack()
 
-    def held(lock: Callable[[bytes], Release | None], scope: Callable[[], str]) -> str:
+    def held(lock: Callable[[str], Release | None], scope: Callable[[], str]) -> str:
         """Without our lock in it, a scope must not show in the id."""
         with contextlib.suppress(OSError):
-            if release := lock(nonce):
+            if release := lock(nonce.hex()):
                 releases.callback(release)
                 return scope()
         return ""
 
-    namespace, folder = held(_bind_abstract, _namespace), held(ledger.enter, ledger.folder_name)
+    namespace, folder = held(_bind_abstract, _namespace), held(locks.claim, _folder)
     origin = Origin.from_facts(machine.hardware(), machine.boot(), namespace, folder)
     return instance or origin.instance(nonce), releases.close
 
 
 def is_dead(instance: bytes, own_instance: bytes) -> bool:
     """False if it is alive, or if this machine can't know."""
-    theirs, ours, nonce = Origin.of(instance), Origin.of(own_instance), instance[-NONCE_SIZE:]
+    theirs, ours = Origin.of(instance), Origin.of(own_instance)
     try:
         if theirs.namespace == ours.namespace:
-            if release := _bind_abstract(nonce):
-                release()
-            return release is not None
-        if theirs.folder == ours.folder:
-            return ledger.has_ended(nonce)
+            lock = _bind_abstract
+        elif theirs.folder == Origin.from_facts("", machine.boot(), "", _folder()).folder:
+            lock = locks.claim  # The folder is still the one that it took its lock in.
+        else:
+            return theirs.is_other_boot_of(ours)
+        if release := lock(instance[-NONCE_SIZE:].hex()):
+            release()
     except OSError:  # out of descriptors, say
         return False
-    return theirs.is_other_boot_of(ours)
+    return release is not None
 
 
-def _bind_abstract(nonce: bytes) -> Release | None:
+def _bind_abstract(name: str) -> Release | None:
     """A lock with no file, which all of a Linux network namespace sees."""
-    name = nonce.hex()
     if inherited := handover.take(label := f"abstract lock {name}"):
         return handover.keep(label, socket.socket(fileno=inherited)).close
     sock = handover.keep(label, socket.socket(socket.AF_UNIX))
@@ -111,6 +111,17 @@ def _bind_abstract(nonce: bytes) -> Release | None:
 
 def _namespace() -> str:
     return os.readlink("/proc/self/ns/net")
+
+
+def _folder() -> str:
+    """A name that the runtime folder gets on first use. The inode tells a copy from it.
+
+    It is older than any lock and gets no upkeep, so a cleaner that takes a lock takes it too.
+    """
+    path = locks.runtime_folder() / "name"
+    with contextlib.suppress(FileExistsError):
+        path.symlink_to(os.urandom(8).hex())  # which appears whole, unlike a file's content
+    return f"{os.readlink(path)} {path.lstat().st_ino}"
 
 
 def _hash(fact: str, size: int, within: str = "") -> bytes:

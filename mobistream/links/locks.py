@@ -32,14 +32,9 @@ def runtime_folder() -> Path:
 
 def claim(name: str) -> Callable[[], None] | None:
     """Hold `name` until the returned function is called. None if it is held."""
-    path = _path(name)
+    path = runtime_folder() / f"{name}.lock"
     descriptor = handover.take(label := f"lock {name}") or _lock(path)
     return None if descriptor is None else handover.keep(label, _Claim(path, descriptor)).release
-
-
-def exists(name: str) -> bool:
-    """Is `name` held, or did its holder die without letting go?"""
-    return _path(name).exists()
 
 
 class _Claim:
@@ -64,10 +59,6 @@ class _Claim:
         if (descriptor := _lock(runtime_folder() / self._path.name)) is not None:
             os.close(self._descriptor)
             self._descriptor = descriptor
-
-
-def _path(name: str) -> Path:
-    return runtime_folder() / f"{name}.lock"
 
 
 def _lock(path: Path) -> int | None:

@@ -12,7 +12,8 @@ from typing import Protocol
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.tasks import Tasks
-from mobistream.places import Place, parse_place
+from mobistream.places import Place
+from mobistream.protocol.addresses import Address
 from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedBridge
 from mobistream.streams import local
@@ -81,7 +82,8 @@ class Bridges:
         """`open` is for one that had yet to ask for its stream."""
         (bridge := self._new()).restore(saved)
         if not bridge.sock:
-            self._connect(bridge, parse_place(saved.target))
+            target = saved.target  # not as a user typed it, so a path is taken as it is
+            self._connect(bridge, target if "/" in target else Address.parse(target))
         elif not (stream and stream.transport.channel.state.accepted):
             self._request(bridge, open)
         if stream:

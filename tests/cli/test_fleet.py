@@ -206,6 +206,9 @@ def test_a_token_in_the_wrong_place_is_not_repeated(desk):
         assert token[-20:] not in desk.fails("serve", *words, "ssh=22", on="rover")
     for words in (["join", "--file", token], ["serve", f"ssh={token}"]):
         assert token[70:85] not in desk.fails(*words, on="rover")
+    for command in "fleet list", "fleet create", "fleet remove", "peer add a", "connect a":
+        result = desk.invoke(*command.split(), token)
+        assert result.exit_code and token[68:76] not in result.output
 
 
 def test_copies_of_an_image_get_names_of_their_own_and_a_removed_one_stays_out(desk, monkeypatch):

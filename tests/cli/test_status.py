@@ -18,7 +18,7 @@ from mobistream.cli import status
 from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.ids import Contact
-from mobistream.links import control, ledger, locks
+from mobistream.links import control, locks
 from mobistream.links.host import Host
 from nameserver.daemon import Nameserver
 from tests.loopback import Wire, connect, connected, contact, endpoint
@@ -102,7 +102,7 @@ async def test_both_ends_of_a_stream_are_reported_and_leave_nothing_behind():
         row = [near.stream.id[:6], "robot", "test", "connected", "direct"]
         lines = [line.split() for line in (await output_of()).splitlines()]
         assert [line[6:9] for line in lines if line[:5] == row] == [["1.2k", "0", "0"]]
-    assert [path.name for path in locks.runtime_folder().iterdir()] == [ledger.FILE]
+    assert [path.name for path in locks.runtime_folder().iterdir()] == ["name"]
 
 
 @one_loop

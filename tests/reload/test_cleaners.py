@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import Endpoint
 from mobistream.config import Home
-from mobistream.links import control, ledger, locks, upkeep
+from mobistream.links import control, locks, upkeep
 from tests import needs
 from tests.cli.processes import Command, until
 from tests.reload.chain import served, works
@@ -25,6 +25,10 @@ def folder(monkeypatch):
     (tmp := Path(os.environ["MOBISTREAM_RUNTIME_DIR"])).mkdir()
     monkeypatch.setenv("MOBISTREAM_RUNTIME_DIR", str(tmp / "run"))
     return locks.runtime_folder()
+
+
+def files_in_use(folder):
+    return set(folder.iterdir()) - {folder / "name"}  # which the next program makes anew
 
 
 async def sockets_are_made():
@@ -53,10 +57,10 @@ async def test_systemd_tmpfiles_removes_nothing_before_or_after_a_reload(
     async with served(installed) as (_, ends, _):
         await sockets_are_made()
         await installed.run("status")  # By now it has marked its sockets.
-        before = set(folder.iterdir()), ledger.folder_name()
+        before = files_in_use(folder)
         for path in folder.parent, folder:
             await clean(path)
-            assert (set(folder.iterdir()), ledger.folder_name()) == before
+            assert files_in_use(folder) == before
             await assert_found_and_locked(installed)
             await installed.reload()
         assert await works(*ends)
@@ -67,8 +71,8 @@ async def test_files_stay_young_for_cleaners_that_go_by_age(folder, monkeypatch)
     async with Endpoint() as endpoint:
         await endpoint.start_server(print, "test", allow=[])
         await until(control.sockets)
-        files = list(folder.iterdir())
-        assert {path.suffix for path in files} == {"", ".lock", ".sock"}
+        files = files_in_use(folder)
+        assert {path.suffix for path in files} == {".lock", ".sock"}
         for path in files:
             os.utime(path, (0, 0))
         await until(lambda: all(path.stat().st_mtime > time.time() - 600 for path in files))
@@ -80,7 +84,7 @@ async def test_a_removed_folder_is_made_again(folder, monkeypatch, remove):
     async with Endpoint() as first:
         await first.start_server(print, "test", allow=[])
         await until(control.sockets)
-        files = list(folder.iterdir())
+        files = files_in_use(folder)
         remove(folder)
         await until(lambda: all(map(Path.exists, files)))
         assert await asyncio.to_thread(control.ask, *control.sockets(), {}, 30)

@@ -132,6 +132,15 @@ async def test_a_target_that_was_being_connected_to_gets_all_that_had_arrived(ri
     assert await (await rig.accept()).rest() == (b"early", EOF)
 
 
+async def test_a_saved_target_is_a_path_even_if_a_user_could_not_type_it(rig, monkeypatch):
+    asked, path = [], "localhost:8080/api"
+    monkeypatch.setattr(local, "connect", lambda place: asked.append(place) or asyncio.Future())
+    await rig.client()
+    await until(lambda: asked)
+    await rig.serve.reload(lambda s: replace(s, bridges=(replace(s.bridges[0], target=path),)))
+    await until(lambda: path in asked)
+
+
 async def test_a_stream_that_was_aborted_in_the_same_turn_is_reset_once(rig):
     (client, target), (_, other_target) = await rig.connection(), await rig.connection()
     list(rig.forward.runtime.streams)[1].abort(Reason.PATIENCE)

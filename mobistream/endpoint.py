@@ -30,7 +30,7 @@ from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
 from mobistream.streams.access import Allow, predicate_of
 from mobistream.streams.bridges import Opener
-from mobistream.streams.forwarder import accepting
+from mobistream.streams.forwarder import Forwarder
 from mobistream.streams.protocols import (
     DEFAULT_LIMIT,
     Handler,
@@ -200,11 +200,14 @@ class Endpoint:
         Leaving stops the listening, and the connections go on.
         """
         open = await self._opener(peer, service)
-        carry = functools.partial(
-            self._running().bridges.forward, open=open, peer=peer, service=service
-        )
-        async with accepting(parse_place(listen), carry, any_user=any_user) as address:
-            yield address
+        runtime = self._running()
+        forwarder = Forwarder(runtime.bridges, open, peer, service)
+        async with forwarder.listening(parse_place(listen), any_user=any_user) as address:
+            runtime.forwarders.append(forwarder)
+            try:
+                yield address
+            finally:
+                runtime.forwarders.remove(forwarder)
 
     async def expose(self, target: str, service: str, *, allow: Allow) -> Server:
         """Join each stream to a new connection to `target`: `[HOST:]PORT` or a socket's path."""

@@ -19,6 +19,7 @@ from mobistream.serial.lines import Lines
 from mobistream.settings import Settings
 from mobistream.streams.admission import Admission
 from mobistream.streams.bridges import Bridges
+from mobistream.streams.forwarder import Forwarder
 from mobistream.streams.opening import Opening
 from mobistream.streams.saving import Saving
 from mobistream.streams.server import Services
@@ -36,7 +37,8 @@ class Runtime:
         self.links, self.lines, self._own_id = links, lines, own_id
         self.streams: Streams = {}
         self.handlers = Tasks()
-        self.bridges = Bridges()
+        self.bridges = Bridges(links.host)
+        self.forwarders: list[Forwarder] = []
         self._directory = directory = Directory(links, config.nameservers, settings.heartbeat)
         network = Network(links, lines, directory)
         self.services = Services(own_id, links, directory)
@@ -61,7 +63,9 @@ class Runtime:
         self._shutdown = Shutdown(self._table, self.streams, settings.linger)
         self.opening.on_loss = self._shutdown.note_loss
         self._saving = Saving(self._table, admission, self.opening)
-        status = Status(links, directory, self.services, self.streams, self.opening)
+        status = Status(
+            links, directory, self.services, self.streams, self.opening, self.forwarders
+        )
         links.tasks.start(links.host.serve_status(status.answer))
 
     def check_access(self) -> None:

@@ -93,7 +93,7 @@ def _query(path: Path) -> Message | None:
         answer = control.ask(path, {}, ANSWER_TIMEOUT)
     except (OSError, ValueError) as error:
         return _describe_unresponsive(pid, error)
-    return answer and {"pid": pid, "answering": True, "problem": None, **answer}
+    return answer and {"pid": pid, "answering": True, "problem": None, "forwards": [], **answer}
 
 
 def _describe_unresponsive(pid: int, error: Exception) -> Message:
@@ -114,6 +114,7 @@ def _describe_unresponsive(pid: int, error: Exception) -> Message:
         "addresses": [],
         "services": [],
         "nameservers": [],
+        "forwards": [],
         "streams": [],
     }
 
@@ -180,8 +181,21 @@ def _summary(endpoint: Message) -> Iterator[str]:
     for each in endpoint["nameservers"]:
         state = f"attached{_way(each)}" if each["attached"] else f"not attached: {each['problem']}"
         yield f"  nameserver {each['address']} {state}"
+    for each in endpoint["forwards"]:
+        yield from _forward_lines(each)
     if not endpoint["streams"]:
         yield "  no streams"
+
+
+def _forward_lines(forward: Message) -> Iterator[str]:
+    yield f"  forwards {forward['local']} to {forward['service']}"
+    if forward["problem"]:
+        yield f"    new clients wait: {forward['problem']}"
+    if count := forward["other_users"]:
+        yield f"    refused {count} from other users: --any-user admits them"
+    if count := forward["unknown_users"]:
+        yield f"    refused {count} that closed before the kernel told their user"
+        yield "      -> forward a Unix socket's path instead, or add --any-user"
 
 
 def _row(stream: Message, digits: int) -> tuple[str, ...]:

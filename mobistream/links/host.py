@@ -48,12 +48,12 @@ class Host:
         return os.environ
 
     @functools.cached_property
-    def _descriptors(self) -> Descriptors:
+    def descriptors(self) -> Descriptors:
         return Descriptors()
 
     def has_descriptors(self) -> bool:
         """Would a new stream leave enough file descriptors to resume the others?"""
-        return self._descriptors.admit_stream(asyncio.get_running_loop().time())
+        return self.descriptors.admit_stream(asyncio.get_running_loop().time())
 
     def token(self) -> bytes:
         return os.urandom(TOKEN_SIZE)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from math import inf
 
 from mobistream.links.link import HANDSHAKE_TIMEOUT
@@ -56,15 +56,21 @@ class DialLimit:
 
 
 class Descriptors:
-    """Counting them takes time, so between counts each new stream is assumed to take two."""
+    """Admits a stream only if enough descriptors stay free for dials and pending connections.
+
+    Counting them takes time, so between counts each new stream is assumed to take two. So is each
+    of the `promised` streams, which have been admitted and have yet to open their sockets.
+    """
 
     def __init__(self) -> None:
+        self.promised: Callable[[], int] = lambda: 0
         self._spare = 0
         self._count_at = -inf
 
     def admit_stream(self, now: float) -> bool:
         if now >= self._count_at:
-            self._spare = _limit() - _in_use() - 2 * max_dials() - max_strangers()
+            reserve = 2 * max_dials() + max_strangers()
+            self._spare = _limit() - _in_use() - 2 * self.promised() - reserve
             self._count_at = now + (COUNT_EVERY if self._spare > 0 else COUNT_WHEN_FULL)
         if self._spare <= 0:
             return False

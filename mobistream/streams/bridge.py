@@ -42,6 +42,7 @@ class Bridge(Intermediary):
         self.lent: weakref.ref[socket.socket] | None = None  # the application's end of `sock`
         self.bytes_read = 0
         self.input_over = asyncio.Event()  # no more will be read from the socket
+        self.input_complete = False  # The program has ended its output, and its FIN was dropped.
         self.ended = False
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
@@ -225,7 +226,7 @@ class Bridge(Intermediary):
     # Ending
 
     def _on_error(self, error: OSError) -> None:
-        if isinstance(error, BrokenPipeError) or self.input_over.is_set():
+        if isinstance(error, BrokenPipeError) or self.input_complete or self.input_over.is_set():
             # The program closed in good order, so what it sent before that still counts.
             self._unsent.clear()
             self._confirm()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import inspect
 import os
 import socket
@@ -11,6 +12,7 @@ from typing import Protocol
 
 from mobistream import log
 from mobistream.errors import describe
+from mobistream.links.host import Host
 from mobistream.links.tasks import Tasks
 from mobistream.places import Place, parse_place
 from mobistream.protocol.reasons import Reason
@@ -33,12 +35,23 @@ QUIET = 0.25
 
 
 class Bridges:
-    def __init__(self) -> None:
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._tasks = Tasks()
         self._all: dict[Bridge, asyncio.Task[None] | None] = {}  # each with its set-up
+        host.descriptors.promised = lambda: sum(not bridge.sock for bridge in self._all)
         _everyone.add(self)
 
+    def check_room(self) -> None:
+        """Raise if one more bridge would take descriptors that links need to resume.
+
+        The first is exempt, or a program that holds many as our own clients would wait for ever.
+        """
+        if self._all and not self._host.has_descriptors():
+            raise OSError(errno.EMFILE, "too few file descriptors are left: raise `ulimit -n`")
+
     async def open_socket(self, open: Opener) -> socket.socket:
+        self.check_room()
         bridge = self._new()
         try:
             await open(bridge)
@@ -47,10 +60,12 @@ class Bridges:
             bridge.abort()
             raise
 
-    def forward(self, sock: socket.socket, open: Opener, peer: str, service: str) -> None:
+    def forward(
+        self, sock: socket.socket, open: Opener, peer: str, service: str, input_complete: bool
+    ) -> None:
         """Carry a connection that a local program has made."""
         bridge = self._new()
-        bridge.peer, bridge.service = peer, service
+        bridge.peer, bridge.service, bridge.input_complete = peer, service, input_complete
         bridge.plug(sock)
         self._request(bridge, open)
 

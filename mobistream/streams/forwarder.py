@@ -5,83 +5,107 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator
 
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.host import BACKLOG
+from mobistream.links.tasks import Timer
 from mobistream.places import Place
 from mobistream.protocol.addresses import Address
 from mobistream.streams import local, owner
+from mobistream.streams.bridges import Bridges, Opener
 
-RETRY_ACCEPT_AFTER = 1.0
+RETRY_ACCEPT_AFTER = 0.25
 
 
-@contextlib.asynccontextmanager
-async def accepting(
-    place: Place, on_connection: Callable[[socket.socket], None], *, any_user: bool
-) -> AsyncIterator[tuple[str, int]]:
-    """Listen, and give the host and port, or for a Unix socket the path and 0."""
-    loop = asyncio.get_running_loop()
-    retry: asyncio.TimerHandle | None = None
-    log_limiter = log.LogLimiter(loop.time)
+class Forwarder:
+    """Accepts a client while there are descriptors for it, checks its user, and gives it a bridge.
 
-    def watch() -> None:
-        loop.add_reader(listener.fileno(), accept_all)
+    Other clients wait in the kernel's queue, which takes none of our descriptors.
+    """
 
-    def accept_all() -> None:
-        # All are judged first, as the kernel soon forgets whose a closed socket was.
-        for sock in [sock for sock in backlog() if any_user or _is_ours(sock, log_limiter)]:
-            on_connection(sock)
+    def __init__(self, bridges: Bridges, open: Opener, peer: str, service: str) -> None:
+        self.service = service
+        self.address = ""
+        self.problem: str | None = None  # It says why clients wait, until none is left waiting.
+        self.other_users = self.unknown_users = 0  # These count the refused clients.
+        self._bridges, self._open, self._peer = bridges, open, peer
+        self._loop = asyncio.get_running_loop()
+        self._retry = Timer(self._resume)
+        self._log_limiter = log.LogLimiter(self._loop.time)
 
-    def backlog() -> Iterator[socket.socket]:
-        nonlocal retry
+    @contextlib.asynccontextmanager
+    async def listening(self, place: Place, *, any_user: bool) -> AsyncIterator[tuple[str, int]]:
+        """Give the host and port, or for a Unix socket the path and 0."""
+        with await local.listen(place) as self._listener:
+            if isinstance(place, str) and any_user:
+                os.chmod(place, 0o666)
+            self._checks_users = not any_user and _can_tell_users(self._listener)
+            if self._checks_users:
+                owner.keep_users_known(self._listener)
+            host, port = (place, 0) if isinstance(place, str) else self._listener.getsockname()[:2]
+            self.address = str(Address(host, port)) if port else host
+            self._loop.add_reader(self._listener.fileno(), self._accept_all)
+            try:
+                yield host, port
+                self._accept_all()  # A client may have come, written and gone since the last turn.
+            finally:
+                self._loop.remove_reader(self._listener.fileno())
+                self._retry.cancel()
+                if isinstance(place, str):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(place)
+
+    def _accept_all(self) -> None:
         for _ in range(BACKLOG + 1):
             try:
-                yield listener.accept()[0]
+                self._bridges.check_room()
+                sock, _ = self._listener.accept()
             except BlockingIOError:
+                self.problem = None
                 return
             except ConnectionError:
-                pass  # its client gave up first
-            except OSError as error:  # out of descriptors: the kernel keeps the queue meanwhile
-                log.warning("cannot accept", address=str(place), cause=describe(error))
-                loop.remove_reader(listener.fileno())
-                retry = loop.call_later(RETRY_ACCEPT_AFTER, watch)
+                continue  # Its client gave up first.
+            except OSError as error:
+                self._pause(error.strerror or describe(error))
                 return
+            if self._checks_users and not self._is_ours(sock):
+                sock.close()
+            else:
+                input_complete = self._checks_users and owner.release_fin(sock)
+                self._bridges.forward(sock, self._open, self._peer, self.service, input_complete)
 
-    with await local.listen(place) as listener:
-        if isinstance(place, str) and any_user:
-            os.chmod(place, 0o666)
-        any_user = any_user or not _can_tell_users(listener)
-        watch()
+    def _pause(self, cause: str) -> None:
+        if not self.problem and self._log_limiter.allows(cause):
+            log.warning("cannot accept", address=self.address, cause=cause)
+        self.problem = cause
+        self._loop.remove_reader(self._listener.fileno())
+        self._retry.set(self._loop.time() + RETRY_ACCEPT_AFTER)
+
+    def _resume(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._accept_all)
+        self._accept_all()
+
+    def _is_ours(self, sock: socket.socket) -> bool:
+        """Whoever connects acts with our identity, so others are refused."""
         try:
-            yield (place, 0) if isinstance(place, str) else listener.getsockname()[:2]
-            accept_all()  # a client may have connected, written and closed since the last turn
-        finally:
-            loop.remove_reader(listener.fileno())
-            if retry:
-                retry.cancel()
-            if isinstance(place, str):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(place)
+            user, cause = owner.user_of(sock), "it closed before its user was known"
+        except OSError as error:
+            user, cause = None, f"its user can't be told: {describe(error)}"
+        if user in (0, os.geteuid()):
+            return True
+        if user is None:
+            self.unknown_users += 1
+        else:
+            self.other_users += 1
+            cause = f"it is user {user}'s"
+        if self._log_limiter.allows(cause):
+            log.warning("local connection refused", cause=cause, to_allow="--any-user")
+        return False
 
 
 def _can_tell_users(listener: socket.socket) -> bool:
     """A Unix socket's mode does that, and any other address was chosen to let others in."""
     is_tcp = listener.family != socket.AF_UNIX
     return sys.platform == "linux" and is_tcp and Address(*listener.getsockname()[:2]).is_loopback
-
-
-def _is_ours(sock: socket.socket, log_limiter: log.LogLimiter) -> bool:
-    """Whoever connects acts with our identity, so others are reset."""
-    try:
-        user = owner.user_of(sock)
-        if user in (0, os.geteuid()):
-            return True
-        cause = "it closed before its user was known" if user is None else f"it is user {user}'s"
-    except OSError as error:
-        cause = f"its user can't be told: {describe(error)}"
-    if log_limiter.allows(cause):
-        log.warning("local connection refused", cause=cause, to_allow="--any-user")
-    sock.close()
-    return False

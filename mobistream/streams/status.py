@@ -12,6 +12,7 @@ from mobistream.links.manager import LinkManager
 from mobistream.peers.channel import Channel
 from mobistream.protocol.reasons import Reason
 from mobistream.redaction import redacted
+from mobistream.streams.forwarder import Forwarder
 from mobistream.streams.opening import Opening
 from mobistream.streams.server import Services
 from mobistream.streams.stream import State, Stream, Streams
@@ -26,6 +27,7 @@ class Status:
     services: Services
     streams: Streams
     opening: Opening
+    forwarders: list[Forwarder]
 
     async def answer(self, request: Message) -> Message:
         if "end" in request:
@@ -42,6 +44,7 @@ class Status:
             "addresses": list(map(str, self.links.monitor.address_update.addresses)),
             "services": list(self.services.servers),
             "nameservers": list(map(_nameserver, self.directory.clients)),
+            "forwards": list(map(_forward, self.forwarders)),
             "streams": streams,
         }
 
@@ -78,6 +81,16 @@ class Status:
             "unacked": stats.unacked,
             "resumes": stats.resumes,
         }
+
+
+def _forward(forwarder: Forwarder) -> Message:
+    return {
+        "local": forwarder.address,
+        "service": forwarder.service,
+        "problem": forwarder.problem,
+        "other_users": forwarder.other_users,
+        "unknown_users": forwarder.unknown_users,
+    }
 
 
 def _nameserver(client: Client) -> Message:

@@ -107,6 +107,18 @@ async def test_both_ends_of_a_stream_are_reported_and_leave_nothing_behind():
 
 
 @one_loop
+async def test_an_endpoint_that_does_not_report_forwards_is_shown(monkeypatch):
+    def ask(*arguments):
+        return {key: value for key, value in real(*arguments).items() if key != "forwards"}
+
+    real = control.ask
+    async with endpoint() as client:
+        await seen(client)
+        monkeypatch.setattr(control, "ask", ask)
+        assert client.id in await output_of()
+
+
+@one_loop
 async def test_an_outage_shows_as_resuming_with_unacked_bytes():
     async with Wire() as wire, connected(host=wire) as (near, _):
         with wire.outage():

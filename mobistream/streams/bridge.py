@@ -200,9 +200,10 @@ class Bridge(Intermediary):
         except OSError as error:
             self._on_error(error)
             return
+        if data:  # If a reset came right behind it, uvloop no longer watches the socket.
+            self._timer.set(self._loop.time() + POLL_INTERVAL)
         if data and self._cannot_write:
             self._dropped += len(data)
-            self._timer.set(self._loop.time() + POLL_INTERVAL)
             if self._dropped > BYTES_BEFORE_RESET:
                 self.abort()
         elif data:
@@ -231,6 +232,7 @@ class Bridge(Intermediary):
             self._unsent.clear()
             self._confirm()
             self._output_over = True
+            self._watch(read=False, write=False)  # After an error, uvloop must be asked anew.
             self._update()
         else:
             self.abort(detail="its local connection was reset")

@@ -15,7 +15,7 @@ import trio.testing
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, StreamLost
 from mobistream.links.flow import TCP_NOTSENT_LOWAT
 from mobistream.places import parse_place
-from mobistream.streams import local
+from mobistream.streams import bridge, local
 from tests.loopback import Wire, contact, endpoint
 from tests.needs import slow
 from tests.traffic import echo, echoed, payload, round_trip, small, stream_of, until
@@ -198,6 +198,18 @@ async def test_a_client_that_connects_sends_and_closes_just_before_leaving_loses
             with socket.create_connection(address) as sock:
                 sock.sendall(b"in the backlog")
     assert await (await accepted.get())[0].read() == b"in the backlog"
+
+
+async def test_a_reset_right_behind_data_ends_a_forwarded_stream(monkeypatch, server, accepted):
+    monkeypatch.setattr(bridge, "POLL_INTERVAL", 0.01)
+    async with endpoint() as client, client.forward(contact(server), "test") as address:
+        sock = socket.create_connection(address)
+        reader, _writer = await accepted.get()
+        await asyncio.sleep(0.05)  # The bridge's first poll is over by then.
+        sock.sendall(b"half")
+        local.reset(sock)
+        with pytest.raises(StreamLost, match="reset"):
+            await asyncio.wait_for(reader.read(), 10)
 
 
 async def test_leaving_says_if_a_forwarded_connection_never_got_through(server):

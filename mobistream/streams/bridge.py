@@ -43,6 +43,7 @@ class Bridge(Intermediary):
         self.lent: weakref.ref[socket.socket] | None = None  # the application's end of `sock`
         self.bytes_read = 0
         self.input_over = asyncio.Event()  # no more will be read from the socket
+        self.input_complete = False  # The program has ended its output, and its FIN was dropped.
         self.ended = False
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
@@ -200,9 +201,10 @@ class Bridge(Intermediary):
         except OSError as error:
             self._on_error(error)
             return
+        if data:  # If a reset came right behind it, uvloop no longer watches the socket.
+            self._timer.set(self._loop.time() + POLL_INTERVAL)
         if data and self._cannot_write:
             self._dropped += len(data)
-            self._timer.set(self._loop.time() + POLL_INTERVAL)
             if self._dropped > BYTES_BEFORE_RESET:
                 self.abort()
         elif data:
@@ -226,11 +228,12 @@ class Bridge(Intermediary):
     # Ending
 
     def _on_error(self, error: OSError) -> None:
-        if isinstance(error, BrokenPipeError) or self.input_over.is_set():
+        if isinstance(error, BrokenPipeError) or self.input_complete or self.input_over.is_set():
             # The program closed in good order, so what it sent before that still counts.
             self._unsent.clear()
             self._confirm()
             self._output_over = True
+            self._watch(read=False, write=False)  # After an error, uvloop must be asked anew.
             self._update()
         else:
             self.abort(detail="its local connection was reset")

@@ -18,7 +18,8 @@ from mobistream.protocol.message import message, values_of
 from mobistream.protocol.reasons import Reason
 from mobistream.protocol.saved import SavedMux, SavedSession, SavedStream
 
-FORMAT = 1
+# Format 2 reads like 1. It keeps out programs that would not take the filter off a `forward`.
+FORMAT = 2
 _HEADER = struct.Struct("!16sI")
 _MAGIC = b"mobistream state"
 _BIN32 = struct.Struct("!BI")

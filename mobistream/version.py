@@ -1,3 +1,3 @@
 """The release. Asking `importlib.metadata` would slow every command's start."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

@@ -80,13 +80,15 @@ def register(instance: bytes | None = None) -> tuple[bytes, Release]:
 def is_dead(instance: bytes, own_instance: bytes) -> bool:
     """False if it is alive, or if this machine can't know."""
     theirs, ours = Origin.of(instance), Origin.of(own_instance)
+    if theirs.is_other_boot_of(ours):
+        return True
     try:
         if theirs.namespace == ours.namespace:
             lock = _bind_abstract
         elif theirs.folder == Origin.from_facts("", machine.boot(), "", _folder()).folder:
             lock = locks.claim  # The folder is still the one that it took its lock in.
         else:
-            return theirs.is_other_boot_of(ours)
+            return False
         if release := lock(instance[-NONCE_SIZE:].hex()):
             release()
     except OSError:  # out of descriptors, say

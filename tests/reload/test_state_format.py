@@ -43,9 +43,9 @@ FOR_CLIENTS = {
 FOR_NEW_TARGETS = {(UP[:size], EOF) for size in (200, 500, 600, 0)}  # the last four clients'
 
 
-async def restore(rig, side, name):
+async def restore(rig, side, path):
     """With new sockets in place of those that were saved. Give their programs."""
-    saved = decode((DATA / "state-1" / name).read_bytes())
+    saved = decode(path.read_bytes())
     bridges, programs = [], []
     for bridge in saved.bridges:
         if bridge.descriptor is None:
@@ -61,7 +61,8 @@ async def restore(rig, side, name):
     return programs
 
 
-async def test_the_streams_in_a_state_of_format_1_go_on_exactly():
+@pytest.mark.parametrize("folder", sorted(DATA.glob("state-*")), ids=lambda path: path.name)
+async def test_the_streams_in_a_stored_state_go_on_exactly(folder):
     async def new_target():
         target = await rig.accept()
         await target.send(b"hello", eof=True)
@@ -72,8 +73,8 @@ async def test_the_streams_in_a_state_of_format_1_go_on_exactly():
 
     async with rigged() as rig:
         rig.serve.targets = dict.fromkeys(["idle", "waiting", "unasked"], rig.target)
-        targets = await restore(rig, rig.serve, "serve")
-        clients = await restore(rig, rig.forward, "forward")
+        targets = await restore(rig, rig.serve, folder / "serve")
+        clients = await restore(rig, rig.forward, folder / "forward")
         assert await rests(FOR_TARGETS, targets) == FOR_TARGETS
         assert {await new_target() for _ in FOR_NEW_TARGETS} == FOR_NEW_TARGETS
         assert await rests(FOR_CLIENTS, clients) == FOR_CLIENTS

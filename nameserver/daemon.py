@@ -30,6 +30,7 @@ from nameserver.store import Store
 from nameserver.stores.memory import MemoryStore
 from nameserver.strangers import REMOVED, deny_member, is_about_fleet, serve_stranger
 
+NOT_RELAYING = "relaying is off: start the nameserver with --relay"
 REMEMBERED_REFUSALS = 1024
 REMOVAL_GRACE = 1.0  # in which a removed member's peers can still tell it why, through the relay
 # Bytes to read for each frame of `frame_rate`. A look-up takes half of that, so only `frame_rate`
@@ -254,7 +255,7 @@ class Nameserver:
                 case _ if not self._allows(sender):
                     raise Refusal(self._not_admitted(sender))
                 case m.Relay() | m.Accept() if not self.relays:
-                    raise Refusal(m.NOT_RELAYING)
+                    raise Refusal(NOT_RELAYING, m.Code.NOT_RELAYING)
                 case m.Relay():
                     self._relay.request(link, sender, first_frame)
                 case m.Accept():
@@ -263,17 +264,17 @@ class Nameserver:
                     handler = ClientHandler(link, self._registry, self._relay.decline, self._refuse)
                     self._tasks.start(handler.run(first_frame))
         except Refusal as refusal:
-            self._refuse(link, str(refusal))
+            self._refuse(link, str(refusal), code=refusal.code)
         else:
             self._acceptor.release(link)
 
-    def _refuse(self, link: Link, detail: str, wants_roster: bool = False) -> None:
+    def _refuse(self, link: Link, detail: str, wants_roster: bool = False, code: str = "") -> None:
         self.totals.denials += 1
         # Clients retry for ever, so log each refusal only once.
         if (link.peer_id, detail) not in self._refusals and self._log_limiter.allows(link.peer_id):
             self._refusals.append((link.peer_id, detail))
             log.info("denied", peer=link.peer_id, source=str(link.remote), cause=detail)
-        deny(link, detail, wants_roster)
+        deny(link, detail, wants_roster, code)
 
 
 def _listed(texts: str | Sequence[str] | None) -> Sequence[str]:

@@ -14,7 +14,7 @@ from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
-from mobistream.fleet.roster import Roster
+from mobistream.fleet.roster import Refused, Roster
 from mobistream.ids import parse_id
 from mobistream.links.tasks import Tasks
 from nameserver.limits import Refusal
@@ -66,7 +66,8 @@ class Fleet:
             if entry not in self.roster:
                 await self._append(entry.verify(self.roster.fleet), sender, restored)
         except Rejected as error:
-            return m.Appended(self.roster.cursor, str(error))
+            code = error.code if isinstance(error, Refused) else ""
+            return m.Appended(self.roster.cursor, str(error), code)
         except OSError as error:
             raise Refusal(f"its store is failing: {describe(error)}") from None
         return m.Appended(self.roster.cursor, "")

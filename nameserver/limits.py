@@ -14,6 +14,10 @@ FRAME_BURST, RELAY_BURST = 2.0, 0.1
 class Refusal(Exception):
     """A request that ends its link. The client gets the text, which says what to do if it can."""
 
+    def __init__(self, detail: str, code: str = "") -> None:
+        super().__init__(detail)
+        self.code = code
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:

@@ -84,7 +84,7 @@ class Circuit:
         self.silence = silence  # how long it may be idle
         self.ends: list[End] = []
         self._unanswered = asked  # how many of the links and replicas that we asked may yet accept
-        self._refusal = "the peer did not answer"
+        self._refusal, self._code = "the peer did not answer", ""
         self._payer: Account | None = None
         self._loop = asyncio.get_running_loop()
         self._active_at = self._loop.time()
@@ -98,11 +98,11 @@ class Circuit:
         self.ends.append(End(link, id, request, account, self._on_event))
         self._on_event()
 
-    def refuse(self, detail: str) -> None:
+    def refuse(self, detail: str, code: str = "") -> None:
         """Count one refusal. The target's own `Decline` is final."""
-        self._unanswered = 0 if detail == m.DECLINED else self._unanswered - 1
+        self._unanswered = 0 if code == m.Code.DECLINED else self._unanswered - 1
         if not self._unanswered:
-            self._refusal = detail
+            self._refusal, self._code = detail, code
             self._on_event()
 
     def charge(self, account: Account | None) -> None:
@@ -121,7 +121,7 @@ class Circuit:
     async def run(self, totals: Totals) -> None:
         """Deny it if nobody accepted. Otherwise pass data until it closes or stays idle."""
         if len(self.ends) < 2:
-            deny(self.ends[0].link, self._refusal)
+            deny(self.ends[0].link, self._refusal, code=self._code)
             return
         first, second = self.ends
         log.debug("relaying", peer=first.id, target=second.id)
@@ -227,7 +227,7 @@ class Relay:
 
     def decline(self, id: str, ticket: bytes) -> None:
         if circuit := self._pending(id, ticket):
-            circuit.refuse(m.DECLINED)
+            circuit.refuse("the peer declined", m.Code.DECLINED)
 
     def _check_limits(self, id: str) -> None:
         account, limits = self._accounts.get(id), self._limits
@@ -268,7 +268,7 @@ class Relay:
             link, joined = await self._replicas.forward(replica, request)
         except Refusal as refusal:
             if not circuit.is_settled():
-                circuit.refuse(str(refusal))
+                circuit.refuse(str(refusal), refusal.code)
             return
         if circuit.is_settled():
             link.drop()

@@ -89,7 +89,7 @@ class ReplicaLinks:
                 link.send([request])
                 answer = await link.receive()
                 if isinstance(answer, m.Denied):
-                    raise Refusal(printable(answer.detail))
+                    raise Refusal(printable(answer.detail), printable(answer.code))
                 if not isinstance(answer, Joined) or await link.receive() != m.Spliced():
                     raise ProtocolError("it did not splice")
                 return link, answer

@@ -28,8 +28,8 @@ PUBLISH_COST = 100  # in frames, as it goes to the disk and to every watcher
 APPEND_COST = 10  # for its signatures
 
 
-def deny(link: Link, detail: str, wants_roster: bool = False) -> None:
-    link.send([m.Denied(detail, wants_roster)])
+def deny(link: Link, detail: str, wants_roster: bool = False, code: str = "") -> None:
+    link.send([m.Denied(detail, wants_roster, code)])
     link.finish()
 
 

@@ -9,12 +9,14 @@ from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.discovery.backoff import JitteredBackoff
 from mobistream.errors import describe
+from mobistream.ids import short
 from mobistream.links.dialler import Dialler
 from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.links.tasks import Timer
+from mobistream.links.tls import WrongKey
 from mobistream.protocol.addresses import Address, candidates
 from mobistream.protocol.codec import ProtocolError, printable
 from mobistream.protocol.frames import Ping
@@ -56,13 +58,14 @@ class Client:
         self._subscriber = subscriber
         self._routes = dict.fromkeys(map(Route, addresses), 0.0)
         self._reset_at: set[Route] = set()  # since we last held off
+        self._wrong_keys: set[Address] = set()  # since we were last attached
         self.link: Link | None = None
         self._answered: Link | None = None  # the last that was
         self._round_trip = 0.0  # of the last link
         self._liveness = Liveness(heartbeat, RoundTrip())
         self._timer = Timer(self._expire)
         self._dialler = Dialler(links, self)
-        self._backoff = JitteredBackoff(links.host.jitter, self._dialler.restart)
+        self._backoff = JitteredBackoff(links.host.jitter, self._dialler.update)
         self._checking = self._closed = False
         self._complaint = ""
         self._dialler.update()
@@ -94,8 +97,13 @@ class Client:
         self._backoff.end()
         self._dialler.hurry()
 
+    def retry_now(self) -> None:
+        if not self.working_link:
+            self._dialler.retry_now()
+
     def check(self) -> None:
-        """Another link broke, and finding its peer again may take this one."""
+        """A stream is waiting, and finding its peer may take this link."""
+        self.retry_now()
         if not self._backoff.crowded:
             self._backoff.end()
         if not self._checking:
@@ -107,7 +115,7 @@ class Client:
         if not self._liveness.probing:
             self._liveness.probe()
             self._backoff.end()
-            self._dialler.restart()
+            (self._dialler.restart if self.attached else self._dialler.hurry)()
             self._expire()
 
     def close(self) -> None:
@@ -157,6 +165,12 @@ class Client:
                 self._reset_at.clear()
                 self._turned_away()
             raise
+        except WrongKey as error:
+            if route.named not in self._wrong_keys:
+                self._wrong_keys.add(route.named)
+                cause = f"{error}, and {short(self.id)} was expected"
+                log.warning("nameserver unusable", nameserver=str(route.named), cause=cause)
+            raise
 
     def use(self, link: Link, route: Route) -> None:
         if self.link:
@@ -203,10 +217,11 @@ class Client:
 
     def on_broken(self, link: Link, error: Exception) -> None:
         self.link, complaint = None, describe(error)
+        was_dialling = self._liveness.silent
         self._liveness = Liveness(self._liveness.heartbeat, RoundTrip())
         if self.attached:
             log.info("nameserver lost", nameserver=self.address, cause=complaint)
-            self._dialler.restart()
+            (self._dialler.retry_now if was_dialling else self._dialler.restart)()
             if not self._checking:  # or a stream may be waiting for it
                 self._backoff.start()
         elif isinstance(error, ConnectionResetError):
@@ -223,6 +238,7 @@ class Client:
             log.info("nameserver reached", nameserver=self.address)
         self.attached, self.refused, self._complaint = True, False, ""
         self._answered = link
+        self._wrong_keys.clear()
         self._dialler.succeeded(link)
 
     def _turned_away(self) -> None:

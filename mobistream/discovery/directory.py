@@ -70,6 +70,7 @@ class Directory:
         if id not in self._watchers:
             for client in self.clients:
                 client.ask(m.Watch(id))
+            self.retry_now()
         self._watchers.setdefault(id, {})[on_change] = None
 
     def unwatch(self, id: str, on_change: Callable[[], None]) -> None:
@@ -118,6 +119,10 @@ class Directory:
         for service in sorted(twice - self._served_twice.get(id, set())):
             log.warning("two machines hold one id", peer=name, service=service, cure=m.CLONE_CURE)
             self._served_twice.setdefault(id, set()).add(service)
+
+    def retry_now(self) -> None:
+        for client in self.clients:
+            client.retry_now()
 
     def check(self) -> None:
         for client in self.clients:

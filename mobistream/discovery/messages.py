@@ -1,5 +1,6 @@
 """What endpoints and nameservers say to each other. See docs/nameserver-protocol.md."""
 
+import enum
 import itertools
 from collections.abc import Iterable
 
@@ -16,10 +17,17 @@ MAX_INSTANCES = 64  # of one id
 MAX_WATCHES = 20_000  # of one id
 DIGEST_SIZE = 16
 MAX_CENSUS = 64  # ids, which fit in one frame
-# The details of a `Denied` that programs act on.
-DECLINED = "the peer declined"
-NOT_RELAYING = "relaying is off: start the nameserver with --relay"
 CLONE_CURE = "a key was probably copied with a disk: delete `identity` in one's config folder"
+
+
+class Code(enum.StrEnum):
+    """The refusals that programs act on. A frame holds any str, since releases may add more."""
+
+    DECLINED = "declined"
+    NOT_RELAYING = "not-relaying"
+    NAME_IN_USE = "name-in-use"
+    ALREADY_MEMBER = "already-member"
+    UNKNOWN_INVITATION = "unknown-invitation"
 
 
 def check_id(id: str) -> None:
@@ -236,6 +244,7 @@ class Outline:
 class Appended:
     cursor: Cursor
     refusal: str  # empty if the roster has the entry now
+    code: str = ""
 
 
 @message
@@ -257,6 +266,7 @@ class Denied:
 
     detail: str
     wants_roster: bool = False  # it may have lost the entry that admits the hearer
+    code: str = ""
 
 
 _HELLO = Hello("mobistream-nameserver", VERSION)

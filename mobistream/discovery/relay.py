@@ -9,6 +9,12 @@ from mobistream.protocol.codec import ProtocolError, printable
 from mobistream.protocol.frames import SESSION
 
 
+class RelayDenied(ConnectionRefusedError):
+    def __init__(self, denied: m.Denied) -> None:
+        super().__init__(printable(denied.detail))
+        self.code = denied.code
+
+
 async def splice(links: LinkManager, route: Route, request: m.Relay | m.Accept) -> Link:
     """Give a link to the other end. If we asked for it, its key has been verified."""
     assert route.relay
@@ -18,8 +24,8 @@ async def splice(links: LinkManager, route: Route, request: m.Relay | m.Accept) 
         match await outer.receive():
             case m.Spliced():
                 pass
-            case m.Denied(detail):
-                raise ConnectionRefusedError(printable(detail))
+            case m.Denied() as denied:
+                raise RelayDenied(denied)
             case other:
                 raise ProtocolError(f"{type(other).__name__} instead of a splice")
         expect = request.id if isinstance(request, m.Relay) else None

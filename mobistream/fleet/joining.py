@@ -1,19 +1,24 @@
 """Getting a machine into a fleet: as its founder, or with a token."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable
 from math import inf
 
 from mobistream import log
 from mobistream.config import Home
+from mobistream.discovery.messages import Code
 from mobistream.fleet import entries as e
-from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.entries import Entry
 from mobistream.fleet.requests import Denied, Requests, Unanswered, Unreachable
-from mobistream.fleet.roster import ALREADY_MEMBER, NAME_IN_USE, UNKNOWN_INVITATION, Member
+from mobistream.fleet.roster import Member, Refused
 from mobistream.fleet.storage import StoredRoster
 from mobistream.fleet.token import Token
 from mobistream.ids import Contact, short
+from mobistream.links.budget import DataBudget
+from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
+from mobistream.links.tasks import Waiters
 
 RETRY_AFTER = 5.0
 BUSY_TIMEOUT = 8.0  # for a nameserver that hangs up, as in a rush of joins
@@ -49,21 +54,36 @@ async def join(
     if (member := roster.members.get(id)) and member.invitation == token.identity.id:
         return member
     names = [name, f"{name[: e.MAX_NAME - len(short(id)) - 1]}-{short(id)}"] if rename else [name]
-    complaint = ""
-    give_up_at = inf if wait else asyncio.get_running_loop().time() + BUSY_TIMEOUT
+    loop, budget = asyncio.get_running_loop(), DataBudget()
+    complaints: set[str] = set()
+    give_up_at = inf if wait else loop.time() + BUSY_TIMEOUT
     while True:
         try:
-            async with Requests.open(links, token.nameservers, token.fleet) as requests:
+            async with Requests.open(links, token.nameservers, token.fleet, budget) as requests:
                 await _sign_in(home, requests, token, names)
                 await requests.fetch(roster)
             return _settle(home, roster, token.nameservers)
         except (Unreachable, Denied) as error:
             may_be_busy = isinstance(error, Unanswered)
-            if not (wait or may_be_busy) or asyncio.get_running_loop().time() > give_up_at:
+            if not (wait or may_be_busy) or loop.time() > give_up_at:
                 raise
-            if complaint != str(error):
-                log.warning("waiting to join", cause=(complaint := str(error)))
-        await asyncio.sleep(RETRY_AFTER * (1 - links.host.jitter() / 2))
+            if str(error) not in complaints:
+                complaints.add(str(error))
+                log.warning("waiting to join", cause=str(error))
+        retry_at = loop.time() + RETRY_AFTER * (1 - links.host.jitter() / 2)
+        if await _moves_before(max(retry_at, budget.free_at), links.host):
+            budget = DataBudget()
+
+
+async def _moves_before(deadline: float, host: Host) -> bool:
+    """Wait until then, or until this machine's addresses change."""
+    addresses, waiters = host.addresses(), Waiters()
+    with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
+        stack.callback(host.watch(waiters.check, waiters.check))
+        async with asyncio.timeout_at(deadline):
+            await waiters.until(lambda: host.addresses() != addresses)
+            return True
+    return False
 
 
 async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str]) -> None:
@@ -74,15 +94,15 @@ async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str
         try:
             await requests.append(Entry.sign(token.fleet, change, invitation, identity))
             return
-        except Rejected as error:
-            if str(error) == ALREADY_MEMBER:
+        except Refused as error:
+            if error.code == Code.ALREADY_MEMBER:
                 return
-            if str(error) == UNKNOWN_INVITATION:
+            if error.code == Code.UNKNOWN_INVITATION:
                 raise Denied(
                     "the nameserver does not know the invitation: if it has lost the roster, "
                     "try again once a member has reached it"
                 ) from None
-            if str(error) != NAME_IN_USE:
+            if error.code != Code.NAME_IN_USE:
                 raise ValueError(f"cannot join: {error}") from None
     raise ValueError(
         f"cannot join: the name {names[-1]} is in use. "

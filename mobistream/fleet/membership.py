@@ -33,6 +33,7 @@ class _Source:
     denied: bool = False  # ever
     uploading: bool = False
     difference: int = 0  # between its roster and ours, that our last upload left
+    left_at: m.Cursor | None = None  # its cursor after our last upload
 
 
 class Membership:
@@ -129,8 +130,11 @@ class Membership:
                     cursor = (await requests.outline()).cursor
                     if roster.difference(cursor) != source.difference:
                         await requests.upload(roster, cursor)
-                        source.difference = roster.difference((await requests.outline()).cursor)
-                client.hurry()
+                        cursor = (await requests.outline()).cursor
+                        source.difference = roster.difference(cursor)
+                if cursor != source.left_at:  # or it would only deny us, and ask again
+                    source.left_at = cursor
+                    client.hurry()
         except OSError as error:
             log.debug("cannot give the roster back", nameserver=client.address, cause=str(error))
             await asyncio.sleep(UPLOAD_REST)

@@ -10,8 +10,9 @@ from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.fleet.entries import Entry, Join, Rejected
-from mobistream.fleet.roster import Roster
+from mobistream.fleet.roster import Refused, Roster
 from mobistream.ids import Contact
+from mobistream.links.budget import DataBudget
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.single import dial_any
@@ -80,13 +81,17 @@ class Requests:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(
-        cls, links: LinkManager, nameservers: Sequence[Contact], fleet: str
+        cls,
+        links: LinkManager,
+        nameservers: Sequence[Contact],
+        fleet: str,
+        budget: DataBudget | None = None,
     ) -> AsyncIterator["Requests"]:
         """Talk to the first of `nameservers` to answer that keeps the fleet."""
         failure: OSError | None = None
         while nameservers:
             try:
-                link = await dial_any(links, nameservers, m.AS_ENDPOINT, DIAL_TIMEOUT)
+                link = await dial_any(links, nameservers, m.AS_ENDPOINT, DIAL_TIMEOUT, budget)
             except ConnectionError as error:
                 also = f"; as for another, {failure}" if failure else ""
                 raise Unreachable(f"cannot reach the nameserver: {error}{also}") from None
@@ -100,6 +105,8 @@ class Requests:
                     yield requests
                     return
             nameservers = [each for each in nameservers if each.id != link.peer_id]
+            if budget:  # or the others would have to wait for the one that failed
+                budget.waive(asyncio.get_running_loop().time())
         raise Unreachable("no nameserver is set")
 
     def close(self) -> None:
@@ -110,10 +117,10 @@ class Requests:
         return await self._answer(m.Outline)
 
     async def append(self, entry: Entry) -> None:
-        """Raise `Rejected` if the nameserver won't have it."""
+        """Raise `Refused` if the nameserver won't have it."""
         self._link.send([m.Append(self._fleet, entry.raw)])
-        if refusal := (await self._answer(m.Appended)).refusal:
-            raise Rejected(printable(refusal))
+        if (answer := await self._answer(m.Appended)).refusal:
+            raise Refused(printable(answer.refusal), answer.code)
 
     async def await_entry(self, entry: Entry, roster: Roster) -> None:
         """After `fetch`, go on following until `roster` has it."""

@@ -8,17 +8,22 @@ takes away wins: what gives must follow whatever took the same thing away.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from mobistream.discovery.messages import DIGEST_SIZE, Cursor
+from mobistream.discovery.messages import DIGEST_SIZE, Code, Cursor
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.history import History
 from mobistream.protocol.message import message
 
-# The refusals that a joining device acts on.
-NAME_IN_USE, ALREADY_MEMBER = "that name is in use", "that id is a member already"
-UNKNOWN_INVITATION = "the invitation is unknown"
 MAX_VOID = 1000  # entries of former administrators
 _DIGESTS = 1 << 8 * DIGEST_SIZE
+
+
+class Refused(Rejected):
+    """A rejection with a `Code`, for a joining device to act on."""
+
+    def __init__(self, detail: str, code: str) -> None:
+        super().__init__(detail)
+        self.code = code
 
 
 @message
@@ -180,15 +185,15 @@ class Roster:
 
     def _check_join(self, join: e.Join) -> None:
         if not (invitation := self.invitations.get(join.signer)):
-            raise Rejected(UNKNOWN_INVITATION)
+            raise Refused("the invitation is unknown", Code.UNKNOWN_INVITATION)
         if join.id in self.members:
-            raise Rejected(ALREADY_MEMBER)
+            raise Refused("that id is a member already", Code.ALREADY_MEMBER)
         if join.id in invitation.used_by:
             raise Rejected("that id was removed from the fleet, and needs a new invitation")
         if problem := invitation.problem(None):
             raise Rejected(f"the invitation is {problem}")
         if join.name in self._ids:
-            raise Rejected(NAME_IN_USE)
+            raise Refused("that name is in use", Code.NAME_IN_USE)
         # Or a join that was turned down once could be played again after a removal.
         freed = [self._follows(join, [each]) for each in self._freed.get(join.name, ())]
         if (freed and not any(freed)) or not self._follows(join, self._removals.get(join.id, ())):

@@ -1,14 +1,16 @@
 """Racing every route to one destination, round after round, for as long as a link is wanted."""
 
 import asyncio
+import contextlib
 import errno
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from mobistream import log
 from mobistream.errors import describe
+from mobistream.links.budget import DataBudget, cost_of
 from mobistream.links.fallbacks import HoldDown, on_backups, through_proxy
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
@@ -17,10 +19,12 @@ from mobistream.links.routes import Route
 from mobistream.links.tasks import Timer
 from mobistream.protocol.addresses import MAX_CANDIDATES
 from mobistream.protocol.codec import ProtocolError
-from mobistream.protocol.rates import Backoff
+from mobistream.protocol.rates import Backoff, TokenBucket
 
 STALLED_AFTER = 0.5
 LONGEST_REST = 60.0  # between fruitless handshakes on a narrow path
+# Writes and network events can go on for ever, so only so many of each get past the budget.
+HINT_BURST, HINT_RATE = 10, 1 / 600
 
 
 class Goal(Protocol):
@@ -57,17 +61,32 @@ class Dialler:
 
     So a slow path gets all the time that it needs, and a path that has just healed does not wait
     for TCP's own retransmission timer. A narrow path gets one attempt at a time, and rests
-    ever longer between those that come to nothing.
+    ever longer between those that come to nothing. Other paths take turns within a `DataBudget`.
     """
 
-    def __init__(self, links: LinkManager, goal: Goal, *, background: bool = False) -> None:
-        """All `background` diallers share a rate of rounds, and can't hold up the others."""
+    def __init__(
+        self,
+        links: LinkManager,
+        goal: Goal,
+        *,
+        background: bool = False,
+        budget: DataBudget | None = None,
+    ) -> None:
+        """All `background` diallers share their limits, and can't hold up the others.
+
+        Give a `budget` to go on where an earlier dialler stopped.
+        """
         self.failures: dict[Route, str] = {}
         self._loop = asyncio.get_running_loop()
         self._links = links
         self._limit = links.background_dials if background else links.dials
         self._goal = goal
+        self._pauses = links.background_pauses if background else None
+        self._budget = budget or DataBudget(self._pauses)
+        self._writes, self._events = (TokenBucket(HINT_RATE, HINT_BURST - 1) for _ in range(2))
+        self._moves = links.monitor.address_update.moves  # when the budget began
         self._backoff = Backoff()
+        self._last_round = self._loop.time()
         self._turn_at: float | None = 0.0  # for the next round, if the limit has given it one
         self._timer = Timer(self._step)
         self._attempts: dict[Route, list[_Attempt]] = {}  # oldest first
@@ -88,16 +107,34 @@ class Dialler:
     def restart(self) -> None:
         """There is a new need, or news of the destination: start a round, and be quick again."""
         self._backoff, self._turn_at = Backoff(), 0.0
+        self.renew_budget()
         self.update()
+
+    def renew_budget(self) -> None:
+        """A peer that is present does not share the pauses of absent ones."""
+        self._budget = DataBudget(None if self._goal.working_link else self._pauses)
+        self._moves = self._links.monitor.address_update.moves
+
+    def retry_now(self) -> None:
+        """If dials have slowed down, try each route once, as when a user is waiting."""
+        if self._budget.is_limiting(now := self._loop.time()):
+            self._budget.waive(now)
+            self._backoff.due = now
+            self.update()
 
     def hurry(self) -> None:
         """The network has changed, so even an attempt that has only just begun may be stale."""
         self._backoff, self._distrust_attempts = Backoff(), True
+        if self._moves != self._links.monitor.address_update.moves:
+            self.renew_budget()
+        self._take_hint(self._events)
         self.update()
 
-    def reset_backoff(self) -> None:
+    def reset_backoff(self) -> bool:
+        """There has been a write. Return whether that has got a round past the budget."""
         self._backoff.reset(self._loop.time())
         self.update()
+        return self._take_hint(self._writes)
 
     def succeeded(self, link: Link) -> None:
         """`link` is in use, whoever dialled it."""
@@ -114,6 +151,14 @@ class Dialler:
         silent = [route for route, attempts in self._attempts.items() if attempts]
         outcomes = {route: obstacle(route) or "no answer" for route in silent} | self.failures
         return [f"{route}: {outcome}" for route, outcome in outcomes.items()]
+
+    def _take_hint(self, hints: TokenBucket) -> bool:
+        now = self._loop.time()
+        if not self._budget.is_limiting(now) or self._budget.is_waived(now) or hints.take(0, now):
+            return False
+        hints.take(1, now)
+        self._budget.waive(now)
+        return True
 
     def _step(self) -> None:
         self._step_pending = False
@@ -136,13 +181,11 @@ class Dialler:
         if now >= self._backoff.due and self._turn_at is None:
             self._turn_at = self._limit.next_round()
         new_round = now >= self._round_at
-        for route, delay in routes.items():
-            if route not in self._attempts:
-                self._start(route, delay)
-            elif new_round:
-                self._renew(route, delay, now)
+        for route in self._budget.in_turn(routes, now):
+            if route not in self._attempts or new_round:
+                self._renew(route, routes[route], now)
         if new_round:
-            self._distrust_attempts, self._turn_at = False, None
+            self._distrust_attempts, self._turn_at, self._last_round = False, None, now
             jitter = self._links.host.jitter()
             self._backoff.schedule(now, urgent=self._goal.is_urgent(), jitter=jitter)
         self._timer.set(self._round_at)
@@ -176,18 +219,18 @@ class Dialler:
         return route in (self._routes() or ()) and self._goal.wants(route)
 
     def _renew(self, route: Route, delay: float, now: float) -> None:
-        attempts = self._attempts[route]
+        attempts = self._attempts.setdefault(route, [])
         if attempts:
             patience = 0 if self._distrust_attempts else STALLED_AFTER
             # A look-up runs in a thread, where cancelling it would free nothing.
             if now < attempts[-1].starts_at + patience or route.name or route.path.is_narrow:
                 return
+        if route.path.is_narrow or self._budget.take(route, now, self._last_round):
             if len(attempts) > 1:
                 attempts.pop().task.cancel()
-        self._start(route, delay)
+            self._start(route, delay, attempts)
 
-    def _start(self, route: Route, delay: float) -> None:
-        attempts = self._attempts.setdefault(route, [])
+    def _start(self, route: Route, delay: float, attempts: list[_Attempt]) -> None:
         self._refused.discard(route)
         if misses := self._fruitless[route]:
             delay += min(2 ** (misses - 1), LONGEST_REST)
@@ -225,11 +268,29 @@ class Dialler:
         if route.path.is_narrow:  # it takes no descriptor, and keeps its own time
             self._spare.append((await self._goal.connect(route), route))
             return
-        async with self._limit.attempt():
-            if route.name:
-                await self._look_up(route.name)
-            else:
-                self._spare.append((await self._goal.connect(route), route))
+        with self._metered(route):
+            async with self._limit.attempt():
+                if route.name:
+                    await self._look_up(route.name)
+                else:
+                    self._spare.append((await self._goal.connect(route), route))
+
+    @contextlib.contextmanager
+    def _metered(self, route: Route) -> Iterator[None]:
+        """Tell the budget what an attempt costs. Even one that gives a link may lead to nothing."""
+        connections = 0
+
+        def on_connection() -> None:
+            nonlocal connections
+            connections += 1
+            self._budget.note(route, cost_of(route, connections))
+
+        try:
+            with self._links.observing(route, on_connection):
+                yield
+        except OSError as error:
+            self._budget.note(route, cost_of(route, connections, error))
+            raise
 
     async def _look_up(self, name: str) -> None:
         """The system asks only on the preferred uplink, so a backup needs an earlier answer."""

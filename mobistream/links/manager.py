@@ -1,11 +1,13 @@
 """One endpoint's links: listening for them, and dialling them."""
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from mobistream.identity import Identity
 from mobistream.links.advertised import Advertised
+from mobistream.links.budget import FreeAt
 from mobistream.links.host import DialOptions, Host, Listener
 from mobistream.links.limits import BACKGROUND_ROUNDS, DialLimit
 from mobistream.links.link import Link
@@ -40,6 +42,8 @@ class LinkManager:
         self.monitor = NetworkMonitor(host, lambda: self.listening, self._advertised)
         self.segments = SegmentSizes(self.tasks)
         self.dials, self.background_dials = DialLimit(), DialLimit(BACKGROUND_ROUNDS)
+        self.background_pauses: FreeAt = {}
+        self._observers: dict[Route, list[Callable[[], None]]] = {}
         self._early: list[Link] = []  # a peer may be waiting already, as after a reload
         self.on_accepted: Callable[[Link], None] = self._early.append
         self._listeners: list[Listener] = []
@@ -91,6 +95,17 @@ class LinkManager:
         connect = functools.partial(self.connect, route, peer_id, codec)
         return await self.segments.secure(self.hop_of(route), connect)
 
+    @contextlib.contextmanager
+    def observing(self, route: Route, on_connection: Callable[[], None]) -> Iterator[None]:
+        """Tell of each TCP connection that is made on `route`, as one dial may make several."""
+        (observers := self._observers.setdefault(route, [])).append(on_connection)
+        try:
+            yield
+        finally:
+            observers.remove(on_connection)
+            if not observers:
+                del self._observers[route]
+
     def hop_of(self, route: Route) -> Hop:
         ip = route.next_hop.host
         return self._pinned_source(ip) or self.monitor.source_for(ip, route.interface), ip
@@ -105,6 +120,8 @@ class LinkManager:
             options = DialOptions(source, route.interface, segment_size, route.proxy)
             await self.host.connect(route.address, link, options)
         self.connections += route.interface is None
+        for on_connection in self._observers.get(route, ()):
+            on_connection()
         return link
 
     async def migrate(self, to: Address | None) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 from mobistream.ids import Contact
+from mobistream.links.budget import DataBudget
 from mobistream.links.dialler import Dialler
 from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
@@ -14,11 +15,15 @@ from mobistream.protocol.codec import Codec
 
 
 async def dial_any(
-    links: LinkManager, contacts: Sequence[Contact], codec: Codec, timeout: float
+    links: LinkManager,
+    contacts: Sequence[Contact],
+    codec: Codec,
+    timeout: float,
+    budget: DataBudget | None = None,
 ) -> Link:
     """Give a link to whichever answers first, or raise `ConnectionError` with what was tried."""
     goal = _Goal(links, {each.address: each.id for each in contacts if each.address}, codec)
-    dialler = Dialler(links, goal)
+    dialler = Dialler(links, goal, budget=budget)
     dialler.update()
     try:
         await asyncio.wait([goal.link], timeout=timeout)

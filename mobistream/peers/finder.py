@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from mobistream import log
 from mobistream.discovery.directory import Directory
-from mobistream.discovery.messages import NOT_RELAYING, Relay
-from mobistream.discovery.relay import splice
+from mobistream.discovery.messages import Code, Relay
+from mobistream.discovery.relay import RelayDenied, splice
 from mobistream.links.dialler import Dialler
 from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
@@ -54,6 +54,7 @@ class Finder(abc.ABC):
         self._explanation = Timer(self._explain)
         self._explained: set[str] = set()  # during this wait
         self._overdue = False  # this wait has lasted for EXPLAIN_AFTER
+        self._relay_is_off = False  # as a nameserver has said during this wait
         self._directory.watch(target.id, self._on_records)
         self.candidates.reread()
 
@@ -65,6 +66,16 @@ class Finder(abc.ABC):
     def hurry(self) -> None:
         """The network has changed."""
         self.dialler.hurry()
+
+    def on_request(self) -> None:
+        """The application has asked for another stream."""
+        self.dialler.retry_now()
+        self._directory.retry_now()
+
+    def on_write(self) -> None:
+        """The application has written while there is no link."""
+        if self.dialler.reset_backoff():
+            self._directory.retry_now()
 
     def report(self) -> str:
         """What was tried, and what happened."""
@@ -97,7 +108,7 @@ class Finder(abc.ABC):
         proofs = self._directory.proven_links
         if proofs and all(link.on_backup for link in proofs):
             return 0.0
-        if proofs and not (self._overdue and NOT_RELAYING in self.dialler.failures.values()):
+        if proofs and not (self._overdue and self._relay_is_off):
             return None
         return head_start(self.round_trip)
 
@@ -108,7 +119,11 @@ class Finder(abc.ABC):
     def is_urgent(self) -> bool: ...
 
     async def connect(self, route: Route) -> Link:
-        return await follow(route, self.target.id, self._links, self._lines)
+        try:
+            return await follow(route, self.target.id, self._links, self._lines)
+        except RelayDenied as error:
+            self._relay_is_off |= error.code == Code.NOT_RELAYING
+            raise
 
     @abc.abstractmethod
     def use(self, link: Link, route: Route) -> None: ...
@@ -121,7 +136,7 @@ class Finder(abc.ABC):
         self._explanation.set(asyncio.get_running_loop().time() + EXPLAIN_AFTER)
 
     def _end_wait(self) -> None:
-        self.refusal, self._overdue = "", False
+        self.refusal, self._overdue, self._relay_is_off = "", False, False
         self._explained.clear()
 
     def _explain(self) -> None:

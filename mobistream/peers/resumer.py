@@ -171,6 +171,7 @@ class Resumer(Finder):
         self._link, self._dialled = link, None if route else self._dialled
         self._driver.cause = ""
         self.candidates.reached(link.path, route)
+        self.dialler.renew_budget()  # a better route may have come back too
         self.dialler.succeeded(link)
         self._end_wait()
         if self.standby:

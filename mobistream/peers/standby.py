@@ -106,7 +106,7 @@ class Standby:
             await self._ask(link, f.Standby(driver.id, driver.initiator))
             self._driver.standby = link
             self._watchdog.start()
-            self.dialler.update()
+            self.dialler.restart()  # so that the next one starts afresh
             log.debug("standby up", interface=link.carrier.interface, path=str(link.path))
             while True:
                 with contextlib.suppress(TimeoutError):

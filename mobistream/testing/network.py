@@ -20,6 +20,8 @@ from mobistream.protocol.frames import TOKEN_SIZE
 from mobistream.testing.pipe import PipeEnd, Wire, os_error
 
 HEADERS = 40  # of IPv4 and TCP
+LOOK_UP = 400  # a DNS query and its answer, for each family
+SYN = 60  # with its options
 
 
 class Network:
@@ -68,6 +70,7 @@ class Machine(Host):
         self.modem: str | None = None  # the address of `wwan0`, a second uplink
         self.dead_uplinks: set[str] = set()  # of `eth0` and `wwan0`: they look up, and pass nothing
         self.dials = 0
+        self.traffic = 0  # roughly the bytes of its IP packets, in and out
         self.dials_on: Counter[str] = Counter()  # by uplink
         self.connections: dict[PipeEnd, None] = {}
         self._public: dict[str, str] = {}  # how the network sees each of `ips`
@@ -171,6 +174,7 @@ class Machine(Host):
         return next((each for each in own if (":" in each) == (":" in ip)), None)
 
     async def resolve(self, name: str) -> list[str]:
+        self.traffic += LOOK_UP
         await asyncio.sleep(self.network.round_trip)
         source = self.source_for("0.0.0.0") or self.source_for("::")
         if (
@@ -230,8 +234,10 @@ class Machine(Host):
         self.dials_on[self._uplink_of(ip)] += 1
         public, wait = self._public[ip], 1.0
         while not (other := self._reach(public, target.host)):
+            self.traffic += SYN
             await asyncio.sleep(wait)  # as TCP repeats its SYN
             wait *= 2
+        self.traffic += SYN + HEADERS
         await asyncio.sleep(network.round_trip)
         if not other.ips or (accept := other._listeners.get(target.port)) is None:
             raise os_error(errno.ECONNREFUSED)
@@ -239,9 +245,14 @@ class Machine(Host):
         def is_open() -> bool:
             return self._reach(public, target.host) is not None
 
+        def meter(size: int) -> None:
+            self.traffic += size
+            other.traffic += size
+
+        meter(3 * SYN)  # for the rest of opening it, and for closing it
         fits = min(self.mtu or inf, other.mtu or inf) - HEADERS
         largest_write = inf if (options.segment_size or inf) <= fits else fits
-        wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write)
+        wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write, meter)
         port, their_link = next(self._ports) % 40000 + 20000, accept()
         ours = PipeEnd(link, Address(ip, port), address, wire, self.connections.pop)
         theirs = PipeEnd(their_link, target, Address(public, port), wire, other.connections.pop)

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import inf
+from math import ceil, inf
 from typing import Any
 
 from mobistream.links.flow import CHUNK_TIME, SMALLEST_CHUNK
@@ -14,6 +14,7 @@ from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 
 SEGMENT = 1400
+OVERHEAD = 78  # for each segment: its headers, and half of an ack
 SOCKET_BUFFER = 1 << 15
 FASTEST = 1 << 20  # bytes under wire when no rate is set
 FIRST_RETRANSMISSION, LONGEST_RETRANSMISSION = 0.2, 120.0
@@ -29,6 +30,7 @@ class Wire:
     rate: float | None  # in bytes a second
     is_open: Callable[[], bool]
     largest_write: float = inf  # a larger one makes a packet that vanishes
+    meter: Callable[[int], None] = lambda size: None  # told the IP bytes of each write
 
 
 def os_error(code: int) -> OSError:
@@ -68,6 +70,8 @@ class PipeEnd(asyncio.Transport):
         if self._closed or not data:
             return
         self.sent += len(data)
+        if not self._stuck_for:  # or TCP would hold it back
+            self._wire.meter(len(data) + OVERHEAD * ceil(len(data) / SEGMENT))
         self._queued += len(data)
         size = SEGMENT if self._wire.rate else len(data)
         for at in range(0, len(data), size):

@@ -156,7 +156,7 @@ async def test_consent_is_the_targets_alone_across_replicas(site):
     caller, ticket = await requested(site, one, target)
     assert "ticket" in (await ask(await site.dial(one, THIRD), m.Accept(ticket))).detail
     target.send([m.Decline(ticket)])
-    assert await caller.receive() == m.Denied("the peer declined")
+    assert await caller.receive() == m.Denied("the peer declined", code="declined")
 
 
 @pytest.mark.parametrize("removed", [CALLER, TARGET], ids=["caller", "target"])

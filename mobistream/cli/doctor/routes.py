@@ -7,6 +7,7 @@ from mobistream.cli.doctor.nameservers import Listing
 from mobistream.cli.doctor.probe import Probe
 from mobistream.cli.doctor.search import Search
 from mobistream.discovery import messages as m
+from mobistream.discovery.relay import RelayDenied
 from mobistream.ids import Contact
 from mobistream.links.link import Link
 from mobistream.links.routes import Path, Route
@@ -80,7 +81,7 @@ async def check_routes(
             if not route.relay:
                 also = f"; {CURE_FOR_PUBLISHED}" if route.plain in published else ""
                 return _cure_for_direct(error, route) + also
-            if str(error) == m.DECLINED:
+            if isinstance(error, RelayDenied) and error.code == m.Code.DECLINED:
                 declined.add(route)
                 return probe.cure_for_refusal
             return CURE_FOR_RELAY

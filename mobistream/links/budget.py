@@ -1,0 +1,121 @@
+"""Limiting the data that goes on dials which lead to nothing, since an uplink may be metered.
+
+After an attempt comes a pause, in proportion to what the last attempt on that route cost. There
+is none in the first minute, and it is full by the third. Attempts of one kind share their pauses,
+so more routes cost no more, and a dear route does not hold up a cheap one.
+"""
+
+import enum
+import errno
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from mobistream.links.proxy import ProxyError
+from mobistream.links.routes import Route
+from mobistream.protocol.rates import QUICK_DELAY, QUICK_PERIOD
+
+FULL_AFTER, DOUBLING_TIME = 180.0, 15.0
+BACKGROUND_DOUBLINGS = 2  # more, as those peers dial us too
+WAIVER_LASTS = 2 * QUICK_DELAY
+MAX_ROUTES = 256  # to remember
+_NO_ROUTE = errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
+
+
+class Kind(enum.Enum):
+    LOOK_UP = enum.auto()
+    UNCONNECTED = enum.auto()
+    CONNECTED = enum.auto()
+
+
+class Cost(NamedTuple):
+    kind: Kind
+    pause: float  # when full, in seconds: about one for each 20 bytes
+
+
+UNSENT = Cost(Kind.UNCONNECTED, 0.0)
+REFUSAL = Cost(Kind.UNCONNECTED, 5.0)
+SILENCE = Cost(Kind.UNCONNECTED, 20.0)  # TCP repeats its SYN for as long
+LOOK_UP = Cost(Kind.LOOK_UP, 30.0)
+HALF_HANDSHAKE = Cost(Kind.CONNECTED, 150.0)
+HANDSHAKE = Cost(Kind.CONNECTED, 300.0)
+
+FreeAt = dict[Kind, float]  # when the pauses of each kind end
+
+
+def cost_of(route: Route, connections: int, error: OSError | None = None) -> Cost:
+    """Of an attempt that made so many TCP connections."""
+    if route.name:
+        return LOOK_UP
+    if connections > 1:
+        return Cost(Kind.CONNECTED, connections * HALF_HANDSHAKE.pause)
+    if connections and isinstance(error, ConnectionResetError):
+        return HALF_HANDSHAKE
+    if connections or isinstance(error, ProxyError):
+        return HANDSHAKE
+    code = getattr(error, "errno", None)
+    return REFUSAL if code == errno.ECONNREFUSED else UNSENT if code in _NO_ROUTE else SILENCE
+
+
+@dataclass(slots=True)
+class _Tried:
+    cost: Cost
+    at: float
+
+
+class DataBudget:
+    """For one need of a link. Those in the background share their pauses, in `shared`."""
+
+    def __init__(self, shared: FreeAt | None = None) -> None:
+        self._free_at = {} if shared is None else shared
+        self._doublings = 0 if shared is None else BACKGROUND_DOUBLINGS
+        self._since: dict[Kind, float] = {}
+        self._tried: dict[Route, _Tried] = {}
+        self._waived_at = -inf
+
+    @property
+    def free_at(self) -> float:
+        """When every pause has ended."""
+        return max(self._free_at.values(), default=-inf)
+
+    def is_limiting(self, now: float) -> bool:
+        return any(now - since >= QUICK_PERIOD for since in self._since.values())
+
+    def is_waived(self, now: float) -> bool:
+        return now < self._waived_at + WAIVER_LASTS
+
+    def in_turn(self, routes: Iterable[Route], now: float) -> Iterable[Route]:
+        """Once there are pauses, the one that has waited longest goes first."""
+        if not self.is_limiting(now):
+            return routes
+        tried = self._tried
+        return sorted(routes, key=lambda route: tried[route].at if route in tried else -inf)
+
+    def take(self, route: Route, now: float, last_round: float) -> bool:
+        """Pay for an attempt, if there may be one. A new route's first is free."""
+        if not (tried := self._tried.get(route)):
+            if len(self._tried) >= MAX_ROUTES:
+                del self._tried[next(iter(self._tried))]
+            self._tried[route] = _Tried(LOOK_UP if route.name else SILENCE, now)
+            return True
+        kind, pause = tried.cost
+        waited = now - self._since.setdefault(kind, now)
+        is_waived = tried.at < self._waived_at and self.is_waived(now)
+        if pause and waited >= QUICK_PERIOD and not is_waived:
+            if (free_at := self._free_at.get(kind, now)) > now:
+                return False
+            pause *= 2 ** min((waited - FULL_AFTER) / DOUBLING_TIME, self._doublings)
+            # The time since the last round counts, so a rare round can try several cheap routes.
+            saved = now - last_round if kind is not Kind.CONNECTED else 0.0
+            self._free_at[kind] = max(free_at, now - saved) + pause
+        tried.at = now
+        return True
+
+    def note(self, route: Route, cost: Cost) -> None:
+        if tried := self._tried.get(route):
+            tried.cost = cost
+
+    def waive(self, now: float) -> None:
+        """Let each route have one attempt for free, in the next round."""
+        self._waived_at = now

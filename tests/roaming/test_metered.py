@@ -1,0 +1,438 @@
+"""What a robot spends on dials while it is in a state that it can't mend."""
+
+import asyncio
+import contextlib
+import errno
+
+import pytest
+
+from mobistream import ANYONE, Settings
+from mobistream.discovery import messages as m
+from mobistream.fleet import joining
+from mobistream.ids import short
+from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
+from mobistream.links.proxy import ProxyError
+from mobistream.links.tls import TlsContext
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import Codec, Hello
+from nameserver.limits import Limits
+from tests.fleet.conftest import syncs  # noqa: F401
+from tests.fleet.support import Site
+from tests.needs import slow
+from tests.roaming.support import HOUR, MINUTE, connected, there_and_back
+from tests.roaming.test_moves import Portal
+from tests.traffic import echo
+
+pytestmark = pytest.mark.virtual
+
+GOAL, NEAR_IDLE = 300_000, 200_000  # bytes an hour
+STATES = []
+
+
+def state(function):
+    """It takes a `Scene`, and gives the robot's machine."""
+    STATES.append(function)
+    return function
+
+
+class Scene:
+    def __init__(self, world, folder, monkeypatch):
+        self.world, self.folder, self.monkeypatch = world, folder, monkeypatch
+        self.tasks = []
+        self.pairs = []  # a stream closes when its writer is dropped
+        self.nameserver_port = world.nameserver.port
+
+    def start(self, coroutine):
+        self.tasks.append(task := asyncio.create_task(coroutine))
+        return task
+
+    async def robot(self, *, nat=False, **options):
+        robot = await self.world.endpoint(self.world.network.machine(nat=nat), **options)
+        await robot.start_server(echo, "echo", allow=ANYONE)
+        await asyncio.sleep(1)
+        return robot
+
+    async def connected(self, **options):
+        self.pairs.append(pair := await connected(self.world, **options))
+        return pair
+
+    async def lone_machine(self, **options):
+        return self.world.machine_of(await self.robot(**options))
+
+    async def replace_nameserver(self, accept):
+        await self.world.stop_nameserver()
+        await self.world.nameserver_machine.listen(Address("", self.nameserver_port), accept)
+
+    async def site(self):
+        await (site := Site(self.world, self.folder)).found()
+        return site
+
+    async def kill_clients(self, count, *, output, power_cut=False):
+        robot = await self.robot()
+        for _ in range(count):
+            pair = await self.world.connect(await self.world.endpoint(), robot)
+            await asyncio.sleep(1)
+            pair.client.machine.silenced = power_cut
+            pair.client.machine.crash().silenced = power_cut
+            pair.server.writer.write(output)
+            self.pairs.append(pair)
+        return self.world.machine_of(robot)
+
+    def join(self, site, token):
+        links = LinkManager(self.world.network.machine(), site.home("new").identity())
+
+        async def join():
+            async with contextlib.aclosing(links):
+                await joining.join(site.home("new"), links, token, "new", wait=True)
+
+        return links.host, self.start(join())
+
+
+@pytest.fixture
+async def scene(world, tmp_path, syncs, monkeypatch):  # noqa: F811
+    monkeypatch.delenv("MOBISTREAM_LISTEN")  # the machines are simulated
+    yield (scene := Scene(world, tmp_path, monkeypatch))
+    for task in scene.tasks:
+        task.cancel()
+    await asyncio.gather(*scene.tasks, return_exceptions=True)
+
+
+def holder_of(identity):
+    context = TlsContext(identity)
+    return lambda: Link(context, m.AS_NAMESERVER)
+
+
+class HangingUp(Portal):
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def data_received(self, data):
+        self.transport.abort()
+
+
+@state
+async def removed(scene):
+    site = await scene.site()
+    await site.add("rover", "robots")
+    robot = await site.start("rover")
+    await site.edit("remove", "rover")
+    return scene.world.machine_of(robot)
+
+
+@state
+async def unknown_to_a_nameserver_that_cannot_take_the_roster_back(scene):
+    site = await scene.site()
+    await site.add("rover", "robots")
+    await site.start_nameserver(keep=1)
+    scene.monkeypatch.setattr("nameserver.fleets.MAX_ENTRIES", 1)
+    return scene.world.machine_of(await site.start("rover"))
+
+
+@state
+async def not_admitted(scene):
+    await scene.world.start_nameserver(allow=lambda id: False)
+    return await scene.lone_machine()
+
+
+@state
+async def not_admitted_at_either_of_two_addresses(scene):
+    scene.world.nameserver_machine.move(ipv6=True)
+    await scene.world.start_nameserver(allow=lambda id: False)
+    scene.world.network.names["ns"] = scene.world.nameserver_machine.ips
+    (machine := scene.world.network.machine()).move(ipv6=True)
+    await scene.world.endpoint(machine, nameserver=f"{scene.world.nameserver.id}@ns")
+    return machine
+
+
+@state
+async def attached_and_then_denied_for_a_limit(scene):
+    await scene.world.start_nameserver(limits=Limits(watches=1))
+    robot = await scene.robot(settings=Settings(open_timeout=None))
+    for _ in range(2):
+        scene.start(robot.open_connection(scene.world.identity().id, "echo"))
+    return scene.world.machine_of(robot)
+
+
+@state
+async def nameserver_has_another_key(scene):
+    await scene.replace_nameserver(holder_of(scene.world.identity()))
+    return await scene.lone_machine()
+
+
+@state
+async def nameserver_has_another_version(scene):
+    context = TlsContext(identity := scene.world.identity())
+    codec = Codec(Hello("mobistream-nameserver", m.VERSION + 1), {})
+    await scene.replace_nameserver(lambda: Link(context, codec))
+    return await scene.lone_machine(
+        nameserver=f"{identity.id}@{scene.world.nameserver_machine.ips[0]}"
+    )
+
+
+@state
+async def nameserver_is_full(scene):
+    await scene.replace_nameserver(lambda: HangingUp(b""))
+    return await scene.lone_machine()
+
+
+@state
+async def nameserver_refuses(scene):
+    pair = await scene.connected()
+    await scene.world.stop_nameserver()
+    return pair.server.machine
+
+
+@state
+async def nameserver_with_a_dns_name_is_silent(scene):
+    scene.world.network.names["ns"] = scene.world.nameserver_machine.ips
+    pair = await scene.connected(nameserver=f"{scene.world.nameserver.id}@ns")
+    scene.world.nameserver_machine.silenced = True
+    return pair.server.machine
+
+
+@state
+async def web_server_in_place_of_the_nameserver(scene):
+    await scene.replace_nameserver(lambda: Portal(b"HTTP/1.1 400 Bad Request\r\n\r\n"))
+    return await scene.lone_machine()
+
+
+@state
+async def portal_accepts_and_is_silent(scene):
+    await scene.replace_nameserver(lambda: Portal(b""))
+    return await scene.lone_machine()
+
+
+@state
+async def proxy_refuses(scene):
+    async def connect(address, link, options):
+        if not options.proxy:
+            raise OSError(errno.ENETUNREACH, "Network is unreachable")
+        machine.traffic += 4500  # with an error page
+        raise ProxyError("the proxy answered 403 Forbidden")
+
+    machine = scene.world.network.machine()
+    machine.connect = connect
+    await scene.world.endpoint(machine, proxy="http://10.9.9.9:3128")
+    return machine
+
+
+@state
+async def client_killed(scene):
+    return await scene.kill_clients(1, output=b"")
+
+
+@state
+async def client_killed_with_output_waiting(scene):
+    return await scene.kill_clients(1, output=b"logout")
+
+
+@state
+async def ten_clients_killed(scene):
+    return await scene.kill_clients(10, output=b"logout")
+
+
+@state
+async def ten_clients_lose_power(scene):
+    return await scene.kill_clients(10, output=b"logout", power_cut=True)
+
+
+@state
+async def client_killed_and_output_goes_on(scene):
+    async def tick():
+        while True:
+            scene.pairs[0].server.writer.write(b".")
+            await asyncio.sleep(1)
+
+    machine = await scene.kill_clients(1, output=b"", power_cut=True)
+    scene.start(tick())
+    return machine
+
+
+async def address_taken(scene, *, same_key):
+    pair = await scene.connected(listen=":7401")
+    successor = pair.client.machine.crash()
+    if same_key:  # on another machine, which can't say that the first is dead
+        pair.client.machine.network.reassign(successor, successor.ips, [])
+        (clone := scene.world.network.machine()).ips = successor.ips
+        clone.rebind()
+        successor = clone
+    identity = pair.client.endpoint.identity if same_key else None
+    await scene.world.endpoint(successor, identity, listen=":7401", nameserver=[])
+    pair.server.writer.write(b"logout")
+    return pair.server.machine
+
+
+@state
+async def another_key_at_the_peer_s_address(scene):
+    return await address_taken(scene, same_key=False)
+
+
+@state
+async def another_instance_at_the_peer_s_address(scene):
+    return await address_taken(scene, same_key=True)
+
+
+@state
+async def relayed_with_no_direct_path(scene):
+    return (await scene.connected(nat=["client", "server"])).server.machine
+
+
+async def open_for_ever(scene, peer, service="echo"):
+    robot = await scene.robot(settings=Settings(open_timeout=None))
+    scene.start(robot.open_connection(peer, service))
+    return scene.world.machine_of(robot)
+
+
+@state
+async def relay_is_off(scene):
+    await scene.world.start_nameserver(relay=False)
+    return await open_for_ever(scene, (await scene.robot(nat=True)).id)
+
+
+@state
+async def relay_is_declined(scene):
+    peer = await scene.world.endpoint(scene.world.network.machine(nat=True))
+    await peer.start_server(echo, "echo", allow=[scene.world.identity().id])
+    return await open_for_ever(scene, peer.id)
+
+
+@state
+async def open_to_a_silent_address(scene):
+    return await open_for_ever(scene, f"{scene.world.identity().id}@10.9.9.9")
+
+
+@state
+async def standby_link_cannot_be_made(scene):
+    (machine := scene.world.network.machine()).add_modem()
+    machine.dead_uplinks = {"wwan0"}
+    robot = await scene.world.endpoint(machine, settings=Settings(standby=True))
+    scene.pairs.append(await scene.world.connect(robot, await scene.world.endpoint()))
+    return machine
+
+
+@state
+async def join_is_refused(scene):
+    site = await scene.site()
+    token = await site.invite("robots")
+    await scene.world.start_nameserver()
+    return scene.join(site, token)[0]
+
+
+@state
+async def join_meets_another_key(scene):
+    site = await scene.site()
+    token = await site.invite("robots")
+    await scene.replace_nameserver(holder_of(scene.world.identity()))
+    return scene.join(site, token)[0]
+
+
+async def hourly(machine, seconds):
+    before = machine.traffic
+    await asyncio.sleep(seconds)
+    return (machine.traffic - before) * HOUR / seconds
+
+
+COMMON = removed, nameserver_has_another_key, client_killed_with_output_waiting
+
+
+@pytest.mark.parametrize(
+    "enter", [each if each in COMMON else pytest.param(each, marks=slow) for each in STATES]
+)
+async def test_a_state_that_does_not_mend_costs_little_after_three_minutes(scene, enter):
+    machine = await enter(scene)
+    await asyncio.sleep(3 * MINUTE)
+    early = await hourly(machine, 2 * MINUTE)
+    await asyncio.sleep(10 * MINUTE)
+    late = await hourly(machine, 30 * MINUTE)
+    assert early <= GOAL
+    assert late <= NEAR_IDLE
+
+
+async def shut_out(scene):
+    """A robot whose nameserver has just begun to admit it, and which is not due to dial."""
+    admitted = set()
+    await scene.world.start_nameserver(allow=admitted.__contains__)
+    robot, peer = await scene.robot(), await scene.robot()
+    await asyncio.sleep(10 * MINUTE)
+    dials = (machine := scene.world.machine_of(robot)).dials
+    while machine.dials == dials:
+        await asyncio.sleep(1)
+    await asyncio.sleep(5)
+    admitted |= {robot.id, peer.id}
+    scene.world.machine_of(peer).move()
+    await asyncio.sleep(1)
+    assert scene.world.nameserver.gauges.links == 1
+    return robot, peer
+
+
+@pytest.mark.parametrize("event", ["move", "notify", "wake"])
+async def test_a_network_event_still_dials_at_once(scene, event):
+    robot, _ = await shut_out(scene)
+    getattr(scene.world.machine_of(robot), event)()
+    await asyncio.sleep(0.2)
+    assert scene.world.nameserver.gauges.links == 2
+
+
+async def test_a_user_s_request_still_dials_at_once(scene):
+    robot, peer = await shut_out(scene)
+    async with asyncio.timeout(0.5):
+        await robot.open_connection(peer.id, "echo")
+
+
+async def test_a_robot_that_is_admitted_again_returns_unprompted(scene):
+    await shut_out(scene)
+    await asyncio.sleep(5 * MINUTE + 10)
+    assert scene.world.nameserver.gauges.links == 2
+
+
+async def test_network_events_that_change_nothing_do_not_keep_dials_quick(scene):
+    async def advertise_routes():
+        while True:
+            await asyncio.sleep(10)
+            machine.notify()
+
+    machine = await not_admitted(scene)
+    scene.start(advertise_routes())
+    await asyncio.sleep(3 * MINUTE)
+    assert await hourly(machine, HOUR) <= NEAR_IDLE
+
+
+@pytest.mark.parametrize("nat", [[]])
+async def test_a_write_gets_through_soon_after_a_long_stay_behind_a_portal(world, nat):
+    pair = await connected(world, nat=nat)
+    await (portal := world.network.machine()).listen(Address("", 80), lambda: HangingUp(b""))
+    pair.client.machine.portal, pair.client.machine.nat = Address(portal.ips[0], 80), True
+    pair.client.machine.move()
+    await asyncio.sleep(20 * MINUTE)
+    pair.client.machine.portal = None
+    assert await there_and_back(pair) < 1.5
+
+
+@pytest.mark.parametrize("minutes", [2, 5, 60])
+async def test_a_silent_nameserver_is_found_again_within_twenty_seconds(scene, minutes):
+    with scene.world.nameserver_machine.outage():
+        await scene.robot()
+        await asyncio.sleep(minutes * MINUTE)
+    await asyncio.sleep(20)
+    assert scene.world.nameserver.gauges.links == 1
+
+
+async def test_a_move_ends_the_wait_to_join(scene):
+    site = await scene.site()
+    token = await site.invite("robots")
+    await scene.world.start_nameserver()
+    machine, joined = scene.join(site, token)
+    await asyncio.sleep(10 * MINUTE)
+    await site.start_nameserver()
+    machine.move()
+    await asyncio.wait_for(joined, 1)
+
+
+async def test_the_log_names_a_nameserver_s_wrong_key_once(scene, caplog):
+    await scene.replace_nameserver(holder_of(other := scene.world.identity()))
+    await scene.robot()
+    await asyncio.sleep(HOUR)
+    (told,) = [each.msg for each in caplog.records if each.msg.name == "nameserver unusable"]
+    keys = short(other.id), short(scene.world.nameserver.id)
+    assert told.fields["cause"] == "wrong key: {} answered, and {} was expected".format(*keys)

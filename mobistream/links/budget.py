@@ -16,7 +16,8 @@ from mobistream.links.proxy import ProxyError
 from mobistream.links.routes import Route
 from mobistream.protocol.rates import QUICK_DELAY, QUICK_PERIOD
 
-FULL_AFTER, DOUBLING_TIME = 180.0, 15.0
+FULL_AFTER = 165.0  # three minutes, less the heartbeat that it may take to notice a fault
+DOUBLING_TIME = 15.0
 BACKGROUND_DOUBLINGS = 2  # more, as those peers dial us too
 WAIVER_LASTS = 2 * QUICK_DELAY
 MAX_ROUTES = 256  # to remember

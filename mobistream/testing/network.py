@@ -252,11 +252,12 @@ class Machine(Host):
         meter(3 * SYN)  # for the rest of opening it, and for closing it
         fits = min(self.mtu or inf, other.mtu or inf) - HEADERS
         largest_write = inf if (options.segment_size or inf) <= fits else fits
-        wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write, meter)
+        wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write)
         port, their_link = next(self._ports) % 40000 + 20000, accept()
         ours = PipeEnd(link, Address(ip, port), address, wire, self.connections.pop)
         theirs = PipeEnd(their_link, target, Address(public, port), wire, other.connections.pop)
         ours.other, theirs.other = theirs, ours
+        ours.meter = theirs.meter = meter
         self.connections[ours] = other.connections[theirs] = None
         their_link.connection_made(theirs)
         link.connection_made(ours)

@@ -30,7 +30,6 @@ class Wire:
     rate: float | None  # in bytes a second
     is_open: Callable[[], bool]
     largest_write: float = inf  # a larger one makes a packet that vanishes
-    meter: Callable[[int], None] = lambda size: None  # told the IP bytes of each write
 
 
 def os_error(code: int) -> OSError:
@@ -55,6 +54,7 @@ class PipeEnd(asyncio.Transport):
         super().__init__(extra)
         self.other: PipeEnd
         self.sent = 0
+        self.meter: Callable[[int], None] = lambda size: None  # told the IP bytes of each write
         self._loop = asyncio.get_running_loop()
         self._link, self._wire, self._on_close = link, wire, on_close
         self._capacity = SOCKET_BUFFER + wire.rate * 2 * wire.delay if wire.rate else FASTEST
@@ -71,7 +71,7 @@ class PipeEnd(asyncio.Transport):
             return
         self.sent += len(data)
         if not self._stuck_for:  # or TCP would hold it back
-            self._wire.meter(len(data) + OVERHEAD * ceil(len(data) / SEGMENT))
+            self.meter(len(data) + OVERHEAD * ceil(len(data) / SEGMENT))
         self._queued += len(data)
         size = SEGMENT if self._wire.rate else len(data)
         for at in range(0, len(data), size):

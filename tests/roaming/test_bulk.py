@@ -64,7 +64,6 @@ async def test_bulk_fills_a_path_whose_round_trip_has_risen(world, monkeypatch, 
         rate: None
         is_open: object
         largest_write: float
-        meter: object
         delay = property(lambda _: world.network.round_trip / 2)
 
     monkeypatch.setattr(network, "Wire", lambda _, *rest: Wire(*rest))

@@ -1,17 +1,20 @@
 """What one idle stream and a nameserver cost an endpoint, in bytes of IP packets, in and out.
 
-It also shows what a standby link costs on each uplink. The cases run at once, each in its own lab.
-Fails if the default misses its goal.
+It also shows what a standby link costs on each uplink, and what the states cost that a robot can't
+mend. The cases of a table run at once, each in its own lab. Fails if a default misses the goal.
 """
 
 import contextlib
 import itertools
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import click
 
 from benchmarks.common import print_heading, print_row, require_lab
+from benchmarks.faults import FAULTS
 from tests.netns.agent import BLOCK
 from tests.netns.fleet import Pair
 from tests.netns.lab import Lab
@@ -28,6 +31,7 @@ NETWORKS = {
 HOUR = 3600
 # At first a relayed stream tries hard to go direct. That counts once, and not as a rate.
 SETTLING = 130
+FAULT_SETTLING = 180
 BUSY_FOR = 30
 BLOCKS_A_SECOND = 0.1, 1, 10, 100
 
@@ -82,6 +86,32 @@ def busy_costs(rate):
         return [read() / (time.monotonic() - began) for read in meters]
 
 
+def fault_cost(enter, spans, starting):
+    """Bytes an hour, over each of so many minutes that follow the first three."""
+    with contextlib.ExitStack() as labs:
+        with starting:  # or starting them would overload a small machine
+            read = enter(labs.enter_context(Lab(round_trip=ROUND_TRIP))).meter()
+        time.sleep(FAULT_SETTLING)
+        began, settled, costs = time.monotonic(), read(), []
+        for minutes in spans:
+            time.sleep(max(0, began + 60 * minutes - time.monotonic()))
+            costs.append((read() - settled) * 60 / minutes)
+        return costs
+
+
+def measure_faults(minutes):
+    """Give the states that miss the goal."""
+    spans, starting = (2, minutes), threading.Semaphore(2)
+    with ThreadPoolExecutor(len(FAULTS)) as pool:
+        costs = pool.map(lambda enter: fault_cost(enter, spans, starting), FAULTS.values())
+        costs = dict(zip(FAULTS, costs, strict=True))
+    print_heading("kB an hour", *(f"Minutes 4 to {3 + span}" for span in spans))
+    for name in FAULTS:
+        print_row(name, *(f"{cost / 1000:.0f}" for cost in costs[name]))
+    print()
+    return [name for name in FAULTS if max(costs[name]) > GOAL]
+
+
 def print_idle(title, costs, *, standby):
     print_heading(title, *(f"heartbeat={beat}" for beat in HEARTBEATS))
     for name in NETWORKS:
@@ -89,15 +119,8 @@ def print_idle(title, costs, *, standby):
     print()
 
 
-@click.command(help=__doc__, context_settings={"show_default": True})
-@click.option(
-    "--minutes",
-    type=click.IntRange(min=max(filter(None, HEARTBEATS)) // 60),
-    default=5,
-    help="How long to count once settled. Best a multiple of the longest heartbeat, 5.",
-)
-def main(minutes):
-    require_lab()
+def measure_idle(minutes):
+    """Give the networks on which the default misses the goal."""
     with contextlib.ExitStack() as labs:
         cases = {
             (name, beat, standby): Case(labs, NETWORKS[name], beat, standby)
@@ -112,7 +135,20 @@ def main(minutes):
     for rate in BLOCKS_A_SECOND:
         plain, watched = busy_costs(rate)
         print_row(rate, *(f"{cost / 1000:.2f}" for cost in (plain, watched, watched - plain)))
-    if missed := [name for name in NETWORKS if costs[name, None, False] >= GOAL]:
+    return [name for name in NETWORKS if costs[name, None, False] >= GOAL]
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option(
+    "--minutes",
+    type=click.IntRange(min=max(filter(None, HEARTBEATS)) // 60),
+    default=5,
+    help="How long to count once settled. Best a multiple of the longest heartbeat, 5.",
+)
+@click.option("--only-faults", is_flag=True, help="Measure only the states that don't mend.")
+def main(minutes, only_faults):
+    require_lab()
+    if missed := measure_faults(minutes) + ([] if only_faults else measure_idle(minutes)):
         sys.exit(f"error: over {GOAL // 1000} kB an hour by default: {'; '.join(missed)}")
 
 

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import inf
+from math import ceil, inf
 from typing import Any
 
 from mobistream.links.flow import CHUNK_TIME, SMALLEST_CHUNK
@@ -14,6 +14,7 @@ from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 
 SEGMENT = 1400
+OVERHEAD = 78  # for each segment: its headers, and half of an ack
 SOCKET_BUFFER = 1 << 15
 FASTEST = 1 << 20  # bytes under wire when no rate is set
 FIRST_RETRANSMISSION, LONGEST_RETRANSMISSION = 0.2, 120.0
@@ -53,6 +54,7 @@ class PipeEnd(asyncio.Transport):
         super().__init__(extra)
         self.other: PipeEnd
         self.sent = 0
+        self.meter: Callable[[int], None] = lambda size: None  # told the IP bytes of each write
         self._loop = asyncio.get_running_loop()
         self._link, self._wire, self._on_close = link, wire, on_close
         self._capacity = SOCKET_BUFFER + wire.rate * 2 * wire.delay if wire.rate else FASTEST
@@ -68,6 +70,8 @@ class PipeEnd(asyncio.Transport):
         if self._closed or not data:
             return
         self.sent += len(data)
+        if not self._stuck_for:  # or TCP would hold it back
+            self.meter(len(data) + OVERHEAD * ceil(len(data) / SEGMENT))
         self._queued += len(data)
         size = SEGMENT if self._wire.rate else len(data)
         for at in range(0, len(data), size):

@@ -74,6 +74,11 @@ class End:
     def on_broken(self, link: Link, error: Exception) -> None:
         self._on_event()
 
+    @property
+    def was_reset(self) -> bool:
+        """An end that closes in good order gives an error without a number."""
+        return bool(getattr(self.link.error, "errno", None))
+
 
 class Circuit:
     """One relayed connection. It has one end while it waits for an answer, and then two."""
@@ -161,10 +166,12 @@ class Circuit:
 
     async def _copy(self, source: End, sink: Link, totals: Totals) -> None:
         def has_work() -> object:
-            return sink.error or (sink.room and (source.has_data or source.is_closed))
+            return sink.error or source.was_reset or (sink.room and (source.has_data or source.is_closed))
 
         while True:
             await self._waiters.until(has_work)
+            if source.was_reset:
+                self.abort()  # It may have given up the bytes that we hold (rule 19).
             if sink.error or not source.has_data:
                 break
             sink.send([piece := await source.read(sink.room)])

@@ -102,7 +102,7 @@ async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str
                     "the nameserver does not know the invitation: if it has lost the roster, "
                     "try again once a member has reached it"
                 ) from None
-            if error.code != Code.NAME_IN_USE:
+            if error.code != Code.NAME_IN_USE and name == names[-1]:
                 raise ValueError(f"cannot join: {error}") from None
     raise ValueError(
         f"cannot join: the name {names[-1]} is in use. "

@@ -51,6 +51,10 @@ class Opener(Finder):
         channel.on_answer = self._on_answer
         if not channel.driver:  # which it has if it was sent before a reload
             self._waiting[channel] = None
+            self.on_request()
+            if self._refusers or self._resting:
+                self._backoff.reset(asyncio.get_running_loop().time())
+                self._retry.set(self._backoff.due)
             self.place()
 
     def found(self, route: Route, driver: Driver) -> None:
@@ -140,7 +144,7 @@ class Opener(Finder):
         else:
             self._resting = True
         if (now := asyncio.get_running_loop().time()) >= self._backoff.due:
-            self._backoff.schedule(now, urgent=True, jitter=self._links.host.jitter())
+            self._backoff.schedule(now, urgent=False, jitter=self._links.host.jitter())
         self._retry.set(self._backoff.due)
         self.place()
 

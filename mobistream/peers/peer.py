@@ -146,7 +146,7 @@ class Peer:
 
     def on_write_in_outage(self, driver: Driver) -> None:
         if resumer := self.resumers.get(driver):
-            resumer.dialler.reset_backoff()
+            resumer.on_write()
 
     def on_open(self, driver: Driver, number: int, request: Open) -> None:
         self._environment.on_open(self, driver, number, request)

@@ -303,6 +303,20 @@ async def open_to_a_silent_address(scene):
 
 
 @state
+async def open_to_a_service_that_the_peer_lacks(scene):
+    peer = await scene.robot()
+    return await open_for_ever(scene, f"{peer.id}@{peer.addresses[0]}", "ssh")
+
+
+@state
+async def open_to_a_service_that_a_connected_peer_lacks(scene):
+    pair = await scene.connected(settings=Settings(open_timeout=None))
+    peer = pair.server.endpoint
+    scene.start(pair.client.endpoint.open_connection(f"{peer.id}@{peer.addresses[0]}", "ssh"))
+    return pair.client.machine
+
+
+@state
 async def standby_link_cannot_be_made(scene):
     (machine := scene.world.network.machine()).add_modem()
     machine.dead_uplinks = {"wwan0"}
@@ -380,6 +394,20 @@ async def test_a_user_s_request_still_dials_at_once(scene):
         await robot.open_connection(peer.id, "echo")
 
 
+async def test_a_new_stream_dials_at_once_while_an_old_one_waits(scene):
+    robot = await scene.robot(settings=Settings(open_timeout=None), nameserver=[])
+    machine, identity = scene.world.network.machine(), scene.world.identity()
+    stranger = await scene.world.endpoint(machine, listen=":7401")
+    contact = f"{identity.id}@{machine.ips[0]}"
+    scene.start(robot.open_connection(contact, "echo"))
+    await asyncio.sleep(10 * MINUTE)
+    await scene.world.stop(stranger)
+    peer = await scene.world.endpoint(machine, identity, listen=":7401")
+    await peer.start_server(echo, "echo", allow=ANYONE)
+    async with asyncio.timeout(0.5):
+        await robot.open_connection(contact, "echo")
+
+
 async def test_a_robot_that_is_admitted_again_returns_unprompted(scene):
     await shut_out(scene)
     await asyncio.sleep(5 * MINUTE + 10)
@@ -398,7 +426,7 @@ async def test_network_events_that_change_nothing_do_not_keep_dials_quick(scene)
     assert await hourly(machine, HOUR) <= NEAR_IDLE
 
 
-@pytest.mark.parametrize("nat", [[]])
+@pytest.mark.parametrize("nat", [[], ["server"]])
 async def test_a_write_gets_through_soon_after_a_long_stay_behind_a_portal(world, nat):
     pair = await connected(world, nat=nat)
     await (portal := world.network.machine()).listen(Address("", 80), lambda: HangingUp(b""))

@@ -166,7 +166,11 @@ class Circuit:
 
     async def _copy(self, source: End, sink: Link, totals: Totals) -> None:
         def has_work() -> object:
-            return sink.error or source.was_reset or (sink.room and (source.has_data or source.is_closed))
+            return (
+                sink.error
+                or source.was_reset
+                or (sink.room and (source.has_data or source.is_closed))
+            )
 
         while True:
             await self._waiters.until(has_work)

@@ -49,7 +49,13 @@ async def test_an_unknown_invitation_is_waited_for_in_other_words(site, refuse_w
 async def test_an_unknown_code_is_a_plain_refusal(site, refuse_with):
     refuse_with(code="from-a-later-release")
     with pytest.raises(ValueError, match=r"^cannot join: that name is in use$"):
-        await site.join("spare", await site.invite("robots"), "rover", rename=True)
+        await site.join("spare", await site.invite("robots"), "rover")
+
+
+async def test_renaming_works_with_a_nameserver_that_sends_no_codes(site, refuse_with):
+    refuse_with(code="")
+    member = await site.join("spare", await site.invite("robots"), "rover", rename=True)
+    assert member.name.startswith("rover-")
 
 
 async def test_the_words_are_those_that_released_devices_compare(site, refuse_with):

@@ -220,7 +220,7 @@ MULTIPLEXER = {
     ),
     "an open that is aborted before its answer sends no reset": Bug(
         "early-data",
-        "never ends",
+        "not cancelled",
         (
             "mux",
             "if loss and not loss.by_peer:",

@@ -11,9 +11,12 @@ Place = Address | str  # a str is the path of a Unix socket
 DEFAULT_PORTS = {"tcp": None, "http": 80, "https": 443}
 _QUOTED = re.compile(r"""(?s)(["'])(.*)\1""")
 _URL = re.compile(r"(?s)([a-zA-Z][a-zA-Z0-9+.-]*)://(.*)")
-_PATH = re.compile(r"(?s)(?i:unix:(?://)?)?((?:\.{0,2}|~[\w.-]*)/.*)")
-# Without ./ before it, a path must not look like an address, as 80/udp and localhost/80 do.
-_BARE_PATH = re.compile(r"(?s)(?![0-9]+/\w*$|[^/]*/[0-9]+$)[\w.][\w. +-]*/.+")
+_PATH = re.compile(r"(?s)(?!//[^/]*:)(?i:unix:(?://)?)?((?:\.{0,2}|~[\w.-]*)/.*)")
+# Without ./ before it, a path must not look like an address, as 80/udp and example.com/app do.
+_BARE_PATH = re.compile(r"(?s)[\w.][\w. +-]*/.+")
+_LIKE_AN_ADDRESS = re.compile(
+    r"(?si)(?!.*\.sock$)([0-9]+|localhost|[\w-]+\.[\w.-]+)/.*|[^/]*/[0-9]+"
+)
 
 
 def parse_place(text: str) -> Place:
@@ -45,10 +48,10 @@ def plain_place(text: str) -> str:
         if not address or re.search("[/?#@]", address):
             raise ValueError(f"{shown} must have only HOST:PORT after {scheme}://")
         return str(Address.parse_local(address, DEFAULT_PORTS[scheme], default_host=LOOPBACK))
-    if _BARE_PATH.fullmatch(text):
+    if _BARE_PATH.fullmatch(text) and not _LIKE_AN_ADDRESS.fullmatch(text):
         return text
-    address, _, protocol = text.partition("/")
-    if protocol.lower() == "udp":
+    address, _, protocol = re.sub("(?i)^tcp:", "", text).partition("/")
+    if protocol.lower() == "udp" or address.lower().startswith("udp:"):
         raise ValueError(f"{shown} is a UDP port, and only TCP and Unix sockets are carried")
     if protocol.lower() in ("", "tcp") and re.fullmatch(r"[0-9]+|[^@]*:[^@]*", address):
         return address

@@ -189,6 +189,7 @@ class Link(asyncio.BufferedProtocol):
             if self.peer_id and not self._greeted:
                 self.send([])
             self._writable, self.room = False, 0
+            self._reset_on_close(False)
             timer = self._loop.call_later(FINISH_TIMEOUT, self._transport.abort)
             self.when_closed(lambda _: timer.cancel())
             self.resume_reading()
@@ -215,10 +216,6 @@ class Link(asyncio.BufferedProtocol):
 
     def fail(self, error: Exception) -> None:
         """Close now, and tell the owner why."""
-        sock = self._transport.get_extra_info("socket")
-        if sock is not None and self._writable and not self._transport.is_closing():
-            # Otherwise the kernel would spend a slow path on bytes that the next link repeats.
-            reset_on_close(sock)
         self._writable, self.room = False, 0
         self._transport.abort()
         self._end(error)
@@ -238,6 +235,8 @@ class Link(asyncio.BufferedProtocol):
         if self.error:  # the dial was given up just as it succeeded
             self._transport.abort()
             return
+        # Rule 19: even after a reload or a kill, the kernel must not go on sending our bytes.
+        self._reset_on_close(True)
         self._transport.set_write_buffer_limits(high=0)
         self.local = _address(transport.get_extra_info("sockname"))
         self.next_hop = _address(transport.get_extra_info("peername"))
@@ -294,6 +293,7 @@ class Link(asyncio.BufferedProtocol):
             self._offer_room()
 
     def eof_received(self) -> None:
+        self._reset_on_close(False)
         self._end(self._closed_by_peer())
         self._transport.abort()  # a plain close would wait for a queue that may never drain
 
@@ -324,6 +324,10 @@ class Link(asyncio.BufferedProtocol):
         self.peer_id, self.peer_instance = peer
         self.round_trip = self._loop.time() - self.spoke_at
         return True
+
+    def _reset_on_close(self, reset: bool) -> None:
+        if sock := self._transport.get_extra_info("socket"):
+            reset_on_close(sock, reset)
 
     def _offer_room(self) -> None:
         if self._owner and self.room:

@@ -1,7 +1,10 @@
 """What a link expects of the event loop, over real sockets."""
 
 import asyncio
+import errno
 from unittest import mock
+
+import pytest
 
 from mobistream.identity import Identity
 from mobistream.links.host import Host
@@ -56,3 +59,14 @@ async def test_a_link_that_breaks_just_as_it_gets_room_logs_no_error():
 
     await asyncio.gather(closing_of(ours), closing_of(theirs))
     assert not errors
+
+
+@pytest.mark.parametrize(("close", "code"), [(Link.finish, None), (Link.drop, errno.ECONNRESET)])
+async def test_only_a_link_that_is_finished_closes_in_good_order(close, code):
+    ours, theirs = await two_ends()
+    closed = asyncio.gather(closing_of(ours), closing_of(theirs))
+    await asyncio.sleep(0)
+    close(ours)
+    await closed
+    assert theirs.error.errno == code
+    assert isinstance(theirs.error, ConnectionResetError), "so that a dialler treats both alike"

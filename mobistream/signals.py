@@ -10,7 +10,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-_WAKE = signal.SIGURG  # which nothing else here uses, and which is ignored by default
+# Nothing else uses it. One that is ignored by default won't do, as macOS discards it when sent.
+_WAKE = signal.SIGVTALRM
 
 
 class StopSignals:

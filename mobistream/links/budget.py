@@ -70,7 +70,7 @@ class DataBudget:
 
     def __init__(self, shared: FreeAt | None = None) -> None:
         self._free_at = {} if shared is None else shared
-        self._doublings = 0 if shared is None else BACKGROUND_DOUBLINGS
+        self._is_shared = shared is not None
         self._since: dict[Kind, float] = {}
         self._tried: dict[Route, _Tried] = {}
         self._waived_at = -inf
@@ -86,12 +86,27 @@ class DataBudget:
     def is_waived(self, now: float) -> bool:
         return now < self._waived_at + WAIVER_LASTS
 
-    def in_turn(self, routes: Iterable[Route], now: float) -> Iterable[Route]:
-        """Once there are pauses, the one that has waited longest goes first."""
+    def next_handshake(self, now: float) -> float:
+        """When to have a round at the latest, so that the longest pause and a backoff don't add up.
+
+        Those who share a pause keep their random times, or the same one could win each turn.
+        """
+        free_at = self._free_at.get(Kind.CONNECTED, now)
+        return free_at if free_at > now and not self._is_shared else inf
+
+    def in_turn(self, routes: Iterable[Route], now: float, proven: Route | None) -> Iterable[Route]:
+        """Once there are pauses, the one that has waited longest goes first.
+
+        But of those that connect, the `proven` one gets every other turn.
+        """
         if not self.is_limiting(now):
             return routes
         tried = self._tried
-        return sorted(routes, key=lambda route: tried[route].at if route in tried else -inf)
+        order = sorted(routes, key=lambda route: tried[route].at if route in tried else -inf)
+        connecting = [r for r in order if r in tried and tried[r].cost.kind is Kind.CONNECTED]
+        if proven in connecting[:-1]:
+            order.sort(key=lambda route: route != proven)
+        return order
 
     def take(self, route: Route, now: float, last_round: float) -> bool:
         """Pay for an attempt, if there may be one. A new route's first is free."""
@@ -106,7 +121,8 @@ class DataBudget:
         if pause and waited >= QUICK_PERIOD and not is_waived:
             if (free_at := self._free_at.get(kind, now)) > now:
                 return False
-            pause *= 2 ** min((waited - FULL_AFTER) / DOUBLING_TIME, self._doublings)
+            doublings = BACKGROUND_DOUBLINGS if self._is_shared else 0
+            pause *= 2 ** min((waited - FULL_AFTER) / DOUBLING_TIME, doublings)
             # The time since the last round counts, so a rare round can try several cheap routes.
             saved = now - last_round if kind is not Kind.CONNECTED else 0.0
             self._free_at[kind] = max(free_at, now - saved) + pause

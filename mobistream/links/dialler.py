@@ -92,6 +92,7 @@ class Dialler:
         self._attempts: dict[Route, list[_Attempt]] = {}  # oldest first
         self._resolved: dict[str, list[str]] = {}
         self._refused: set[Route] = set()  # at their last attempt
+        self._proven: Route | None = None  # the last on which the right key answered
         self._hold_down = HoldDown()
         self._fruitless: Counter[Route] = Counter()  # narrow attempts since the last success
         self._spare: deque[tuple[Link, Route]] = deque()
@@ -181,13 +182,14 @@ class Dialler:
         if now >= self._backoff.due and self._turn_at is None:
             self._turn_at = self._limit.next_round()
         new_round = now >= self._round_at
-        for route in self._budget.in_turn(routes, now):
+        for route in self._budget.in_turn(routes, now, self._proven):
             if route not in self._attempts or new_round:
                 self._renew(route, routes[route], now)
         if new_round:
             self._distrust_attempts, self._turn_at, self._last_round = False, None, now
             jitter = self._links.host.jitter()
             self._backoff.schedule(now, urgent=self._goal.is_urgent(), jitter=jitter)
+            self._backoff.due = min(self._backoff.due, self._budget.next_handshake(now))
         self._timer.set(self._round_at)
 
     @property
@@ -274,6 +276,7 @@ class Dialler:
                     await self._look_up(route.name)
                 else:
                     self._spare.append((await self._goal.connect(route), route))
+                    self._proven = route
 
     @contextlib.contextmanager
     def _metered(self, route: Route) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import itertools
 
 import pytest
 
@@ -412,6 +413,56 @@ async def test_a_robot_that_is_admitted_again_returns_unprompted(scene):
     await shut_out(scene)
     await asyncio.sleep(5 * MINUTE + 10)
     assert scene.world.nameserver.gauges.links == 2
+
+
+async def longest_gap(times):
+    """In three hours, once the pauses are full."""
+    await asyncio.sleep(15 * MINUTE)
+    times.clear()
+    await asyncio.sleep(3 * HOUR)
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def timed(accept, times):
+    def accept_and_note():
+        times.append(asyncio.get_running_loop().time())
+        return accept()
+
+    return accept_and_note
+
+
+async def test_a_handshake_is_tried_every_five_minutes_though_no_write_waits(scene):
+    pair, times = await scene.connected(listen=":7401", nameserver=[]), []
+    await pair.server.machine.crash().listen(
+        Address("", 7401), timed(holder_of(scene.world.identity()), times)
+    )
+    assert await longest_gap(times) <= 5 * MINUTE + 1
+
+
+async def test_the_route_with_the_right_key_gets_every_other_turn(scene):
+    world, times, others = scene.world, [], []
+    machines = [world.network.machine() for _ in range(4)]
+    context = TlsContext(identity := world.identity())
+
+    def deny(link):
+        async def answer():
+            await link.receive()
+            link.send([m.Denied("not admitted")])
+            link.finish()
+
+        scene.start(answer())
+
+    address = Address("", scene.nameserver_port)
+    await machines[0].listen(
+        address, timed(lambda: Link(context, m.AS_NAMESERVER, on_connected=deny), times)
+    )
+    await machines[1].listen(address, timed(holder_of(world.identity()), others))
+    for machine in machines[2:]:
+        await machine.listen(address, holder_of(world.identity()))
+    world.network.names["ns"] = [machine.ips[0] for machine in machines]
+    await scene.robot(nameserver=f"{identity.id}@ns")
+    gaps = await asyncio.gather(longest_gap(times), longest_gap(others))
+    assert gaps == pytest.approx([10 * MINUTE, 30 * MINUTE], abs=5)
 
 
 async def test_network_events_that_change_nothing_do_not_keep_dials_quick(scene):

@@ -9,7 +9,10 @@ from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedEnding
 
 MAX_REMEMBERED = 4096
-PREFIX_SIZE = 2  # so there are at most 65,536
+# An initiator may retry for ever, so no unconfirmed session id expires. Past so many, only
+# prefixes are added, which bounds the memory but can match an innocent retry.
+MAX_WHOLE_IDS = 65_536
+PREFIX_SIZE = 2
 
 # The peer's id and instance are part of the key, so nobody else can reach a session. Our role is
 # too, as an endpoint may open a stream to itself.
@@ -20,7 +23,7 @@ class Endings:
     """The reasons are a cache. Rule 20 holds without them, by what is kept beside it."""
 
     def __init__(self) -> None:
-        self.unconfirmed: set[bytes] = set()  # the prefixes of their session ids
+        self.unconfirmed: set[bytes] = set()  # session ids, and prefixes of them
         self.forgotten_until = -inf  # the latest time at which a forgotten session ended
         # Strangers have a cache of their own, or they could crowd out the others.
         self._ended: dict[bool, dict[Key, tuple[Reason, float]]] = {False: {}, True: {}}
@@ -29,7 +32,8 @@ class Endings:
     def add(self, key: Key, reason: Reason, *, stranger: bool, unconfirmed: bool = False) -> None:
         """A session is `unconfirmed` if its initiator may not know that we took its `start`."""
         if unconfirmed:
-            self.unconfirmed.add(key[2][:PREFIX_SIZE])
+            has_room = len(self.unconfirmed) < MAX_WHOLE_IDS
+            self.unconfirmed.add(key[2] if has_room else key[2][:PREFIX_SIZE])
         ended = self._ended[stranger]
         ended[key] = reason, self._clock()
         if len(ended) > MAX_REMEMBERED:
@@ -43,7 +47,8 @@ class Endings:
 
     def may_have_taken(self, start: Start) -> bool:
         """Is it the retry of a `start` whose data may have reached an application?"""
-        return start.state.number > 1 and start.session[:PREFIX_SIZE] in self.unconfirmed
+        entries = start.session, start.session[:PREFIX_SIZE]
+        return start.state.number > 1 and not self.unconfirmed.isdisjoint(entries)
 
     def save(self) -> tuple[SavedEnding, ...]:
         return tuple(

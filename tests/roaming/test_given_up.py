@@ -2,6 +2,8 @@
 
 import asyncio
 import errno
+import random
+from unittest import mock
 
 import pytest
 
@@ -160,7 +162,11 @@ async def end_other_sessions(world, server):
         await world.stop(other)
 
 
-async def test_a_start_is_not_taken_again_after_its_session_is_forgotten(world, forgetful):
+@pytest.mark.parametrize("whole_ids", [0, endings.MAX_WHOLE_IDS])
+async def test_a_start_is_not_taken_again_after_its_session_is_forgotten(
+    world, forgetful, monkeypatch, whole_ids
+):
+    monkeypatch.setattr(endings, "MAX_WHOLE_IDS", whole_ids)
     client = await world.endpoint(settings=Settings(open_timeout=None))
     server = await world.endpoint(settings=Settings(patience=60))
     commands = await serve_commands(server)
@@ -175,6 +181,19 @@ async def test_a_start_is_not_taken_again_after_its_session_is_forgotten(world, 
     assert caught.value.reason is Reason.UNKNOWN_STREAM
     await send(client, server, b"next")
     assert commands == [b"fire", b"next"]
+
+
+async def test_thousands_of_unconfirmed_sessions_refuse_no_other_retry():
+    def retry(session):
+        return mock.Mock(session=session, state=mock.Mock(number=2))
+
+    noise, before, after = random.Random(0), endings.Endings(), endings.Endings()
+    ended = [noise.randbytes(16) for _ in range(10_000)]
+    for session in ended:
+        before.add(("peer", b"", session, False), Reason.PATIENCE, stranger=False, unconfirmed=True)
+    after.restore(before.save(), before.unconfirmed)
+    assert all(after.may_have_taken(retry(session)) for session in ended[:100])
+    assert not any(after.may_have_taken(retry(noise.randbytes(16))) for _ in range(200))
 
 
 @slow

@@ -10,6 +10,7 @@ from mobistream.discovery import messages as m
 from mobistream.discovery.backoff import JitteredBackoff
 from mobistream.errors import describe
 from mobistream.ids import short
+from mobistream.links.budget import LINK
 from mobistream.links.dialler import Dialler
 from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
@@ -61,6 +62,7 @@ class Client:
         self._wrong_keys: set[Address] = set()  # since we were last attached
         self.link: Link | None = None
         self._answered: Link | None = None  # the last that was
+        self._attached_at = 0.0  # when that was
         self._round_trip = 0.0  # of the last link
         self._liveness = Liveness(heartbeat, RoundTrip())
         self._timer = Timer(self._expire)
@@ -103,7 +105,6 @@ class Client:
 
     def check(self) -> None:
         """A stream is waiting, and finding its peer may take this link."""
-        self.retry_now()
         if not self._backoff.crowded:
             self._backoff.end()
         if not self._checking:
@@ -221,7 +222,12 @@ class Client:
         self._liveness = Liveness(self._liveness.heartbeat, RoundTrip())
         if self.attached:
             log.info("nameserver lost", nameserver=self.address, cause=complaint)
-            (self._dialler.retry_now if was_dialling else self._dialler.restart)()
+            if was_dialling:
+                self._dialler.retry_now()
+            elif self._checking or self._loop.time() - self._attached_at >= LINK.pause:
+                self._dialler.restart()
+            else:
+                self._dialler.carry_on()
             if not self._checking:  # or a stream may be waiting for it
                 self._backoff.start()
         elif isinstance(error, ConnectionResetError):
@@ -237,7 +243,7 @@ class Client:
         if not self.attached:
             log.info("nameserver reached", nameserver=self.address)
         self.attached, self.refused, self._complaint = True, False, ""
-        self._answered = link
+        self._answered, self._attached_at = link, self._loop.time()
         self._wrong_keys.clear()
         self._dialler.succeeded(link)
 

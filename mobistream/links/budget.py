@@ -3,24 +3,28 @@
 After an attempt comes a pause, in proportion to what the last attempt on that route cost. There
 is none in the first minute, and it is full by the third. Attempts of one kind share their pauses,
 so more routes cost no more, and a dear route does not hold up a cheap one.
+
+Many destinations can fail together. So some attempts also take a slot in a schedule that the whole
+endpoint shares, and pause until it ends. Slots are given in order, so every destination gets one.
 """
 
 import enum
 import errno
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
 from mobistream.links.proxy import ProxyError
 from mobistream.links.routes import Route
-from mobistream.protocol.rates import QUICK_DELAY, QUICK_PERIOD
+from mobistream.links.tls import TlsError, WrongKey
+from mobistream.protocol.rates import QUICK_DELAY, QUICK_PERIOD, SLOW_DELAY
 
 FULL_AFTER = 165.0  # three minutes, less the heartbeat that it may take to notice a fault
 DOUBLING_TIME = 15.0
-BACKGROUND_DOUBLINGS = 2  # more, as those peers dial us too
 WAIVER_LASTS = 2 * QUICK_DELAY
-MAX_ROUTES = 256  # to remember
+MAX_REMEMBERED = 256  # routes of a destination, and destinations
+FORGET_AFTER = 3600.0  # for a destination that nobody asks for
 _NO_ROUTE = errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
 
 
@@ -31,28 +35,35 @@ class Kind(enum.Enum):
 
 
 class Cost(NamedTuple):
+    """In seconds, once the pauses are full."""
+
     kind: Kind
-    pause: float  # when full, in seconds: about one for each 20 bytes
+    pause: float
+    slot: float
 
 
-UNSENT = Cost(Kind.UNCONNECTED, 0.0)
-REFUSAL = Cost(Kind.UNCONNECTED, 5.0)
-SILENCE = Cost(Kind.UNCONNECTED, 20.0)  # TCP repeats its SYN for as long
-LOOK_UP = Cost(Kind.LOOK_UP, 30.0)
-HALF_HANDSHAKE = Cost(Kind.CONNECTED, 150.0)
-HANDSHAKE = Cost(Kind.CONNECTED, 300.0)
+UNSENT = Cost(Kind.UNCONNECTED, 0.0, 0.0)
+REFUSAL = Cost(Kind.UNCONNECTED, 5.0, 10.0)  # 100 bytes
+SILENCE = Cost(Kind.UNCONNECTED, 20.0, 12.0)  # 400 bytes, as TCP repeats its SYN for 20 s
+LOOK_UP = Cost(Kind.LOOK_UP, 30.0, 30.0)  # 400 bytes
+HELLO = Cost(Kind.CONNECTED, 40.0, 40.0)  # 2 kB, of a handshake that got no TLS answer
+LINK = Cost(Kind.CONNECTED, 120.0, 120.0)  # 5 kB, for one that worked until it broke
+HANDSHAKE = Cost(Kind.CONNECTED, 300.0, 300.0)  # 5 kB, for an answer that will seldom change
 
-FreeAt = dict[Kind, float]  # when the pauses of each kind end
+FreeAt = dict[Kind, float]  # when the pauses, or the slots, of each kind end
 
 
 def cost_of(route: Route, connections: int, error: OSError | None = None) -> Cost:
     """Of an attempt that made so many TCP connections."""
     if route.name:
         return LOOK_UP
-    if connections > 1:
-        return Cost(Kind.CONNECTED, connections * HALF_HANDSHAKE.pause)
-    if connections and isinstance(error, ConnectionResetError):
-        return HALF_HANDSHAKE
+    was_reset = isinstance(error, ConnectionResetError)
+    if connections > 1 or (connections and was_reset and route.relay):
+        pause = connections * HANDSHAKE.pause / 2  # since any may have got further than a hello
+        return Cost(Kind.CONNECTED, pause, pause)
+    was_not_tls = isinstance(error, TlsError) and not isinstance(error, WrongKey)
+    if connections and (was_reset or was_not_tls):
+        return HELLO
     if connections or isinstance(error, ProxyError):
         return HANDSHAKE
     code = getattr(error, "errno", None)
@@ -66,11 +77,12 @@ class _Tried:
 
 
 class DataBudget:
-    """For one need of a link. Those in the background share their pauses, in `shared`."""
+    """For one destination. `slots` is the endpoint's schedule."""
 
-    def __init__(self, shared: FreeAt | None = None) -> None:
-        self._free_at = {} if shared is None else shared
-        self._is_shared = shared is not None
+    def __init__(self, slots: FreeAt | None = None) -> None:
+        self._slots = {} if slots is None else slots
+        self._free_at: FreeAt = {}
+        self._paid_at: dict[Kind, float] = {}
         self._since: dict[Kind, float] = {}
         self._tried: dict[Route, _Tried] = {}
         self._waived_at = -inf
@@ -87,12 +99,9 @@ class DataBudget:
         return now < self._waived_at + WAIVER_LASTS
 
     def next_handshake(self, now: float) -> float:
-        """When to have a round at the latest, so that the longest pause and a backoff don't add up.
-
-        Those who share a pause keep their random times, or the same one could win each turn.
-        """
+        """When to have a round at the latest, so that a pause and a backoff don't add up."""
         free_at = self._free_at.get(Kind.CONNECTED, now)
-        return free_at if free_at > now and not self._is_shared else inf
+        return free_at if free_at > now else inf
 
     def in_turn(self, routes: Iterable[Route], now: float, proven: Route | None) -> Iterable[Route]:
         """Once there are pauses, the one that has waited longest goes first.
@@ -108,24 +117,29 @@ class DataBudget:
             order.sort(key=lambda route: route != proven)
         return order
 
-    def take(self, route: Route, now: float, last_round: float) -> bool:
+    def take(self, route: Route, now: float, *, absent_client: bool) -> bool:
         """Pay for an attempt, if there may be one. A new route's first is free."""
         if not (tried := self._tried.get(route)):
-            if len(self._tried) >= MAX_ROUTES:
+            if len(self._tried) >= MAX_REMEMBERED:
                 del self._tried[next(iter(self._tried))]
             self._tried[route] = _Tried(LOOK_UP if route.name else SILENCE, now)
             return True
-        kind, pause = tried.cost
+        kind = tried.cost.kind
         waited = now - self._since.setdefault(kind, now)
-        is_waived = tried.at < self._waived_at and self.is_waived(now)
-        if pause and waited >= QUICK_PERIOD and not is_waived:
-            if (free_at := self._free_at.get(kind, now)) > now:
+        if tried.cost.pause and waited >= QUICK_PERIOD:
+            part = 2 ** min((waited - FULL_AFTER) / DOUBLING_TIME, 0)
+            free_at = self._free_at.get(kind, now)
+            # Cheap routes go together and add up their pauses, as rounds may be rare.
+            is_same_round = kind is not Kind.CONNECTED and self._paid_at.get(kind) == now
+            if free_at <= now or is_same_round:
+                own = max(free_at, now) + part * tried.cost.pause
+                slot_ends = self._take_slot(tried.cost, part, now, absent_client=absent_client)
+                self._free_at[kind] = max(own, slot_ends)
+                self._paid_at[kind] = now
+            elif tried.at < self._waived_at and self.is_waived(now):
+                self._free_at[kind] = max(free_at, now + part * tried.cost.pause)
+            else:
                 return False
-            doublings = BACKGROUND_DOUBLINGS if self._is_shared else 0
-            pause *= 2 ** min((waited - FULL_AFTER) / DOUBLING_TIME, doublings)
-            # The time since the last round counts, so a rare round can try several cheap routes.
-            saved = now - last_round if kind is not Kind.CONNECTED else 0.0
-            self._free_at[kind] = max(free_at, now - saved) + pause
         tried.at = now
         return True
 
@@ -133,6 +147,58 @@ class DataBudget:
         if tried := self._tried.get(route):
             tried.cost = cost
 
+    def note_link(self, route: Route) -> None:
+        """The attempt on `route` has given a link that works, so the failures are past."""
+        if tried := self._tried.get(route):
+            for each in self._tried.values():
+                if each is tried or each.cost.kind is Kind.CONNECTED:
+                    each.cost = LINK
+            if Kind.CONNECTED in self._free_at:
+                ends = min(self._free_at[Kind.CONNECTED], tried.at + LINK.pause)
+                self._free_at[Kind.CONNECTED] = ends
+
     def waive(self, now: float) -> None:
-        """Let each route have one attempt for free, in the next round."""
+        """Let each route have one attempt in the next round, whatever the pauses."""
         self._waived_at = now
+
+    def renew(self) -> None:
+        """Begin again, with a first minute."""
+        self._since, self._free_at, self._tried = {}, {}, {}
+
+    def note_move(self, now: float) -> None:
+        """Begin again, unless a handshake has failed: one more shows whether that still holds."""
+        costs = (each.cost for each in self._tried.values())
+        if any(cost.kind is Kind.CONNECTED and cost is not LINK for cost in costs):
+            self.waive(now)
+        else:
+            self.renew()
+
+    def _take_slot(self, cost: Cost, part: float, now: float, *, absent_client: bool) -> float:
+        """Give its end. Absent clients pile up, and a portal answers every route's hello.
+
+        Finding a live peer matters more than the saving, so a full schedule holds up only the
+        dear attempts at absent clients for more than five minutes.
+        """
+        if not (absent_client or cost is HELLO):
+            return now
+        ends = max(self._slots.get(cost.kind, now), now) + part * cost.slot
+        if ends > now + SLOW_DELAY and not (absent_client and cost.kind is Kind.CONNECTED):
+            return now + SLOW_DELAY
+        self._slots[cost.kind] = ends
+        return ends
+
+
+class Budgets:
+    """Those of destinations that are asked for again and again, so that each time goes on."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[DataBudget, float]] = {}  # the oldest first
+
+    def get(self, destination: Hashable, slots: FreeAt, now: float) -> DataBudget:
+        budget, asked_at = self._kept.pop(destination, (None, now))
+        if not budget or now - asked_at > FORGET_AFTER:
+            budget = DataBudget(slots)
+        self._kept[destination] = budget, now
+        if len(self._kept) > MAX_REMEMBERED:
+            del self._kept[next(iter(self._kept))]
+        return budget

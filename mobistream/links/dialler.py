@@ -81,12 +81,11 @@ class Dialler:
         self._links = links
         self._limit = links.background_dials if background else links.dials
         self._goal = goal
-        self._pauses = links.background_pauses if background else None
-        self._budget = budget or DataBudget(self._pauses)
+        self._background = background
+        self._budget = budget or DataBudget(links.background_pauses)
         self._writes, self._events = (TokenBucket(HINT_RATE, HINT_BURST - 1) for _ in range(2))
-        self._moves = links.monitor.address_update.moves  # when the budget began
+        self._moves = links.monitor.address_update.moves  # that the budget knows of
         self._backoff = Backoff()
-        self._last_round = self._loop.time()
         self._turn_at: float | None = 0.0  # for the next round, if the limit has given it one
         self._timer = Timer(self._step)
         self._attempts: dict[Route, list[_Attempt]] = {}  # oldest first
@@ -107,14 +106,16 @@ class Dialler:
 
     def restart(self) -> None:
         """There is a new need, or news of the destination: start a round, and be quick again."""
-        self._backoff, self._turn_at = Backoff(), 0.0
         self.renew_budget()
+        self.carry_on()
+
+    def carry_on(self) -> None:
+        """Like `restart`, but within the same budget, as after a link that did not last."""
+        self._backoff, self._turn_at = Backoff(), 0.0
         self.update()
 
     def renew_budget(self) -> None:
-        """A peer that is present does not share the pauses of absent ones."""
-        self._budget = DataBudget(None if self._goal.working_link else self._pauses)
-        self._moves = self._links.monitor.address_update.moves
+        self._budget.renew()
 
     def retry_now(self) -> None:
         """If dials have slowed down, try each route once, as when a user is waiting."""
@@ -123,11 +124,17 @@ class Dialler:
             self._backoff.due = now
             self.update()
 
+    def take_news(self) -> None:
+        """Try each route once, and then carry on."""
+        self._budget.waive(self._loop.time())
+        self.carry_on()
+
     def hurry(self) -> None:
         """The network has changed, so even an attempt that has only just begun may be stale."""
         self._backoff, self._distrust_attempts = Backoff(), True
-        if self._moves != self._links.monitor.address_update.moves:
-            self.renew_budget()
+        if self._moves != (moves := self._links.monitor.address_update.moves):
+            self._moves = moves
+            self._budget.note_move(self._loop.time())
         self._take_hint(self._events)
         self.update()
 
@@ -142,6 +149,7 @@ class Dialler:
         self._hold_down.note(self._loop.time(), on_backup=link.carrier.on_backup)
         if route := link.carrier.route:
             self._links.needs_proxy = route.proxy is not None
+            self._budget.note_link(route)
         self.failures.clear()
         self._refused.clear()
         self._fruitless.clear()
@@ -186,7 +194,7 @@ class Dialler:
             if route not in self._attempts or new_round:
                 self._renew(route, routes[route], now)
         if new_round:
-            self._distrust_attempts, self._turn_at, self._last_round = False, None, now
+            self._distrust_attempts, self._turn_at = False, None
             jitter = self._links.host.jitter()
             self._backoff.schedule(now, urgent=self._goal.is_urgent(), jitter=jitter)
             self._backoff.due = min(self._backoff.due, self._budget.next_handshake(now))
@@ -227,7 +235,8 @@ class Dialler:
             # A look-up runs in a thread, where cancelling it would free nothing.
             if now < attempts[-1].starts_at + patience or route.name or route.path.is_narrow:
                 return
-        if route.path.is_narrow or self._budget.take(route, now, self._last_round):
+        absent_client = self._background and not self._goal.working_link
+        if route.path.is_narrow or self._budget.take(route, now, absent_client=absent_client):
             if len(attempts) > 1:
                 attempts.pop().task.cancel()
             self._start(route, delay, attempts)

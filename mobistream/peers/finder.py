@@ -3,12 +3,13 @@
 import abc
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mobistream import log
 from mobistream.discovery.directory import Directory
 from mobistream.discovery.messages import Code, Relay
 from mobistream.discovery.relay import RelayDenied, splice
+from mobistream.links.budget import Budgets, DataBudget
 from mobistream.links.dialler import Dialler
 from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
@@ -30,6 +31,7 @@ class Network:
     links: LinkManager
     lines: Lines
     directory: Directory
+    open_budgets: Budgets = field(default_factory=Budgets)  # by target
 
 
 async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -> Link:
@@ -44,10 +46,18 @@ async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -
 class Finder(abc.ABC):
     """The goal of a `Dialler`. A subclass says when links are wanted, and what becomes of them."""
 
-    def __init__(self, target: Target, name: str, network: Network, *, background: bool) -> None:
+    def __init__(
+        self,
+        target: Target,
+        name: str,
+        network: Network,
+        *,
+        background: bool = False,
+        budget: DataBudget | None = None,
+    ) -> None:
         self.target = target
         self.candidates = Candidates(target, network.lines, network.directory)
-        self.dialler = Dialler(network.links, self, background=background)
+        self.dialler = Dialler(network.links, self, background=background, budget=budget)
         self.refusal = ""  # the peer's latest, of those that are tried again
         self._name = name
         self._links, self._lines, self._directory = network.links, network.lines, network.directory

@@ -34,7 +34,9 @@ class Sessions(Protocol):
 
 class Opener(Finder):
     def __init__(self, target: Target, name: str, network: Network, sessions: Sessions) -> None:
-        super().__init__(target, name, network, background=False)
+        now = asyncio.get_running_loop().time()
+        budget = network.open_budgets.get(target, network.links.background_pauses, now)
+        super().__init__(target, name, network, budget=budget)
         self._sessions = sessions
         self._unanswered: dict[Channel, Callable[[], None]] = {}  # each with whom to tell
         self._waiting: dict[Channel, None] = {}  # of those, the ones that are on no session
@@ -120,6 +122,7 @@ class Opener(Finder):
         self._room_made_for.discard(channel)
         if driver and state.accepted:
             self.refusal = ""
+            self.dialler.renew_budget()
         elif driver and state.loss and _may_retry(state, state.loss, driver, has_room=has_room):
             self._requeue(channel, driver, state.loss)
             return
@@ -163,7 +166,8 @@ class Opener(Finder):
         self._directory.note_clones(self.target.id, self._name)
         self._refusers.clear()
         self.place()
-        self.dialler.restart()
+        if self.candidates.others:
+            self.dialler.take_news()
 
 
 def _may_retry(state: StreamState, loss: Loss, driver: Driver, *, has_room: bool) -> bool:

@@ -51,6 +51,7 @@ class Resumer(Finder):
                 self._stalled = link
             self._directory.probe()
         elif was_connected and session.wants_link and self._driver.streams:
+            self._directory.retry_now()
             self._directory.check()
         if was_connected and self._peers_standby and session.wants_link:
             self._peers_standby.send([Ping()])

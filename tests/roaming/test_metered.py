@@ -7,7 +7,7 @@ import itertools
 
 import pytest
 
-from mobistream import ANYONE, Settings
+from mobistream import ANYONE, PeerUnreachable, Settings
 from mobistream.discovery import messages as m
 from mobistream.fleet import joining
 from mobistream.ids import short
@@ -47,6 +47,14 @@ class Scene:
     def start(self, coroutine):
         self.tasks.append(task := asyncio.create_task(coroutine))
         return task
+
+    def every(self, seconds, action):
+        async def repeat():
+            while True:
+                await asyncio.sleep(seconds)
+                action()
+
+        self.start(repeat())
 
     async def robot(self, *, nat=False, **options):
         robot = await self.world.endpoint(self.world.network.machine(nat=nat), **options)
@@ -240,13 +248,8 @@ async def ten_clients_lose_power(scene):
 
 @state
 async def client_killed_and_output_goes_on(scene):
-    async def tick():
-        while True:
-            scene.pairs[0].server.writer.write(b".")
-            await asyncio.sleep(1)
-
     machine = await scene.kill_clients(1, output=b"", power_cut=True)
-    scene.start(tick())
+    scene.every(1, lambda: scene.pairs[0].server.writer.write(b"."))
     return machine
 
 
@@ -342,6 +345,44 @@ async def join_meets_another_key(scene):
     return scene.join(site, token)[0]
 
 
+@state
+async def not_admitted_and_moving(scene):
+    scene.every(10 * MINUTE, (machine := await not_admitted_at_either_of_two_addresses(scene)).move)
+    return machine
+
+
+@state
+async def nameserver_has_another_key_and_the_robot_moves(scene):
+    scene.every(10 * MINUTE, (machine := await nameserver_has_another_key(scene)).move)
+    return machine
+
+
+@state
+async def nameserver_link_is_reset_every_two_seconds(scene):
+    scene.every(2, (machine := await scene.lone_machine()).cut)
+    return machine
+
+
+@state
+async def link_to_a_nameserver_with_two_addresses_is_reset_every_35_seconds(scene):
+    scene.world.nameserver_machine.move(ipv6=True)
+    scene.world.network.names["ns"] = scene.world.nameserver_machine.ips
+    (machine := scene.world.network.machine()).move(ipv6=True)
+    await scene.world.endpoint(machine, nameserver=f"{scene.world.nameserver.id}@ns")
+    scene.every(35, machine.cut)
+    return machine
+
+
+async def writing_behind_a_portal(scene):
+    pair = await scene.connected(nat=["server"])
+    machine, portal = pair.server.machine, scene.world.network.machine()
+    await portal.listen(Address("", 80), lambda: Portal(b"HTTP/1.1 302 Found\r\n\r\n"))
+    machine.portal = Address(portal.ips[0], 80)
+    machine.move()
+    scene.every(1, lambda: pair.server.writer.write(b"."))
+    return machine
+
+
 async def hourly(machine, seconds):
     before = machine.traffic
     await asyncio.sleep(seconds)
@@ -362,6 +403,109 @@ async def test_a_state_that_does_not_mend_costs_little_after_three_minutes(scene
     late = await hourly(machine, 30 * MINUTE)
     assert early <= GOAL
     assert late <= NEAR_IDLE
+
+
+async def retry_against_a_nameserver_that_refuses(scene):
+    await scene.world.start_nameserver(allow=lambda id: False)
+    return scene.world.identity().id
+
+
+async def retry_against_a_wrong_key(scene):
+    return f"{scene.world.identity().id}@{(await scene.robot()).addresses[0]}"
+
+
+async def retry_against_a_peer_that_declines_the_relay(scene):
+    peer = await scene.world.endpoint(scene.world.network.machine(nat=True))
+    await peer.start_server(echo, "echo", allow=[scene.world.identity().id])
+    return peer.id
+
+
+@pytest.mark.parametrize(
+    "find_peer",
+    [
+        retry_against_a_nameserver_that_refuses,
+        retry_against_a_wrong_key,
+        retry_against_a_peer_that_declines_the_relay,
+    ],
+)
+async def test_an_open_that_keeps_failing_costs_about_one_round_each_time(scene, find_peer):
+    peer, robot = await find_peer(scene), await scene.robot()
+    machine, costs = scene.world.machine_of(robot), []
+    for _ in range(10):
+        before = machine.traffic
+        with pytest.raises(PeerUnreachable):
+            await robot.open_connection(peer, "echo")
+        await asyncio.sleep(30)
+        costs.append(machine.traffic - before)
+    assert max(costs[3:]) < 7500  # which is less than two handshakes
+
+
+async def test_an_open_that_has_kept_failing_succeeds_at_once_after_the_cure(scene):
+    robot, allowed = await scene.robot(nat=True), set()
+    peer = await scene.world.endpoint(scene.world.network.machine(nat=True))
+    await peer.start_server(echo, "echo", allow=allowed.__contains__)
+    for _ in range(8):
+        with pytest.raises(PeerUnreachable):
+            await robot.open_connection(peer.id, "echo")
+    allowed.add(robot.id)
+    async with asyncio.timeout(1):
+        await robot.open_connection(peer.id, "echo")
+
+
+@pytest.mark.parametrize("output", [b"", b"logout"])
+@pytest.mark.parametrize("dead", [3, 10])
+async def test_dead_clients_do_not_hold_up_a_live_one_that_cannot_find_us(scene, dead, output):
+    world, robot = scene.world, await scene.robot(nameserver=[])
+    contact = f"{robot.id}@{robot.addresses[0]}"
+    for _ in range(dead + 1):
+        scene.pairs.append(await world.connect(await world.endpoint(nameserver=[]), robot, contact))
+    await asyncio.sleep(1)
+    *others, live = scene.pairs
+    for pair in others:
+        pair.client.machine.silenced = True
+        pair.client.machine.crash().silenced = True
+        pair.server.writer.write(output)
+    with live.client.machine.outage():
+        world.machine_of(robot).move()
+        await asyncio.sleep(15 * MINUTE)
+    assert await there_and_back(live) < 5 * MINUTE  # the longest gap between rounds
+
+
+async def test_a_robot_that_keeps_writing_behind_a_portal_stays_within_the_goal(scene):
+    machine = await writing_behind_a_portal(scene)
+    await asyncio.sleep(3 * MINUTE)
+    assert await hourly(machine, 2 * MINUTE) <= GOAL
+    assert await hourly(machine, 30 * MINUTE) <= GOAL
+
+
+@pytest.mark.parametrize("minutes", [4, 5, 6])
+async def test_a_robot_that_keeps_writing_resumes_soon_after_a_portal_opens(scene, minutes):
+    machine = await writing_behind_a_portal(scene)
+    await asyncio.sleep(minutes * MINUTE)
+    machine.portal = None
+    await asyncio.wait_for(scene.pairs[0].client.reader.read(1), 45)
+
+
+async def test_a_nameserver_that_has_hung_up_for_minutes_is_soon_reached_again(scene):
+    await scene.robot()
+    await scene.world.stop_nameserver()
+    address = Address("", scene.nameserver_port)
+    front = await scene.world.nameserver_machine.listen(address, lambda: HangingUp(b""))
+    await asyncio.sleep(3 * MINUTE)
+    front.close()
+    await scene.world.start_nameserver()
+    await asyncio.sleep(45)
+    assert scene.world.nameserver.gauges.links == 1
+
+
+async def test_frequent_moves_do_not_slow_the_return_to_the_nameserver(scene):
+    machine = await scene.lone_machine(nat=True)
+    for _ in range(30):
+        await asyncio.sleep(10)
+        machine.move()
+        dials = machine.dials
+        await asyncio.sleep(0.2)
+        assert machine.dials == dials + 1
 
 
 async def shut_out(scene):
@@ -466,13 +610,8 @@ async def test_the_route_with_the_right_key_gets_every_other_turn(scene):
 
 
 async def test_network_events_that_change_nothing_do_not_keep_dials_quick(scene):
-    async def advertise_routes():
-        while True:
-            await asyncio.sleep(10)
-            machine.notify()
-
     machine = await not_admitted(scene)
-    scene.start(advertise_routes())
+    scene.every(10, machine.notify)
     await asyncio.sleep(3 * MINUTE)
     assert await hourly(machine, HOUR) <= NEAR_IDLE
 

@@ -44,7 +44,7 @@ class Cost(NamedTuple):
 
 UNSENT = Cost(Kind.UNCONNECTED, 0.0, 0.0)
 REFUSAL = Cost(Kind.UNCONNECTED, 5.0, 10.0)  # 100 bytes
-SILENCE = Cost(Kind.UNCONNECTED, 20.0, 12.0)  # 400 bytes, as TCP repeats its SYN for 20 s
+SILENCE = Cost(Kind.UNCONNECTED, 20.0, 12.0)  # 600 bytes, as TCP repeats its SYN for 20 s
 LOOK_UP = Cost(Kind.LOOK_UP, 30.0, 30.0)  # 400 bytes
 HELLO = Cost(Kind.CONNECTED, 40.0, 40.0)  # 2 kB, of a handshake that got no TLS answer
 LINK = Cost(Kind.CONNECTED, 120.0, 120.0)  # 5 kB, for one that worked until it broke

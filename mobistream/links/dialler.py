@@ -82,7 +82,7 @@ class Dialler:
         self._limit = links.background_dials if background else links.dials
         self._goal = goal
         self._background = background
-        self._budget = budget or DataBudget(links.background_pauses)
+        self._budget = budget or DataBudget(links.dial_slots)
         self._writes, self._events = (TokenBucket(HINT_RATE, HINT_BURST - 1) for _ in range(2))
         self._moves = links.monitor.address_update.moves  # that the budget knows of
         self._backoff = Backoff()

@@ -42,7 +42,7 @@ class LinkManager:
         self.monitor = NetworkMonitor(host, lambda: self.listening, self._advertised)
         self.segments = SegmentSizes(self.tasks)
         self.dials, self.background_dials = DialLimit(), DialLimit(BACKGROUND_ROUNDS)
-        self.background_pauses: FreeAt = {}
+        self.dial_slots: FreeAt = {}
         self._observers: dict[Route, list[Callable[[], None]]] = {}
         self._early: list[Link] = []  # a peer may be waiting already, as after a reload
         self.on_accepted: Callable[[Link], None] = self._early.append

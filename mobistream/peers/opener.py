@@ -35,7 +35,7 @@ class Sessions(Protocol):
 class Opener(Finder):
     def __init__(self, target: Target, name: str, network: Network, sessions: Sessions) -> None:
         now = asyncio.get_running_loop().time()
-        budget = network.open_budgets.get(target, network.links.background_pauses, now)
+        budget = network.open_budgets.get(target, network.links.dial_slots, now)
         super().__init__(target, name, network, budget=budget)
         self._sessions = sessions
         self._unanswered: dict[Channel, Callable[[], None]] = {}  # each with whom to tell

@@ -49,7 +49,7 @@ class StreamState:
     stopped_at: int | None = None
     said_stop: bool = False
     _unsent: deque[Chunk] = field(default_factory=deque)
-    _unread: deque[bytes] = field(default_factory=deque)
+    _unread: deque[Chunk] = field(default_factory=deque)
     _early: tuple[Chunk, ...] = ()  # sent before the answer, and kept in case of a refusal
 
     @property
@@ -96,7 +96,8 @@ class StreamState:
         stream = cls(window=window, **{name: getattr(saved, name) for name in _SAVED_AS_THEY_ARE})
         stream._unsent += saved.unsent.chunks
         # In pieces, or a stalled reader would take it all at once and the peer get new credit.
-        unread = b"".join(saved.unread.chunks)
+        # They are views, as the allocator would keep the memory that a copy left behind.
+        unread = memoryview(b"".join(saved.unread.chunks))
         stream._unread += (unread[at : at + LARGE] for at in range(0, len(unread), LARGE))
         stream._early = saved.early.chunks
         window.restore(saved.window_size, saved.consumed)
@@ -118,7 +119,7 @@ class StreamState:
         """The next piece, or nothing if none is waiting."""
         if not self._unread:
             return b""
-        data = self._unread.popleft()
+        data = bytes(self._unread.popleft())
         self.consumed += len(data)
         if self.heard_eof:
             self._shrink_to_unread()

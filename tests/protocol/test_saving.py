@@ -1,6 +1,8 @@
 """Saving and restoring a session, its multiplexer and its streams at every step of a transfer."""
 
 import itertools
+import tracemalloc
+from dataclasses import replace
 
 import msgpack
 import pytest
@@ -13,7 +15,7 @@ from mobistream.protocol.pull import pull_cancels
 from mobistream.protocol.reasons import Reason
 from mobistream.protocol.session import State
 from mobistream.protocol.stream import StreamState
-from mobistream.protocol.windows import Window
+from mobistream.protocol.windows import Budget, Share, Window
 from tests.protocol.pair import BUDGET, SHUTDOWN, payload
 from tests.protocol.streams import FullPair, MuxPair, WatchedMux
 
@@ -180,3 +182,16 @@ def test_a_cancelled_stream_stays_cancelled_whichever_step_a_reload_follows(side
     for pair in reloaded_at_each_step(given_up_in_an_outage, sides):
         assert (pair.far.got, pair.far.loss.reason) == (b"", Reason.ABORTED)
         assert pair.unheard.far is None
+
+
+def test_restoring_a_stream_makes_no_copy_of_its_unread_bytes():
+    window, data = Window.create(1 << 20, 1 << 20, Share(Budget(BUDGET)), 0.0), bytes(1 << 20)
+    saved = replace(StreamState(b"", "test", True, window).save(), unread=codec.Chunks((data,)))
+    tracemalloc.start()
+    stream = StreamState.restore(saved, window)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(data) / 10
+    pieces = list(iter(lambda: stream.read(0.0, 1.0), b""))
+    assert b"".join(pieces) == data
+    assert {(type(piece), len(piece)) for piece in pieces} == {(bytes, codec.LARGE)}

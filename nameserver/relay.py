@@ -25,6 +25,9 @@ from nameserver.store import Replica
 HEAD_START = 0.25
 # At a low rate, data still leaves this often. The stream inside takes a pause for a dead link.
 PIECES_A_SECOND = 100
+# Rule 19: a sender may give up its bytes, and be unable to tell us. So they wait only this long
+# for an endpoint that has gone silent. A replica is exempt, as it stops reading for a slow one.
+LONGEST_STALL = 10
 
 
 class End:
@@ -162,6 +165,7 @@ class Circuit:
         if isinstance(end.request, RelayFor | AcceptFor):
             end.link.send([Joined(other_id, milliseconds(self.silence)), m.Spliced()])
         elif end.request:
+            end.link.limit_stalls(LONGEST_STALL)
             end.link.send([m.Spliced()])
 
     async def _copy(self, source: End, sink: Link, totals: Totals) -> None:

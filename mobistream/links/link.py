@@ -148,6 +148,12 @@ class Link(asyncio.BufferedProtocol):
         """The owner has found this much besides data in what was last read."""
         self._throttle.charge(self.peer_id, overhead)
 
+    def limit_stalls(self, seconds: int) -> None:
+        """Have Linux break the link and discard its queue if bytes go unacknowledged so long."""
+        if sys.platform == "linux" and (sock := self._transport.get_extra_info("socket")):
+            with contextlib.suppress(OSError, ValueError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
+
     def when_closed(self, callback: Callable[["Link"], None]) -> None:
         self._on_closed.append(callback)
 

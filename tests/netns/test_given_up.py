@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from nameserver.relay import LONGEST_STALL
 from tests.needs import slow
 from tests.netns.namespace import wait_for
 from tests.netns.programs import PIPES, Site, ask
@@ -43,6 +44,21 @@ def unacknowledged(host):
     return sum(int(line.split()[2]) for line in listing.splitlines() if "127.0.0.1" not in line)
 
 
+def start_commanding(site, commands, *, nat, timeout):
+    """Give a client that has had one command obeyed, and its `forward`."""
+    laptop, robot = site.laptop, site.robot
+    robot.move(nat=nat)
+    robot.start(sys.executable, "-c", TARGET, commands)
+    robot.wait_for_port(9000)
+    site.serve("drive=9000")
+    arguments = f"--open-timeout={timeout}", "robot", "9001=drive"
+    forward = site.start(laptop, "mobistream", "forward", *arguments)
+    laptop.wait_for_port(9001)
+    client = laptop.start(sys.executable, "-c", CLIENT, **PIPES)
+    assert ask(client, "first") == "done"
+    return client, forward
+
+
 @slow
 @pytest.mark.parametrize("event", ["reload", "kill"])
 @pytest.mark.parametrize(
@@ -53,14 +69,7 @@ def unacknowledged(host):
 def test_a_command_that_failed_never_arrives_after_its_program_has_gone(lab, nat, silent, event):
     site, commands = Site(lab, nat=nat), lab.folder / "commands"
     laptop, robot = site.laptop, site.robot
-    robot.move(nat=nat)
-    robot.start(sys.executable, "-c", TARGET, commands)
-    robot.wait_for_port(9000)
-    site.serve("drive=9000")
-    forward = site.start(laptop, "mobistream", "forward", "--open-timeout=6", "robot", "9001=drive")
-    laptop.wait_for_port(9001)
-    client = laptop.start(sys.executable, "-c", CLIENT, **PIPES)
-    assert ask(client, "first") == "done"
+    client, forward = start_commanding(site, commands, nat=nat, timeout=6)
     sender = laptop if not nat or silent == "laptop" else site.fleet.host
     wait_for(lambda: not unacknowledged(sender), "the link to be idle")
 
@@ -76,5 +85,24 @@ def test_a_command_that_failed_never_arrives_after_its_program_has_gone(lab, nat
         laptop.nft(NO_DIALS)
         robot.nft(NO_DIALS)
     wait_for(lambda: not unacknowledged(sender), "the kernel to have nothing left to send")
+    time.sleep(1)
+    assert commands.read_text() == "first\n"
+
+
+@slow
+def test_a_relay_discards_a_command_whose_sender_cannot_say_that_it_failed(lab):
+    site, commands = Site(lab, nat=True), lab.folder / "commands"
+    client, _ = start_commanding(site, commands, nat=True, timeout=LONGEST_STALL + 3)
+    relay = site.fleet.host
+    wait_for(lambda: not unacknowledged(relay), "the link to be idle")
+
+    with site.robot.black_hole():
+        client.stdin.write(b"fire\n")
+        wait_for(lambda: unacknowledged(relay), "the command to reach the relay")
+        with site.laptop.black_hole():
+            assert client.stdout.readline() == b"failed\n"
+            site.laptop.nft(NO_DIALS)
+            site.robot.nft(NO_DIALS)
+    wait_for(lambda: not unacknowledged(relay), "the kernel to have nothing left to send")
     time.sleep(1)
     assert commands.read_text() == "first\n"

@@ -223,6 +223,19 @@ class Driver:
         else:
             self.give_up(loss)
 
+    def stop_draining(self, loss: Loss, within: float) -> None:
+        """Rule 19: a `close` that waits behind cancelled bytes overtakes them on a new link.
+
+        That may take until `within` seconds after the peer was last heard.
+        """
+        if not self.session.has_cancelled:
+            self.give_up(loss)
+            return
+        self.session.close(loss, by=self.heard_at + within)
+        if link := self.session.link:
+            link.fail(ConnectionAbortedError("replaced"))
+        self.pump()
+
     def give_up(self, loss: Loss) -> None:
         self.session.give_up(loss)
         self.pump()
@@ -234,7 +247,7 @@ class Driver:
         return self.session.save(self.loop.time()), self._mux.save()
 
     def restore(self, saved: SavedSession) -> None:
-        self.period.handshakes, self.cause = saved.handshakes, "reloaded"
+        self.period.handshakes, self.cause = saved.handshakes, "no answer since the reload"
         self.session.restore(saved, self.loop.time())
 
     def adopt(

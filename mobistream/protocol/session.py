@@ -232,6 +232,11 @@ class Session(Generic[Link]):
         return self._checkpoints.needed <= self._buffer.freed
 
     @property
+    def has_cancelled(self) -> bool:
+        """Rule 19: are any frames of a cancelled stream unfreed?"""
+        return bool(self._cancelled)
+
+    @property
     def was_heard(self) -> bool:
         """Is the peer known to have had anything from us, or to have ended the session itself?"""
         return self._buffer.freed > 0 or bool(self.loss and self.loss.by_peer)
@@ -435,6 +440,8 @@ class Session(Generic[Link]):
             self._checkpoints.take_state(peer, at_least=sent_early or 0)
             self._owes_seek = self._buffer.cursor != sent_early or bool(self._cancelled_ahead())
             self._on_commit(now)
+        elif sent_early is None:
+            self._buffer.roll_back()  # This link will carry no data.
 
     def _on_frame(self, frame: f.Frame, now: float) -> None:
         checkpoints = self._checkpoints
@@ -500,8 +507,9 @@ class Session(Generic[Link]):
         return min(self._close_by, self._absent_since + self._parameters.patience)
 
     @property
-    def _has_given_up_bytes(self) -> bool:
-        return bool(self._cancelled) or (self.state >= State.CLOSING and not self.is_settled)
+    def _link_holds_given_up_bytes(self) -> bool:
+        given_up = self.has_cancelled or (self.state >= State.CLOSING and not self.is_settled)
+        return given_up and self._buffer.cursor > self._buffer.freed
 
     def _end(self, loss: Loss, state: State) -> None:
         if state <= self.state:
@@ -517,7 +525,7 @@ class Session(Generic[Link]):
 
     def _update(self, now: float) -> None:
         links, liveness = self._links, self._liveness
-        if liveness.silent and self._has_given_up_bytes:
+        if liveness.silent and self._link_holds_given_up_bytes:
             links.drop(links.current)  # Rule 19: TCP would deliver them when the path is back.
         if self.state is State.CLOSED:
             phase = Phase.CLOSED

@@ -60,9 +60,12 @@ class Opening:
 
     def report(self, channel: Channel) -> str:
         """What an unanswered opening has tried, and what happened."""
-        if channel.driver:
-            return "no answer" if channel.driver.takes_streams else channel.driver.problem
-        return self._openers[channel].report()
+        if not (driver := channel.driver):
+            return self._openers[channel].report()
+        if driver.takes_streams:
+            return "no answer"
+        resumer = self._table.peer(channel.peer_id).resumers.get(driver)
+        return (resumer and resumer.report()) or driver.problem
 
     def target_of(self, channel: Channel) -> Target | None:
         """Where an unanswered stream is being opened to."""

@@ -41,8 +41,14 @@ class Shutdown:
             stream.transport.fail(Reason.SHUTDOWN)
         sessions = (driver.session for driver in self._table.drivers.values())
         slowest = max((session.round_trip.smoothed for session in sessions), default=0)
+        await self._close_within(min(CLOSE_GRACE + 4 * slowest, LONGEST_CLOSE_GRACE))
+        for driver in list(self._table.drivers.values()):
+            driver.stop_draining(SHUTDOWN, within=LONGEST_CLOSE_GRACE)
+        await self._close_within(LONGEST_CLOSE_GRACE)
+
+    async def _close_within(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(CLOSE_GRACE + 4 * slowest, LONGEST_CLOSE_GRACE)):
+            async with asyncio.timeout(seconds):
                 await self._table.close(SHUTDOWN)
 
     async def _linger_on(self, channel: Channel) -> None:

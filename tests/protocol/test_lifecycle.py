@@ -105,6 +105,20 @@ def test_a_session_closed_after_a_lost_answer_does_not_dial_for_ever():
     assert pair.client.loss == SHUTDOWN
 
 
+def test_a_closing_end_keeps_a_silent_link_that_has_none_of_its_data():
+    pair = Pair.connected()
+    client, server = pair.ends
+    pair.outage()
+    client.write(b"lost")
+    client.close()
+    link = client.dial()
+    pair.run_until(lambda: client.phase is Phase.CONNECTED)
+    client.diallable = server.diallable = False
+    link.hold()
+    pair.run(5)
+    assert (client.phase, client.link) == (Phase.SILENT, link)
+
+
 def test_a_close_with_a_time_limit_stops_trying_then():
     pair = Pair.connected()
     pair.outage()

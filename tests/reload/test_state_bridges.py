@@ -123,6 +123,17 @@ async def test_an_opening_that_waits_for_its_peer_keeps_its_bytes(rig):
     assert await (await rig.accept()).rest() == (b"early", EOF)
 
 
+async def test_an_opening_that_is_stuck_after_a_reload_reports_the_routes_tried(rig):
+    await rig.connection()
+    rig.serve.machine.silenced = True
+    await rig.client()
+    await until(lambda: len(rig.forward.states) == 2)
+    await rig.forward.reload()
+    runtime = rig.forward.runtime
+    (channel,) = (each for each in runtime.streams if not each.state.accepted)
+    await until(lambda: ":7401: no answer" in runtime.opening.report(channel))
+
+
 async def test_a_target_that_was_being_connected_to_gets_all_that_had_arrived(rig, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(local, "connect", lambda place: asyncio.Future())

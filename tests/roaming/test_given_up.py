@@ -11,7 +11,7 @@ from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, S
 from mobistream.peers import endings
 from mobistream.protocol.codec import MAX_ARRAY
 from tests.needs import slow
-from tests.roaming.support import HOUR, MINUTE, connected, one_way, there_and_back
+from tests.roaming.support import HOUR, MINUTE, connected, now, one_way, there_and_back
 from tests.traffic import payload
 
 pytestmark = pytest.mark.virtual
@@ -147,6 +147,34 @@ async def test_bytes_never_arrive_once_their_sender_has_run_out_of_patience(worl
         await asyncio.sleep(0.1)
     await asyncio.sleep(MINUTE)
     assert pair.server.stream.stats.received == 0
+
+
+@paths
+async def test_a_peer_hears_of_a_shutdown_that_would_wait_behind_a_slow_download(world, nat):
+    world.network.rate = 8000
+    pair = await connected(world, nat=nat)
+    pair.server.writer.write(payload(1_000_000))
+    reading = asyncio.create_task(pair.client.reader.read())
+    await asyncio.sleep(0.5)  # The round trip has yet to show the queue.
+    await world.stop(pair.server.endpoint)
+    # A kernel discards a departed program's queue as soon as the peer sends anything.
+    with pair.server.machine.outage(), pytest.raises(StreamLost) as caught:
+        await asyncio.wait_for(reading, MINUTE)
+    assert caught.value.reason is Reason.SHUTDOWN
+
+
+@paths
+@pytest.mark.parametrize(("outage", "longest_stay"), [(0, 15), (MINUTE, 2)])
+async def test_bytes_never_arrive_once_their_sender_has_left(world, nat, outage, longest_stay):
+    pair = await connected(world, nat=nat)
+    with pair.client.machine.outage():
+        pair.server.writer.write(b"forward")
+        await asyncio.sleep(outage + world.network.round_trip)
+        began = now()
+        await world.stop(pair.server.endpoint)
+        assert now() - began <= longest_stay
+    await asyncio.sleep(MINUTE)
+    assert pair.client.stream.stats.received == 0
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ from mobistream.places import parse_target, plain_place
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 
 FORMAT = 1
+FLEET_SUFFIX = ".fleet"  # which ssh needs after a name, and everything else accepts
 # A nickname is much shorter than an id, so that a mistyped id is never taken for a nickname.
 _NICKNAME = re.compile(r"\w[\w.-]{0,31}")
 # People also write the = that `serve` takes, and a path may have spaces.
@@ -68,7 +69,7 @@ class Config:
     def contact(self, peer: str) -> Contact:
         """Read a nickname, a member's name or an id, each with an optional `@host[:port]`."""
         name, at, where = peer.partition("@")
-        name = name.strip().lower()
+        name = self.plain_name(name)
         if name in self.peers and not at:
             return self.peers[name]
         if id := self.peers[name].id if name in self.peers else self._member(name):
@@ -83,7 +84,12 @@ class Config:
             if self.faults:
                 raise ConfigError(f"{unknown}, or mend {self.faults[0]}")
             raise ValueError(unknown)
-        return Contact.parse(peer)
+        return Contact.parse(name + at + where)
+
+    def plain_name(self, name: str) -> str:
+        """A name as typed, in lower case, and without `.fleet` unless a nickname ends in that."""
+        name = name.strip().lower()
+        return name if name in self.peers else name.removesuffix(FLEET_SUFFIX)
 
     def name_of(self, id: str) -> str:
         """What to call `id` in a message."""
@@ -191,7 +197,7 @@ class Home:
 
     def add_peer(self, name: str, peer: Contact) -> None:
         """A nickname may change its address, but not its key: allow lists trust it."""
-        name = check_nickname(name)
+        name = check_nickname(self.stored_config().plain_name(name))
         with self._editing("peer", name) as entries:
             if any(entry[2:3] != [peer.id] for entry in map(_fields_of, entries)):
                 raise ValueError(
@@ -201,7 +207,7 @@ class Home:
             _replace(entries, f"peer {name} {peer}")
 
     def remove_peer(self, name: str) -> None:
-        self._remove("peer", name.strip().lower())
+        self._remove("peer", self.stored_config().plain_name(name))
 
     def add_nameserver(self, nameserver: Contact) -> None:
         """Add an address, and keep the nameserver's other addresses."""

@@ -286,7 +286,7 @@ class Endpoint:
 
     def _member_name(self, peer: object) -> str | None:
         """The name in `peer`, if only the fleet can say whose it is."""
-        name = peer.partition("@")[0].strip().lower() if isinstance(peer, str) else ""
+        name = self.config.plain_name(peer.partition("@")[0]) if isinstance(peer, str) else ""
         is_member = self.config.members and is_nickname(name) and name not in self.config.peers
         return name if is_member else None
 

@@ -12,7 +12,7 @@ from mobistream.allowfile import AllowList, allow_file
 from mobistream.config import Config, Home, Members, is_nickname
 from mobistream.files import Fault
 from mobistream.fleet.roster import Roster
-from mobistream.ids import ID_LENGTH, Contact
+from mobistream.ids import ID_LENGTH
 from mobistream.protocol.mux_frames import check_service
 
 # Anyone can make new ids, so without these limits they could fill the log and our memory.
@@ -93,13 +93,13 @@ class AccessList:
         if not peer or (equals and not name):
             raise ValueError(f"{text!r} is not [SERVICE=]PEER")
         service = self._as_served(check_service(name)) if equals else None
-        if is_nickname(peer):
+        if is_nickname(Config().plain_name(peer)):
             return Grant(service, peer)
         if len(peer) < ID_LENGTH and not peer.isalnum():
             raise ValueError(f"{peer!r} is neither a nickname nor an id")
         if service is None:
             self._check_not_service(peer.partition("@")[2].strip())
-        return Grant(service, Contact.parse(peer).id)
+        return Grant(service, Config().contact(peer).id)
 
     def _check_not_service(self, where: str) -> None:
         """An address after an id is ignored, so `ID@ssh` would grant every service."""

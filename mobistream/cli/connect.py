@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
+from collections.abc import Callable
 
 import click
 
 from mobistream import log
+from mobistream.cli import known_hosts
 from mobistream.cli.options import Options, with_options
 from mobistream.cli.stdio import Stdin, Stdout
-from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost
+from mobistream.config import Home
+from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost, describe
 from mobistream.process import run
 from mobistream.streams.stream import State, Stream
 
@@ -28,8 +32,9 @@ Examples:
 @click.command("connect", epilog=EXAMPLES)
 @click.argument("peer")
 @click.argument("service")
+@click.option("--ssh-port", type=int, hidden=True)  # from the stanza that `fleet ssh` writes
 @with_options
-def command(options: Options, peer: str, service: str) -> None:
+def command(options: Options, peer: str, service: str, ssh_port: int | None) -> None:
     """Join stdin and stdout to a peer's service.
 
     PEER is a member's name, a nickname or an id, with an optional @HOST[:PORT]. The exit status is
@@ -40,13 +45,13 @@ def command(options: Options, peer: str, service: str) -> None:
     else:
         log.logger.addHandler(_Warnings(logging.WARNING))
     try:
-        run(_connect(options, peer, service))
+        run(_connect(options, peer, service, ssh_port))
     except StreamLost as error:
         _say(f"Error: {error}")
         raise SystemExit(1) from None
 
 
-async def _connect(options: Options, peer: str, service: str) -> None:
+async def _connect(options: Options, peer: str, service: str, ssh_port: int | None) -> None:
     async with options.endpoint() as endpoint:
         if not (options.verbose or options.json_logs):  # or they are in the log
             for fault in endpoint.config.faults:
@@ -54,11 +59,12 @@ async def _connect(options: Options, peer: str, service: str) -> None:
         reader, writer = await endpoint.open_connection(peer, service, wait=False)
         stream: Stream = writer.get_extra_info("stream")
         name = None if options.json_logs else endpoint.config.name_of(stream.peer_id)
+        on_reply = functools.partial(_update_known_hosts, peer, ssh_port, stream.peer_id)
         stdin = Stdin()
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_send(stdin, writer))
-                tasks.create_task(_receive(reader, Stdout()))
+                tasks.create_task(_receive(reader, Stdout(), on_reply))
                 await _until_over(stream, name)
                 stdin.stop_waiting()  # whatever is there already still counts as undelivered
         except ExceptionGroup as errors:
@@ -77,10 +83,26 @@ async def _send(stdin: Stdin, writer: asyncio.StreamWriter) -> None:
         writer.write_eof()
 
 
-async def _receive(reader: asyncio.StreamReader, stdout: Stdout) -> None:
-    while data := await reader.read(READ_SIZE):
+async def _receive(
+    reader: asyncio.StreamReader, stdout: Stdout, on_reply: Callable[[], None]
+) -> None:
+    if data := await reader.read(READ_SIZE):
+        on_reply()
+    while data:
         await stdout.write(data)
+        data = await reader.read(READ_SIZE)
     await stdout.close()
+
+
+def _update_known_hosts(host: str, ssh_port: int | None, id: str) -> None:
+    """ssh reads the file only after the server's first line, which has not been passed on yet."""
+    if ssh_port is None:
+        return
+    path = known_hosts.file_of(Home())
+    try:
+        known_hosts.assign(path, host, ssh_port, id)
+    except OSError as error:  # at worst, ssh refuses a spare's key
+        _say(f"mobistream: cannot update {path}: {describe(error)}")
 
 
 async def _until_over(stream: Stream, name: str | None) -> None:

@@ -15,7 +15,7 @@ import click
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
 from mobistream.cli.options import Options, name_option, saved_state_option, with_options
-from mobistream.config import Config, Home
+from mobistream.config import FLEET_SUFFIX, Config, Home
 from mobistream.endpoint import Endpoint
 from mobistream.fleet.storage import add_members
 from mobistream.ids import PEER_PORT, Contact
@@ -218,7 +218,7 @@ def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator
         if service.lower() == "ssh":
             login = _login(name or socket.gethostname())
             if name:
-                yield "  " + shlex.join(["ssh", login])
+                yield "  " + shlex.join(["ssh", login + FLEET_SUFFIX])
                 yield "or, if `mobistream fleet ssh` has not been run there:"
             yield "  " + shlex.join(["ssh", "-o", f"ProxyCommand={connect}", login])
         else:

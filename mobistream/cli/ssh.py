@@ -1,102 +1,171 @@
-"""Having OpenSSH reach a fleet's members by name.
+"""`mobistream fleet ssh`: a stanza in the user's ssh config that sends NAME.fleet to `connect`.
 
-A stanza in the user's ssh config runs `fleet ssh-refresh`, and then includes the file that this
-writes. So ssh knows a member that joined a moment ago, and no host name ever reaches a shell.
+Members choose their own names, so a name without the suffix leads to one only if the user says so.
+The stanza has no `Match` and no `Include`, which some programs that read the file can't follow.
 """
 
+import contextlib
+import errno
 import os
 import re
 import shlex
+import stat
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from mobistream.cli.dialling import dialling, refresh
-from mobistream.config import Config, Home
+from mobistream.cli import known_hosts
+from mobistream.config import FLEET_SUFFIX, Home
+from mobistream.errors import describe
 from mobistream.files import write_private
 from mobistream.fleet.admin import own_roster
-from mobistream.fleet.storage import StoredRoster
-from mobistream.process import run
 
-REFRESH_TIMEOUT = 3.0
 _UNQUOTABLE = re.compile(r"""["'\\%$*?\[\x00-\x1f]""")  # ssh expands these, by version
+_PATTERN = re.compile(r"!?[a-z0-9_*?-]+")
 
-_HEADING = "# Members of the mobistream fleet. Settings above this win. Delete these lines to undo."
-# `host` is the name after any HostName. ssh skips `exec` unless the patterns match.
-_MATCH = 'Match host *,!*.*,!*:*,!localhost exec "{mobistream} fleet ssh-refresh"'
-# The host key is kept under the id, so a spare of the same name causes no conflict. The id vouches
-# for a new key, but ssh still asks if the member has the name of a host that it knows.
-# A high count keeps any ServerAliveInterval from ending a session during an outage.
-_MEMBER = """\
-Match host {name}
-    ProxyCommand {mobistream} connect {name} ssh
-    HostKeyAlias mobistream-{id}
-    ServerAliveCountMax 1000000
-Match host {name} !exec "ssh-keygen -F {name} -f ~/.ssh/known_hosts 2>/dev/null"
+_HEADING = "# The mobistream fleet. Put your own settings above this, and delete it to undo."
+# A shell reads the host name between single quotes, so a name that has one must not match.
+# The id vouches for a new host key. A high count keeps any ServerAliveInterval from ending a
+# session during an outage.
+_BLOCK = """\
+Host {hosts} "!*'*"
+    ProxyCommand {mobistream} connect --ssh-port %p -- '%h' ssh
+    UserKnownHostsFile "{known_hosts}"
     StrictHostKeyChecking accept-new
+    ServerAliveCountMax 1000000
+"""
+_ONLY_BARE = "!*.* !*:* !localhost"
+_END = "Host *\n"  # so that a setting that is appended later is for every host
+
+_OLD_HEADING = (
+    "# Members of the mobistream fleet. Settings above this win. Delete these lines to undo."
+)
+_OLD_BLOCK = 'Match host {hosts} exec "{mobistream} fleet ssh-refresh"\nInclude {file}\nMatch all\n'
+
+
+def _regex(template: str) -> str:
+    """Match the lines that were made from `template`, with any indentation and line ending."""
+    lines = (re.split(r"{\w+}", line.strip()) for line in template.splitlines())
+    return "".join(rf"^[ \t]*{'.+'.join(map(re.escape, line))}[ \t\r]*$\n?" for line in lines)
+
+
+_STANZA = re.compile(
+    f"(?:{_regex(_HEADING)})?(?:{_regex(_BLOCK)})+{_regex(_END)}"
+    f"|(?:{_regex(_OLD_HEADING)})?{_regex(_OLD_BLOCK)}",
+    re.MULTILINE,
+)
+_OUR_COMMAND = re.compile(r"(?m)^[^#\n]* (connect --ssh-port|fleet ssh-refresh)")
+_BARE_HOSTS = re.compile(rf"Host (.+) {re.escape(_ONLY_BARE)}")
+
+EXAMPLES = """\b
+Examples:
+  mobistream fleet ssh              then `ssh rover-7.fleet`
+  mobistream fleet ssh 'rover-*'    and `ssh rover-7` too
 """
 
 ssh_option = click.option(
-    "--ssh", is_flag=True, help="Also make `ssh NAME` reach members, as `fleet ssh` does."
+    "--ssh", is_flag=True, help="Also make `ssh NAME.fleet` reach members, as `fleet ssh` does."
 )
 
 
-@click.command("ssh")
-def ssh_command() -> None:
-    """Make `ssh NAME` reach the fleet's members, by adding a stanza to ~/.ssh/config."""
+@click.command("ssh", epilog=EXAMPLES)
+@click.argument("patterns", metavar="[PATTERN]...", nargs=-1)
+@click.option("--print", "only_print", is_flag=True, help="Show the stanza, and change nothing.")
+def ssh_command(patterns: tuple[str, ...], only_print: bool) -> None:
+    """Make `ssh NAME.fleet` reach members, by a stanza in ~/.ssh/config.
+
+    A name that matches a PATTERN needs no `.fleet`, and no longer leads to any other host. Without
+    a PATTERN, those given last time stay.
+    """
     own_roster(home := Home())
-    set_up_ssh(home)
+    bare = list(map(_check_pattern, patterns))
+    if only_print:
+        click.echo(_stanza(home, bare or _patterns_in(_read_config())), nl=False)
+    elif not set_up_ssh(home, bare):
+        raise SystemExit(1)
 
 
 @click.command("ssh-refresh", hidden=True)
 def refresh_command() -> None:
-    """Write the members' ssh settings, from the newest roster that can be had quickly."""
-    home, text = Home(), ""
-    if roster := StoredRoster.load(home.roster_file):
-        run(_refresh(home, roster))
-        text = _members_text(home, roster)
-    path = _members_file(home)
-    if not path.exists() or path.read_bytes() != os.fsencode(text):
-        write_private(path, os.fsencode(text), replace=True)
+    """The stanza of 0.2.0 runs this, and lets members take any host's name unless it fails."""
+    with contextlib.suppress(OSError):
+        (Home().path / "ssh_config").unlink()
+        click.echo("mobistream: members are now NAME.fleet: run `mobistream fleet ssh`", err=True)
+    raise SystemExit(1)
 
 
 COMMANDS = ssh_command, refresh_command
 
 
-def set_up_ssh(home: Home) -> None:
-    """Append the stanza. If it is there already, only its command is brought up to date."""
-    path = Path.home() / ".ssh/config"
-    match = os.fsencode(_MATCH.format(mobistream=_own_command(home)))
-    include = os.fsencode(f'Include "{_members_file(home)}"')
-    content = path.read_bytes() if path.exists() else b""
-    ours = rb"(?m)^Match [^\r\n]*(?=\s+%s)" % re.escape(include)
-    if not (found := re.search(ours, content)):
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "wb") as file:
-            file.write(b"\n%s\n%s\n    %s\nMatch all\n" % (_HEADING.encode(), match, include))
-    elif found[0] != match:
-        write_private(path, content.replace(found[0], match), replace=True)
-    click.echo(f"`ssh NAME` reaches the fleet's members, by a stanza in {path}.")
+def set_up_ssh(home: Home, patterns: Sequence[str] = ()) -> bool:
+    """Add or update the stanza, and return True. Failing that, print it for the user to add."""
+    path, config = _config_file(), _read_config()
+    patterns = patterns or _patterns_in(config)
+    stanza = _stanza(home, patterns)
+    try:
+        if (edited := _with_stanza(config, stanza)) != config:
+            _save(path, os.fsencode(config), os.fsencode(edited))
+    except (OSError, ValueError) as error:
+        cause = describe(error) if isinstance(error, OSError) else error
+        click.echo(f"Warning: cannot change {path}: {cause}.", err=True)
+        click.echo("Put this in it, or in its source, in place of any earlier stanza:", err=True)
+        click.echo(stanza, nl=False)
+        return False
+    click.echo(f"`ssh NAME{FLEET_SUFFIX}` reaches the fleet's members, by a stanza in {path}.")
+    if patterns:
+        click.echo(f"So does `ssh NAME`, for these names: {' '.join(patterns)}")
+    return True
 
 
-async def _refresh(home: Home, roster: StoredRoster) -> None:
-    async with dialling(home, None) as links:
-        await refresh(home, links, roster, REFRESH_TIMEOUT)
+def _check_pattern(text: str) -> str:
+    if not _PATTERN.fullmatch(pattern := text.strip().lower()):
+        raise ValueError(
+            f"{text!r} is no pattern of members' names: use letters, digits, '_', '-', '*' "
+            "and '?', and quote it, as in 'rover-*'"
+        )
+    return pattern
 
 
-def _members_text(home: Home, roster: StoredRoster) -> str:
-    config = Config(home.stored_config().peers, members=roster)  # as `connect` reads a name
-    mobistream, own_id = _own_command(home), home.identity().id
-    return "".join(
-        _MEMBER.format(name=each.name, id=config.contact(each.name).id, mobistream=mobistream)
-        for each in roster.members.values()
-        if each.id != own_id
-    )
+def _patterns_in(config: str) -> list[str]:
+    found = _BARE_HOSTS.search(config)
+    return found[1].split() if found else []
 
 
-def _members_file(home: Home) -> Path:
-    return home.path.absolute() / "ssh_config"
+def _stanza(home: Home, patterns: Sequence[str]) -> str:
+    hosts = [f"*{FLEET_SUFFIX}", *([" ".join([*patterns, _ONLY_BARE])] if patterns else [])]
+    fields = {"mobistream": _own_command(home), "known_hosts": known_hosts.file_of(home)}
+    blocks = "".join(_BLOCK.format(hosts=each, **fields) for each in hosts)
+    return f"{_HEADING}\n{blocks}{_END}"
+
+
+def _with_stanza(config: str, stanza: str) -> str:
+    """An earlier stanza keeps its place, as the order of settings decides which of them win."""
+    before, *after = _STANZA.split(config)
+    if any(map(_OUR_COMMAND.search, [before, *after])):
+        raise ValueError("its stanza was edited by hand")
+    return before + stanza + _END.join(after) if after else f"{config}\n{stanza}"
+
+
+def _config_file() -> Path:
+    return Path.home() / ".ssh/config"
+
+
+def _read_config() -> str:
+    path = _config_file()
+    return os.fsdecode(path.read_bytes()) if path.exists() else ""
+
+
+def _save(path: Path, old: bytes, new: bytes) -> None:
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "wb") as file:
+        if not path.stat().st_mode & stat.S_IWUSR:  # root can open it all the same
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        if new.startswith(old):
+            file.write(new.removeprefix(old))
+        else:
+            write_private(path, new, replace=True)
 
 
 def _own_command(home: Home) -> str:

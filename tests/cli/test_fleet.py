@@ -3,22 +3,19 @@
 import asyncio
 import contextlib
 import json
-import subprocess
 import threading
 import time
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from mobistream import FLEET, Endpoint, Identity
-from mobistream.cli import join, ssh
+from mobistream.cli import join
 from mobistream.cli.doctor import fleet as fleet_check
 from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.fleet import requests
 from nameserver.daemon import Nameserver
-from tests import needs
 from tests.cli.processes import Command, echo_server, echoes
 
 pytestmark = pytest.mark.one_loop
@@ -315,59 +312,5 @@ def test_the_token_of_serve_is_in_neither_its_log_nor_status(desk):
         status = desk.run("status", "--json").stdout
         assert "--join" in status
         assert "mobistream connect rover-7 ssh" in serve.output.decode()
+        assert "rover-7.fleet\n" in serve.output.decode()
         assert token[-40:] not in status + serve.said + serve.output.decode()
-
-
-def settings_for(host):
-    command = needs.program("ssh", "openssh-client"), "-F", Path.home() / ".ssh/config", "-TG", host
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert result.stderr == ""
-    return dict(line.split(" ", 1) for line in result.stdout.splitlines())
-
-
-def test_the_ssh_stanza_is_added_once_and_follows_the_program(desk, monkeypatch, tmp_path):
-    desk.run("fleet", "ssh")
-    config = tmp_path / ".ssh/config"
-    assert config.stat().st_mode & 0o777 == 0o600
-    config.write_text(before := config.read_text() + "Host later\n")
-    desk.run("fleet", "create", desk.nameserver, "--ssh")
-    assert config.read_text() == before
-    monkeypatch.setattr("sys.executable", "/moved/python")
-    desk.run("fleet", "ssh")
-    assert config.read_text().count("/moved/python") == config.read_text().count("exec") == 1
-    assert config.read_text().endswith("Host later\n")
-    assert "in no fleet" in desk.fails("fleet", "ssh", on="other")
-    assert "because of its '%'" in desk.fails("join", desk.invite(), "--name=a", "--ssh", on="5%")
-
-
-def test_ssh_sends_only_members_through_connect_and_keeps_the_user_s_settings(desk, tmp_path):
-    (tmp_path / ".ssh").mkdir()
-    (tmp_path / ".ssh/config").write_text("Host nas\n HostName nas.test\nHost rover-*\n User pi")
-    others = "nas", "example.test", "::1", "localhost"
-    before = {host: settings_for(host) for host in (*others, "printer")}
-    desk.run("fleet", "ssh")
-    desk.join("nas")
-    id = desk.join("rover-7")
-    assert all(settings_for(host) == before[host] for host in others)
-    assert not (desk.home("laptop").path / "ssh_config").exists()  # so mobistream did not run
-    assert settings_for("printer") == before["printer"]
-    member = settings_for("rover-7")
-    assert member["proxycommand"].endswith(" connect rover-7 ssh")
-    assert (member["user"], member["hostkeyalias"]) == ("pi", f"mobistream-{id}")
-    assert member["stricthostkeychecking"] == "accept-new"
-
-    key = "AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43
-    (tmp_path / ".ssh/known_hosts").write_text(f"rover-7 ssh-ed25519 {key}\n")
-    assert settings_for("rover-7")["stricthostkeychecking"] == "ask"
-
-
-def test_ssh_s_members_outlast_the_nameserver_but_not_leaving(desk, monkeypatch):
-    id, members = desk.join("rover-7"), desk.home("laptop").path / "ssh_config"
-    desk.rows("list")
-    desk.stop_servers()
-    monkeypatch.setattr(ssh, "REFRESH_TIMEOUT", 0.05)
-    assert desk.run("fleet", "ssh-refresh").output == ""
-    assert id in members.read_text()
-    desk.run("fleet", "leave")
-    desk.run("fleet", "ssh-refresh")
-    assert members.read_text() == ""

@@ -115,12 +115,12 @@ def test_the_guide_leads_to_a_login_and_then_to_a_spare_of_the_same_name(lab):
     assert (lab.folder / "laptop/.ssh/config").read_text() == config
 
     # Host keys are still checked.
-    known_hosts = lab.folder / "laptop/.ssh/known_hosts"
+    known_hosts = lab.folder / "laptop/mobistream/known_hosts"
     old, spare = (
         (lab.folder / name / "host_key.pub").read_text().split()[1] for name in ("rover-7", "spare")
     )
     known_hosts.write_text((known := known_hosts.read_text()).replace(spare, old))
-    ssh = machines.start("laptop", "ssh rover-7 true", stderr=subprocess.PIPE)
+    ssh = machines.start("laptop", "ssh rover-7.fleet true", stderr=subprocess.PIPE)
     assert b"Host key verification failed" in ssh.communicate(timeout=40)[1]
     known_hosts.write_text(known)
 
@@ -129,4 +129,4 @@ def test_the_guide_leads_to_a_login_and_then_to_a_spare_of_the_same_name(lab):
     (host := machines.hosts["spare"]).publish(7401, 7401)
     id = machines.run("spare", "mobistream id").strip()
     machines.run("laptop", f"mobistream peer add rover-7 {id}@{host.public_address}")
-    assert machines.run("laptop", "ssh -o StrictHostKeyChecking=yes rover-7") == "spare\n"
+    assert machines.run("laptop", "ssh -o StrictHostKeyChecking=yes rover-7.fleet") == "spare\n"

@@ -6,7 +6,6 @@ import time
 from benchmarks.fleet import Fleet, Member, until
 from mobistream import Identity
 from mobistream.discovery import messages as m
-from mobistream.fleet import entries as e
 from mobistream.fleet.requests import Requests, Unreachable
 from mobistream.fleet.token import Token
 
@@ -16,6 +15,8 @@ TLS_OVERHEAD = 22  # of a record
 
 class Counter:
     """It stands in for a member's roster."""
+
+    on_other_key = None
 
     def __init__(self, fleet, cursor):
         self.fleet, self.cursor = fleet, cursor
@@ -109,9 +110,7 @@ class Members(Fleet):
 
 
 def _join(token, parents, identity):
-    invitation = token.identity
-    change = e.Join(invitation.id, parents, identity.id, f"rover-{identity.id[:8]}")
-    return e.Entry.sign(token.fleet, change, invitation, identity)
+    return token.sign_join(identity, f"rover-{identity.id[:8]}", parents)
 
 
 async def _in_parallel(work, items, at_once):

@@ -15,7 +15,7 @@ from benchmarks.nameserver import Daemon, fleet_process
 from benchmarks.rig import LOOPBACK, MOBISTREAM, PIPES, Rig
 from mobistream.cli.dialling import dialling
 from mobistream.config import Home
-from mobistream.fleet.admin import Admin
+from mobistream.fleet.admin import Admin, own_roster
 from tests.nameserver.redis_servers import Server
 
 RUSH = 100
@@ -101,7 +101,7 @@ def measure(store, count):
         daemon, empty_start = started(rig, options)
         admin.run("fleet", "create", daemon.contact)
         token = admin.run("fleet", "invite", "robots", f"--uses={count + 2}")
-        admin.run("fleet", "grant", "admins", "robots")
+        small_edit = admin.seconds("fleet", "grant", "admins", "robots")
         small_join, small_list = first.seconds("join", token, "--name=first"), admin.listing()
 
         members = fleet_process(rig, daemon.contact, Members)
@@ -118,6 +118,9 @@ def measure(store, count):
         admin.run("fleet", "grants")  # so that it has the roster
         print_row("`fleet list`", *beside_small(admin.listing(), small_list))
 
+        seconds = admin.seconds("fleet", "grant", "admins", "admins")
+        print_row("The first edit, which accepts all the joins", *beside_small(seconds, small_edit))
+        members("have", len(own_roster(admin.home).entries))
         sent_at, entries, size = uvloop.run(admin.remove("last"))
         seconds = members("have", entries) - sent_at
         sent, watched = members("last_size"), members("tell_all")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mobistream.errors import PeerRefused as PeerRefused
     from mobistream.errors import PeerUnreachable as PeerUnreachable
     from mobistream.errors import StreamLost as StreamLost
+    from mobistream.fleet.listing import MemberInfo as MemberInfo
     from mobistream.identity import Identity as Identity
     from mobistream.protocol.reasons import Reason as Reason
     from mobistream.settings import Settings as Settings
@@ -30,6 +31,7 @@ else:
         "Endpoint": "endpoint",
         "FLEET": "streams.access",
         "Identity": "identity",
+        "MemberInfo": "fleet.listing",
         "PeerRefused": "errors",
         "PeerUnreachable": "errors",
         "Reason": "protocol.reasons",

@@ -13,7 +13,7 @@ import contextlib
 import fcntl
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -42,6 +42,12 @@ class Members(Protocol):
 
     def name_of(self, id: str) -> str | None: ...
 
+    def former_name_of(self, id: str) -> str | None: ...
+
+    def was_removed(self, id: str) -> bool: ...
+
+    def nameservers(self, configured: Iterable[Contact]) -> list[Contact]: ...
+
     def allows(self, source: str, target: str, service: str) -> bool: ...
 
 
@@ -52,12 +58,26 @@ class Config:
     faults: list[Fault] = field(default_factory=list)
     services: dict[str, str] = field(default_factory=dict)  # the target of each, for `serve`
     members: Members | None = None  # a nickname goes before a member's name
+    # The file's nameservers, which a fleet's roster changes. None if others were chosen instead.
+    configured: list[Contact] | None = field(default=None, compare=False)
 
     @classmethod
     def parse(cls, file: EntryFile) -> "Config":
         config = cls()
         config.faults = file.parse(config._add_entry)
+        config.configured = list(config.nameservers)
         return config
+
+    def choose_nameservers(self, nameservers: Iterable[Contact]) -> None:
+        """Use these, whatever the file or the fleet says."""
+        self.nameservers, self.configured = list(nameservers), None
+
+    def use_fleet(self, members: Members | None) -> "Config":
+        """Take a fleet's names, and its nameservers as they are now."""
+        self.members = members
+        if members and self.configured is not None:
+            self.nameservers = members.nameservers(self.configured)
+        return self
 
     def usable(self) -> "Config":
         """Raise `ConfigError` if the whole file is ignored, as when it can't be opened."""
@@ -70,9 +90,9 @@ class Config:
         """Read a nickname, a member's name or an id, each with an optional `@host[:port]`."""
         name, at, where = peer.partition("@")
         name = self.plain_name(name)
-        if name in self.peers and not at:
-            return self.peers[name]
-        if id := self.peers[name].id if name in self.peers else self._member(name):
+        if (known := self.nickname(name)) and not at:
+            return known
+        if id := known.id if known else self._member(name):
             return Contact.parse(id + at + where)
         if is_nickname(name) and not at:
             unknown = (
@@ -89,13 +109,21 @@ class Config:
     def plain_name(self, name: str) -> str:
         """A name as typed, in lower case, and without `.fleet` unless a nickname ends in that."""
         name = name.strip().lower()
-        return name if name in self.peers else name.removesuffix(FLEET_SUFFIX)
+        return name if name in self.peers else without_suffix(name)
 
     def name_of(self, id: str) -> str:
         """What to call `id` in a message."""
         member = self.members.name_of(id) if self.members else None
-        otherwise = member if member and member not in self.peers else short(id)
-        return next((name for name, peer in self.peers.items() if peer.id == id), otherwise)
+        otherwise = member if member and not self.nickname(member) else short(id)
+        nicknames = (name for name, peer in self.peers.items() if peer.id == id)
+        return next(filter(self.nickname, nicknames), otherwise)
+
+    def nickname(self, name: str) -> Contact | None:
+        """One that repeats a name in the fleet ends with its member, so that a spare gets it."""
+        peer, members = self.peers.get(name), self.members
+        if peer and members and members.was_removed(peer.id):
+            return None if members.id_of(name) or members.former_name_of(peer.id) == name else peer
+        return peer
 
     def _member(self, name: str) -> str | None:
         return self.members.id_of(name) if self.members else None
@@ -124,6 +152,10 @@ class Config:
         if not known and len(self.services) >= MAX_SERVICES:
             raise ValueError(f"one `serve` offers at most {MAX_SERVICES} services")
         self.services[known or check_service(name)] = target
+
+
+def without_suffix(name: str) -> str:
+    return name.strip().lower().removesuffix(FLEET_SUFFIX)
 
 
 def is_nickname(text: str) -> bool:
@@ -190,7 +222,7 @@ class Home:
         if (override := os.environ.get("MOBISTREAM_NAMESERVER")) is not None:
             try:
                 entries = filter(str.strip, override.split(","))
-                config.nameservers = [Contact.parse_nameserver(entry) for entry in entries]
+                config.choose_nameservers(map(Contact.parse_nameserver, entries))
             except ValueError as error:
                 raise ValueError(f"MOBISTREAM_NAMESERVER: {error}") from None
         return config

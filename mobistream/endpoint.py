@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 from mobistream import log
 from mobistream.config import Config, Home, is_nickname
 from mobistream.errors import PeerRefused, PeerUnreachable
+from mobistream.fleet.listing import MemberInfo
 from mobistream.fleet.storage import add_members
 from mobistream.identity import Identity
 from mobistream.ids import Contact
@@ -82,7 +83,7 @@ class Endpoint:
         else:
             raise TypeError("identity must be an Identity: Identity.load(path) reads one")
         if nameserver is not None:
-            self.config.nameservers = list(map(Contact.parse_nameserver, _listed(nameserver)))
+            self.config.choose_nameservers(map(Contact.parse_nameserver, _listed(nameserver)))
         if isinstance(listen, Default):
             listen = (identity is None and os.environ.get("MOBISTREAM_LISTEN")) or listen.value
         self.settings = settings or Settings()
@@ -214,6 +215,12 @@ class Endpoint:
         bridges, place = self._running().bridges, parse_target(target)
         return await self.create_server(lambda: bridges.to_target(place), service, allow=allow)
 
+    async def members(self) -> list[MemberInfo]:
+        """The fleet's members, with what the nameservers last saw of each."""
+        if not (membership := self._running().membership):
+            raise ValueError("this is no member of a fleet: run `mobistream join`")
+        return await membership.members()
+
     def on_roster_change(self, callback: Callable[[], None]) -> None:
         """Call `callback` whenever the fleet's members or grants may have changed."""
         if membership := self._running().membership:
@@ -251,7 +258,7 @@ class Endpoint:
             await links.aclose()
             await lines.aclose()
             raise
-        self._runtime = Runtime(self.id, links, lines, self.config, self.settings)
+        self._runtime = Runtime(self.identity, links, lines, self.config, self.settings)
         self._leaving = False
         return self
 
@@ -287,7 +294,7 @@ class Endpoint:
     def _member_name(self, peer: object) -> str | None:
         """The name in `peer`, if only the fleet can say whose it is."""
         name = self.config.plain_name(peer.partition("@")[0]) if isinstance(peer, str) else ""
-        is_member = self.config.members and is_nickname(name) and name not in self.config.peers
+        is_member = self.config.members and is_nickname(name) and not self.config.nickname(name)
         return name if is_member else None
 
     async def _hear_of(self, peer: object, *, only_if_unknown: bool) -> None:

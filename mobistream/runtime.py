@@ -7,6 +7,7 @@ from mobistream.discovery.directory import Directory
 from mobistream.fleet.enforcement import Enforcement
 from mobistream.fleet.membership import Membership
 from mobistream.fleet.storage import StoredRoster
+from mobistream.identity import Identity
 from mobistream.links.manager import LinkManager
 from mobistream.links.tasks import Tasks
 from mobistream.peers.channel import Channel
@@ -32,8 +33,14 @@ class Runtime:
     """Built on links that have started. To stop it, `leave` and then `aclose`."""
 
     def __init__(
-        self, own_id: str, links: LinkManager, lines: Lines, config: Config, settings: Settings
+        self,
+        identity: Identity,
+        links: LinkManager,
+        lines: Lines,
+        config: Config,
+        settings: Settings,
     ) -> None:
+        own_id = identity.id
         self.links, self.lines, self._own_id = links, lines, own_id
         self.streams: Streams = {}
         self.handlers = Tasks()
@@ -42,8 +49,9 @@ class Runtime:
         self._directory = directory = Directory(links, config.nameservers, settings.heartbeat)
         network = Network(links, lines, directory)
         self.services = Services(own_id, links, directory)
-        admission = Admission(links, self.services, self.streams, settings)
         roster = config.members if isinstance(config.members, StoredRoster) else None
+        describe = roster.describe if roster else str
+        admission = Admission(links, self.services, self.streams, settings, describe)
 
         def why_refused(id: str, service: str) -> str:
             return roster.why_refused(id, own_id, service) if roster else ""
@@ -54,10 +62,15 @@ class Runtime:
             or bool(roster and id in roster.members)
             or admission.serves_any_to(id)
         )
-        self._table = Table(network, settings, config.name_of, admission.on_open, why_refused)
-        self.membership = Membership(roster, links, directory) if roster else None
+        self.membership = Membership(roster, identity, config, links, directory) if roster else None
+        exchange = self.membership.exchange if self.membership else None
+        self._table = Table(
+            network, settings, config.name_of, admission.on_open, why_refused, exchange
+        )
         if self.membership:
-            enforcement = Enforcement(self.membership.roster, config, self._table, self.streams)
+            enforcement = Enforcement(
+                own_id, self.membership.roster, config, self._table, self.streams
+            )
             self.membership.on_change.append(enforcement.on_change)
         self.opening = Opening(own_id, network, self._table, self.streams, settings)
         self._shutdown = Shutdown(self._table, self.streams, settings.linger)
@@ -103,6 +116,8 @@ class Runtime:
             if in_good_order:
                 await self.bridges.wind_down()  # first, as it writes to the streams
                 await self._shutdown.deliver()
+                if self.membership:
+                    await self.membership.exchange.finish()
         finally:
             await self._shutdown.close_sessions()
 

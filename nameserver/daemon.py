@@ -236,7 +236,7 @@ class Nameserver:
 
     async def _hear_stranger(self, link: Link, frame: object) -> None:
         try:
-            frame = await serve_stranger(link, frame, self._fleets, self._identity)
+            frame = await serve_stranger(link, frame, self._fleets)
             if self._allows(link.peer_id) or not is_about_fleet(frame):
                 self._dispatch(link, frame)
             else:
@@ -273,7 +273,8 @@ class Nameserver:
         # Clients retry for ever, so log each refusal only once.
         if (link.peer_id, detail) not in self._refusals and self._log_limiter.allows(link.peer_id):
             self._refusals.append((link.peer_id, detail))
-            log.info("denied", peer=link.peer_id, source=str(link.remote), cause=detail)
+            peer = self._fleets.describe(link.peer_id)
+            log.info("denied", peer=peer, source=str(link.remote), cause=detail)
         deny(link, detail, wants_roster, code)
 
 

@@ -1,20 +1,21 @@
 """The fleets that a daemon keeps: which entries it takes, and whom it tells of them.
 
-Members check every entry themselves. What only a nameserver can do is to put joins in order,
-and to judge expiry, since devices' clocks can't be trusted.
+Members judge every entry themselves. A nameserver only spares them what would be void or contested.
 """
 
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.fleet import entries as e
+from mobistream.fleet.audit import author_of, effect_of
 from mobistream.fleet.entries import Entry, Rejected
-from mobistream.fleet.roster import Refused, Roster
+from mobistream.fleet.roster import Roster
+from mobistream.fleet.screening import screen
 from mobistream.ids import parse_id
 from mobistream.links.tasks import Tasks
 from nameserver.limits import Refusal
@@ -22,14 +23,12 @@ from nameserver.rosters import RosterCopy
 from nameserver.sightings import Sightings
 from nameserver.store import Store
 
-MAX_ENTRIES = 100_000  # after which only those that take access away are taken
-ENTRIES_A_FRAME = 200
+FRAME_ROOM = 64 << 10
 JOIN_PUSH_RATE = 2500  # frames a second that tell of joins. In a rush, each tells of several
 PUSHES_A_TURN = 50
 POLL_INTERVAL = 0.25  # of a shared store
 SAVE_INTERVAL = 2.0  # of sightings
 RENEW_INTERVAL = 600.0  # of the sightings of those that are online, in case we crash
-_NARROWING = e.Remove, e.Revoke, e.Cancel, e.Dismiss
 
 
 class Fleet:
@@ -44,20 +43,18 @@ class Fleet:
     def roster(self) -> Roster:
         return self.copy.roster
 
-    def owes(self, id: str, cursor: m.Cursor) -> bool:
-        """Is there news for the holder of `cursor`?"""
-        return self.roster.shared_with(cursor) < self._visible_to(id)
+    def owes(self, id: str, cursors: Sequence[m.Cursor]) -> bool:
+        """Is there news for the holder of `cursors`?"""
+        return self.roster.shared_with(*cursors) < self.roster.visible_to(id)
 
-    def news(self, id: str, cursor: m.Cursor) -> m.Entries:
-        """What follows `cursor`."""
-        roster, end = self.roster, self._visible_to(id)
-        start = roster.shared_with(cursor)
-        stop = max(min(start + ENTRIES_A_FRAME, end), start)
-        raws = tuple([entry.raw for entry in roster.entries[start:stop]])
-        return m.Entries(raws, roster.cursor_at(stop), more=stop < end)
+    def news(self, id: str, cursors: Sequence[m.Cursor]) -> m.Entries:
+        news = self.roster.entries_for(id, cursors, FRAME_ROOM)
+        return m.Entries(news.entries, news.cursor, news.more, int(time.time()))
 
-    def outline(self) -> m.Outline:
-        return m.Outline(self.roster.cursor, self.roster.parents)
+    def outline(self, id: str) -> m.Outline:
+        roster, now = self.roster, int(time.time())
+        earlier, is_stranger = roster.earlier_cursors, not roster.admits(id)
+        return m.Outline(roster.cursor, roster.parents, b"", earlier, now, is_stranger)
 
     async def append(self, raw: bytes, sender: str, restored: set[str]) -> m.Appended:
         """`restored` gathers the invitations that the sender's link has given back to us."""
@@ -66,8 +63,7 @@ class Fleet:
             if entry not in self.roster:
                 await self._append(entry.verify(self.roster.fleet), sender, restored)
         except Rejected as error:
-            code = error.code if isinstance(error, Refused) else ""
-            return m.Appended(self.roster.cursor, str(error), code)
+            return m.Appended(self.roster.cursor, str(error), error.code)
         except OSError as error:
             raise Refusal(f"its store is failing: {describe(error)}") from None
         return m.Appended(self.roster.cursor, "")
@@ -77,50 +73,32 @@ class Fleet:
         if not self.copy.problem:
             await self.copy.refresh()
 
-    def _visible_to(self, id: str) -> int:
-        """How many entries. One that was removed hears up to that, and a stranger nothing."""
-        if id in self.roster.members:
-            return len(self.roster.entries)
-        return removal.count if (removal := self.roster.removed.get(id)) else 0
-
     async def _append(self, entry: Entry, sender: str, restored: set[str]) -> None:
-        if await self.copy.append(entry, lambda at: self._check(entry, at, sender, restored)):
+        def check(waiting: int) -> None:
+            now = 0 if entry.change.signer in restored else time.time()
+            screen(self.roster, entry, sender, now, waiting=waiting)
+
+        if await self.copy.append(entry, check):
             if isinstance(entry.change, e.Invite):
                 restored.add(entry.change.id)
-            log.info("roster changed", fleet=self.roster.fleet, **_describe(entry.change))
-
-    def _check(self, entry: Entry, at: int, sender: str, restored: Collection[str]) -> None:
-        """A member vouches for what it passes on: we may have taken that once, and lost it."""
-        roster, change = self.roster, entry.change
-        is_vouched_for = sender in roster.members and sender != change.signer
-        if isinstance(change, e.Join):
-            invitation = roster.invitations.get(change.signer)
-            is_new = not (is_vouched_for or change.signer in restored)
-            if is_new and invitation and invitation.problem(time.time()) == "expired":
-                raise Rejected("the invitation is expired")
-        elif change.signer not in roster.admins and not is_vouched_for:
-            raise Rejected("it is not signed by an administrator")
-        roster.check(entry)
-        narrows = isinstance(change, _NARROWING) and change.signer in roster.admins
-        if at >= MAX_ENTRIES and not narrows:
-            raise Rejected(f"the roster has {MAX_ENTRIES} entries, which is the limit")
+            log.info("roster changed", fleet=self.roster.fleet, **_describe(entry, self.roster))
 
     def _on_gain(self, gained: Sequence[Entry]) -> None:
-        changes = [entry.change for entry in gained]
-        if not all(isinstance(change, e.Join) for change in changes):
+        # An acceptance is no more urgent than its joins, and comes in numbers too.
+        if any(entry.is_edit and not isinstance(entry.change, e.Accept) for entry in gained):
             self._push(self.followers)
-        elif changes:
+        elif gained:
             self._has_joins = True
             if not self._is_pushing_joins:
                 self._is_pushing_joins = True
                 self._tasks.start(self._push_joins())
-        if removed := [change.id for change in changes if isinstance(change, e.Remove)]:
-            self._drop(removed)
+        if any(isinstance(entry.change, e.Remove) for entry in gained):
+            self._drop_removed()
 
     def _on_restore(self) -> None:
         self._push(self.followers)
         self.sightings.save_again()
-        self._drop(self.roster.removed)
+        self._drop_removed()
 
     def _push(self, followers: Iterable[Callable[[], None]]) -> None:
         for follower in followers:
@@ -136,9 +114,8 @@ class Fleet:
                 await asyncio.sleep(len(some) / JOIN_PUSH_RATE)
         self._is_pushing_joins = False
 
-    def _drop(self, ids: Iterable[str]) -> None:
-        for id in filter(self.roster.was_removed, ids):
-            self.sightings.forget(id)
+    def _drop_removed(self) -> None:
+        self.sightings.forget(filter(self.roster.was_removed, self.roster.state.members.removals))
         self._on_removal()
 
 
@@ -168,7 +145,11 @@ class Fleets:
         return fleet
 
     def admits(self, id: str) -> bool:
-        return any(id in fleet.roster.members for fleet in self)
+        return any(fleet.roster.admits(id) for fleet in self)
+
+    def describe(self, id: str) -> str:
+        names = (fleet.roster.describe(id) for fleet in self)
+        return next((name for name in names if name != id), id)
 
     async def refresh(self) -> bool:
         """Return whether every roster is now known to be current."""
@@ -199,7 +180,11 @@ class Fleets:
             await fleet.sightings.save()
 
 
-def _describe(change: e.Change) -> dict[str, object]:
+def _describe(entry: Entry, roster: Roster) -> dict[str, object]:
+    change = entry.change
     fields = {each.name: getattr(change, each.name) for each in dataclasses.fields(change)}
-    del fields["parents"]
-    return {"change": type(change).__name__.lower(), **fields}
+    return {
+        "change": type(change).__name__.lower(),
+        "detail": f"{author_of(entry, roster)} {effect_of(entry, roster)}",
+        **{name: value for name, value in fields.items() if not isinstance(value, bytes | tuple)},
+    }

@@ -54,7 +54,7 @@ class RosterCopy:
             await self._want_round().wait()
 
     async def append(self, entry: Entry, check: Callable[[int], None]) -> bool:
-        """Return whether it is new. `check` gets the position that it would have."""
+        """Return whether it is new. `check` is told how many others wait to be stored with it."""
         self._appends.append(_Append(entry, check, done := asyncio.Future[bool]()))
         self._want_round()
         return await done
@@ -104,7 +104,7 @@ class RosterCopy:
                 break
             else:
                 try:
-                    each.check(len(self.roster.entries) + len(batch))
+                    each.check(len(batch))
                     batch[each] = each.entry
                 except Rejected as error:
                     each.done.set_exception(error)

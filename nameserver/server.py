@@ -248,6 +248,8 @@ class ClientHandler:
                 return m.Published()
             case m.Follow() | m.Describe() | m.Append() | m.Census():
                 return await self._fleet.answer(request)
+            case m.Receipt():
+                self._fleet.on_receipt(request)
             case m.Unwatch(id):
                 self._unwatch(id)
             case m.Withdraw():
@@ -304,9 +306,8 @@ class ClientHandler:
     async def _warn_of_clones(self) -> None:
         twice = m.names_served_twice((await self._registry.records(self.id)).records)
         for service in sorted(twice - self._account.served_twice):
-            log.warning(
-                "two machines hold one id", peer=self.id, service=service, cure=m.CLONE_CURE
-            )
+            peer = self._registry.fleets.describe(self.id)
+            log.warning("two machines hold one id", peer=peer, service=service, cure=m.CLONE_CURE)
         self._account.served_twice = twice
 
     async def _release(self, lifetime: float) -> None:

@@ -1,7 +1,8 @@
-"""When each member of a fleet was last seen, with its services and version."""
+"""When each member of a fleet was last seen, with its services, version and receipt."""
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterable
 from math import inf
@@ -28,8 +29,16 @@ class Sightings:
         self._loaded_at = -inf
         self._lock = asyncio.Lock()
 
-    def note(self, id: str, at: float, services: tuple[str, ...] = (), version: str = "") -> None:
-        self._unsaved[id] = _merged(self._unsaved.get(id), m.Sighting(int(at), services, version))
+    def note(
+        self,
+        id: str,
+        at: float,
+        services: tuple[str, ...] = (),
+        version: str = "",
+        receipt: m.Receipt | None = None,
+    ) -> None:
+        sighting = m.Sighting(int(at), services, version, receipt)
+        self._unsaved[id] = _merged(self._unsaved.get(id), sighting)
 
     async def note_publish(self, id: str, publish: m.Publish) -> None:
         # The version that a device serves with says more than that of a passing `connect`.
@@ -43,9 +52,10 @@ class Sightings:
             if await self._is_online(id):
                 self.note(id, time.time(), await self._served_now(id))
 
-    def forget(self, id: str) -> None:
-        self._saved.pop(id, None)
-        self._unsaved[id] = None
+    def forget(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            self._saved.pop(id, None)
+            self._unsaved[id] = None
 
     def save_again(self) -> None:
         """The store may have lost them. Its own still count, if it has any."""
@@ -59,9 +69,8 @@ class Sightings:
 
     async def save(self) -> None:
         async with self._lock:
-            if any(
-                each and not (each.services and each.version) for each in self._unsaved.values()
-            ):
+            unsaved = filter(None, self._unsaved.values())
+            if not all(each.services and each.version and each.receipt for each in unsaved):
                 await self._load(0.0)
             if not (noted := dict(self._unsaved)):
                 return
@@ -91,8 +100,8 @@ class Sightings:
     async def _presence(self, id: str) -> m.Presence:
         online, sighting = await self._is_online(id), self._latest(id)
         if online:
-            services = await self._served_now(id)
-            sighting = m.Sighting(int(time.time()), services, sighting.version if sighting else "")
+            now = m.Sighting(int(time.time()), await self._served_now(id), "")
+            sighting = dataclasses.replace(_merged(sighting, now), services=now.services)
         return m.Presence(online, sighting)
 
     async def _is_online(self, id: str) -> bool:
@@ -107,4 +116,5 @@ class Sightings:
 def _merged(old: m.Sighting | None, new: m.Sighting) -> m.Sighting:
     if not old:
         return new
-    return m.Sighting(max(old.at, new.at), new.services or old.services, new.version or old.version)
+    services, version = new.services or old.services, new.version or old.version
+    return m.Sighting(max(old.at, new.at), services, version, new.receipt or old.receipt)

@@ -2,21 +2,14 @@
 its own removal."""
 
 import asyncio
-import contextlib
-import dataclasses
-import hmac
-import time
 from typing import Any
 
 from mobistream.discovery import messages as m
-from mobistream.fleet.entries import Entry, Join, Rejected
-from mobistream.identity import Identity
 from mobistream.links.link import Link
-from nameserver.fleets import Fleet, Fleets
+from nameserver.fleets import Fleets
 from nameserver.limits import Refusal
 
 REMOVED = "this id was removed from the fleet"
-STAMP_SIZE = 16
 MAX_FRUITLESS = 32  # outlines and refused entries, on one link
 REPEAT_PAUSE = 0.002  # after an entry that we had, since those who give a roster back send many
 
@@ -25,20 +18,19 @@ def is_about_fleet(frame: object) -> bool:
     return isinstance(frame, m.Describe | m.Append) or _follow_in(frame) is not None
 
 
-async def serve_stranger(link: Link, frame: Any, fleets: Fleets, identity: Identity) -> Any:
+async def serve_stranger(link: Link, frame: Any, fleets: Fleets) -> Any:
     """Answer what anyone may ask, and give the first other frame."""
     restored: set[str] = set()
     fruitless = 0
     await fleets.refresh()  # another replica may just have admitted it
     while not fleets.admits(link.peer_id):
         if isinstance(frame, m.Describe):
-            answer: object = _outline(fleets.get(frame.fleet), frame, link.peer_id, identity)
+            answer: object = fleets.get(frame.fleet).outline(link.peer_id)
             fruitless += 1
         elif isinstance(frame, m.Append):
             fleet = fleets.get(frame.fleet)
             before = fleet.roster.cursor
-            waived = _stamped_invitation(frame, identity) or restored
-            answer = await fleet.append(frame.entry, link.peer_id, waived)
+            answer = await fleet.append(frame.entry, link.peer_id, restored)
             fruitless += bool(answer.refusal)
             await asyncio.sleep(REPEAT_PAUSE if answer.cursor == before else 0)
         else:
@@ -58,31 +50,8 @@ def deny_member(link: Link, frame: object, fleets: Fleets) -> tuple[str, bool]:
     may_know_more = fleet.roster.shared_with(follow.cursor) < follow.cursor.count
     if not fleet.roster.was_removed(link.peer_id):
         return "this id is not in the fleet's roster", may_know_more
-    link.send([fleet.news(link.peer_id, follow.cursor)])  # it gets any more when it tries again
+    link.send([fleet.news(link.peer_id, follow.cursors)])  # it gets any more when it tries again
     return REMOVED, may_know_more
-
-
-def _outline(fleet: Fleet, request: m.Describe, joiner: str, identity: Identity) -> m.Outline:
-    invitation = fleet.roster.invitations.get(request.invitation)
-    if not invitation or invitation.problem(time.time()):
-        return fleet.outline()
-    stamp = _stamp(identity, request.fleet, request.invitation, joiner)
-    return dataclasses.replace(fleet.outline(), stamp=stamp)
-
-
-def _stamped_invitation(request: m.Append, identity: Identity) -> set[str]:
-    """That of a join which we know to have come in time, although we may have lost it since."""
-    with contextlib.suppress(Rejected):
-        if isinstance(join := Entry.parse(request.entry).change, Join):
-            stamp = _stamp(identity, request.fleet, join.signer, join.id)
-            if hmac.compare_digest(join.stamp, stamp):
-                return {join.signer}
-    return set()
-
-
-def _stamp(identity: Identity, *ids: str) -> bytes:
-    message = " ".join(["mobistream join stamp 1", *ids]).encode()
-    return hmac.digest(identity.private_key.private_bytes_raw(), message, "sha256")[:STAMP_SIZE]
 
 
 def _follow_in(frame: object) -> m.Follow | None:

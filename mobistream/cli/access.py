@@ -29,6 +29,8 @@ def how_to_grant(members: Members | None, source: str, target: str, service: str
     """The cure for a refusal, if both ids are members."""
     if not (isinstance(members, Roster) and {source, target} <= members.members.keys()):
         return None
+    if (member := members.members[source]).contested:
+        return f"an administrator runs `mobistream fleet accept {member.name}`"
     groups = " ".join(members.members[id].group for id in (source, target))
     return f"an administrator runs `mobistream fleet grant {groups} {service or 'SERVICE'}`"
 
@@ -60,7 +62,11 @@ class AccessList:
     def allows(self, service: str, id: str) -> bool:
         return Grant(service, id) in self.grants or Grant(None, id) in self.grants
 
-    def how_to_allow(self, service: str, id: str, own_id: str) -> str:
+    def how_to_allow(self, service: str, peer: str, own_id: str) -> str:
+        """`peer` is as the log has it: a member's name, or else an id."""
+        id = (self._members and self._members.id_of(peer)) or peer
+        if not id.isalnum():
+            return "it was removed, and needs a new invitation"
         entry = f"{service}={id}" if service else id
         if cure := how_to_grant(self._members, id, own_id, service):
             return cure

@@ -6,7 +6,8 @@ import shlex
 import click
 
 from mobistream.config import Config, Home
-from mobistream.ids import Contact
+from mobistream.fleet.storage import add_members
+from mobistream.ids import Contact, parse_id
 
 ID_EXAMPLES = """\b
 Example:
@@ -92,7 +93,9 @@ def nameserver_command() -> None:
 def add_nameserver(nameserver: str) -> None:
     """Use a nameserver. Add its id again to give it another address: all are tried."""
     Home().add_nameserver(contact := Contact.parse_nameserver(nameserver))
-    for other in _check_config().nameservers:
+    if contact not in (used := _nameservers()):
+        click.echo("It is not used, as the fleet has removed it.", err=True)
+    for other in used:
         if other.id == contact.id and other != contact:
             cure = f"mobistream nameserver remove {shlex.quote(str(other))}"
             click.echo(f"It is also tried at {other.address}. To stop that: {cure}", err=True)
@@ -101,8 +104,8 @@ def add_nameserver(nameserver: str) -> None:
 
 @nameserver_command.command("list")
 def list_nameservers() -> None:
-    """Print each nameserver in the config."""
-    for nameserver in _check_config().nameservers:
+    """Print each nameserver: those of the config, as the fleet has changed them."""
+    for nameserver in _nameservers():
         click.echo(nameserver)
     _mention_override()
 
@@ -112,7 +115,9 @@ def list_nameservers() -> None:
 def remove_nameserver(nameserver: str) -> None:
     """Stop using a nameserver, or one of its addresses."""
     Home().remove_nameserver(nameserver)
-    _check_config()
+    removed = Contact.parse_nameserver(nameserver) if "@" in nameserver else parse_id(nameserver)
+    if any(removed in (each, each.id) for each in _nameservers()):
+        click.echo("It is still used, as the fleet has added it.", err=True)
     _mention_override()
 
 
@@ -150,6 +155,10 @@ def remove_service(name: str) -> None:
     Home().remove_service(name)
     _check_config()
     _mention_reload()
+
+
+def _nameservers() -> list[Contact]:
+    return add_members(_check_config(), Home()).nameservers
 
 
 def _mention_reload() -> None:

@@ -17,9 +17,8 @@ from mobistream.cli.status import query_endpoints
 from mobistream.config import Config, Home
 from mobistream.fleet.entries import MAX_NAME, parse_name
 from mobistream.fleet.joining import join
-from mobistream.fleet.roster import Member
+from mobistream.fleet.members import Member, name_with_id
 from mobistream.fleet.token import MAX_TEXT, Token, looks_like_token
-from mobistream.ids import short
 from mobistream.process import configure_logging, run
 
 EXAMPLES = """\b
@@ -56,7 +55,7 @@ def command(
     token = read_token(words, file)
     configure_logging(json=False, verbose=False)
     was_member = Home().roster_file.exists()
-    member = run(join_fleet(token, own_name(name), proxy, rename=rename, wait=wait))
+    member = run(join_fleet(token, own_name(name, token), proxy, rename=rename, wait=wait))
     welcome(member, unused_choices(member, name, token=token), was_member=was_member, ssh=ssh)
 
 
@@ -64,6 +63,9 @@ def welcome(member: Member, warning: str | None, *, was_member: bool, ssh: bool)
     if warning:
         click.echo(f"Warning: {warning}.", err=True)
     click.echo(f"This machine is {member.name}, in the group {member.group}.")
+    if member.contested:
+        cure = f"an administrator runs `mobistream fleet accept {member.name}`"
+        click.echo(f"Warning: it reaches nobody, as {member.contested}, until {cure}.", err=True)
     if not was_member:
         mention_restarts()
     if ssh:
@@ -101,19 +103,20 @@ def unused_choices(
     return (
         f"{' and '.join(names)} {'were' if names[1:] else 'was'} not used, as this machine is "
         f"a member already. To change its name or group, an administrator runs "
-        f"`mobistream fleet remove {member.name}`, and it joins with a new token"
+        f"`mobistream fleet rename` or `mobistream fleet move`"
     )
 
 
 def _goes_by(member: Member, name: str) -> bool:
     """Whether it has that name, or the one that --rename makes of it."""
-    suffix = f"-{short(member.id)}"
-    return member.name in (name, name[: MAX_NAME - len(suffix)] + suffix)
+    return member.name in (name, name_with_id(name, member.id))
 
 
-def own_name(given: str | None) -> str:
+def own_name(given: str | None, token: Token | None = None) -> str:
     if given is not None:
         return parse_name(given)
+    if token and token.name:
+        return token.name
     host = socket.gethostname().partition(".")[0].lower()
     if not (name := re.sub("[^a-z0-9_]+", "-", host).strip("-_")[:MAX_NAME]):
         raise ValueError("the host name can't be a member's name: give one with --name")

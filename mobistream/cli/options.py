@@ -184,8 +184,9 @@ class Options:
             settings=settings,
         )
         if config:
-            nameservers = endpoint.config.nameservers or config.nameservers
-            endpoint.config = dataclasses.replace(config, nameservers=nameservers)
+            if nameserver:
+                config.choose_nameservers(endpoint.config.nameservers)
+            endpoint.config = config
         if prepare:
             prepare(endpoint)
         async with endpoint:

@@ -17,7 +17,8 @@ from mobistream.cli.access import AccessList, RefusalFilter
 from mobistream.cli.options import Options, name_option, saved_state_option, with_options
 from mobistream.config import FLEET_SUFFIX, Config, Home
 from mobistream.endpoint import Endpoint
-from mobistream.fleet.storage import add_members
+from mobistream.errors import ConfigError
+from mobistream.fleet.storage import add_members, fleet_at
 from mobistream.ids import PEER_PORT, Contact
 from mobistream.links.tasks import Tasks
 from mobistream.places import parse_place, parse_target, plain_place
@@ -94,20 +95,22 @@ def command(
         )
     options.start_logging()
     if invitation:
-        member = run(join.join_fleet(invitation, join.own_name(name), options.proxy, wait=True))
+        member = run(
+            join.join_fleet(invitation, join.own_name(name, invitation), options.proxy, wait=True)
+        )
         if warning := join.unused_choices(member, name, token=invitation):
             log.warning("already a member", detail=warning)
         log.info("in the fleet", name=member.name, group=member.group)
     elif name is not None and token is None:
         raise ValueError("--name goes with --join")
-    header = _roster_header()
+    fleet = _fleet()
     # Start even if the config is unusable: this may be the only way into a remote device.
     config = add_members(Home().overridden(Home().stored_config()), Home())
     targets = given or config.services
     access = AccessList([*targets, *reloader.services_in_use], allow, allow_file, config.members)
     if given:  # those of the config come and go
         access.check_services()
-    run_daemon(_serve(options, targets, config, access, reloader, header))
+    run_daemon(_serve(options, targets, config, access, reloader, fleet))
 
 
 def _parse_offers(offers: tuple[str, ...]) -> dict[str, str]:
@@ -128,7 +131,7 @@ async def _serve(
     config: Config,
     access: AccessList,
     reloader: Reloader,
-    roster_header: bytes | None,
+    fleet: str | None,
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -164,7 +167,7 @@ async def _serve(
         endpoint.on_roster_change(on_roster_change)
         _announce(endpoint, targets, access, is_new=not reloader.has_reloaded)
         tasks = await stack.enter_async_context(contextlib.aclosing(Tasks()))
-        tasks.start(_reload_for_another_fleet(reloader, endpoint, roster_header))
+        tasks.start(_reload_for_another_fleet(reloader, endpoint, fleet))
         await access.grants.follow(on_access_change)
 
 
@@ -175,19 +178,18 @@ def _unused(config: Config, targets: dict[str, str]) -> list[str]:
 
 
 async def _reload_for_another_fleet(
-    reloader: Reloader, endpoint: ReloadableEndpoint, header: bytes | None
+    reloader: Reloader, endpoint: ReloadableEndpoint, fleet: str | None
 ) -> None:
     """An endpoint keeps the fleet that it started with, so joining or leaving takes a new one."""
     while True:
         await asyncio.sleep(FLEET_POLL_INTERVAL)
-        if header != (latest := _roster_header()) and reloader.begin(endpoint):
-            header = latest
+        if fleet != (latest := _fleet()) and reloader.begin(endpoint):
+            fleet = latest
 
 
-def _roster_header() -> bytes | None:
-    """It names the fleet, and is far quicker to read than the rest."""
-    with contextlib.suppress(OSError), Home().roster_file.open("rb") as file:
-        return file.readline(200)
+def _fleet() -> str | None:
+    with contextlib.suppress(OSError, ConfigError):
+        return fleet_at(Home().roster_file)
     return None
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from mobistream import log
@@ -13,7 +13,7 @@ from mobistream.ids import short
 from mobistream.links.budget import LINK
 from mobistream.links.dialler import Dialler
 from mobistream.links.fallbacks import head_start
-from mobistream.links.link import Link
+from mobistream.links.link import ANY_KEY, Link, wrong_key
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.links.tasks import Timer
@@ -38,6 +38,10 @@ class Subscriber(Protocol):
 
     def on_roster_news(self, client: "Client", frame: m.Entries | m.Denied) -> None: ...
 
+    @property
+    def on_other_key(self) -> Callable[[Link], Awaitable[None]] | None:
+        """What to do with a link to another server at a nameserver's address, if anything."""
+
 
 class Client:
     def __init__(
@@ -49,6 +53,7 @@ class Client:
         subscriber: Subscriber,
     ) -> None:
         self.id = id
+        self.addresses = addresses
         self.address = ",".join(map(str, addresses))  # for people
         self.route: Route | None = None  # of the last link
         self.records: dict[str, tuple[m.Record, ...]] = {}  # kept through outages
@@ -157,8 +162,15 @@ class Client:
         return True  # others may be waiting to find us
 
     async def connect(self, route: Route) -> Link:
+        on_other_key = self._subscriber.on_other_key
         try:
-            return await self._links.dial(route, self.id, m.AS_ENDPOINT)
+            link = await self._links.dial(
+                route, ANY_KEY if on_other_key else self.id, m.AS_ENDPOINT
+            )
+            if on_other_key and link.peer_id != self.id:
+                await on_other_key(link)
+                raise wrong_key(link.peer_id)
+            return link
         except ConnectionResetError:
             # Holding off ends every dial, so one bad address must not cause it.
             self._reset_at.add(route)

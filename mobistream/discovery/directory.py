@@ -1,7 +1,7 @@
 """All of an endpoint's nameservers as one. It is attached to each, so none is waited for."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -34,6 +34,9 @@ class Follower(Protocol):
 
     def on_denied(self, client: Client, denied: m.Denied) -> None: ...
 
+    async def on_other_key(self, link: Link) -> None:
+        """The server that has answered at a nameserver's address may be its successor."""
+
 
 class Directory:
     def __init__(
@@ -49,13 +52,25 @@ class Directory:
         self._watchers: dict[str, dict[Callable[[], None], None]] = {}
         self._records: dict[str, dict[bytes, m.Record]] = {}
         self._served_twice: dict[str, set[str]] = {}
-        self.clients = [
-            Client(links, id, addresses, self._heartbeat, self)
-            for id, addresses in _addresses_by_id(nameservers).items()
-        ]
+        self.clients: list[Client] = []
+        self.use(nameservers)
         links.monitor.on_moved.append(self._publish)
         links.monitor.on_wake.append(self.probe)
-        links.monitor.on_event += [client.hurry for client in self.clients]
+        links.monitor.on_event.append(self._hurry)
+
+    def use(self, nameservers: Sequence[Contact]) -> None:
+        """Attach to these from now on."""
+        old = {(client.id, *client.addresses): client for client in self.clients}
+        self.clients = [
+            old.pop(key)
+            if (key := (id, *addresses)) in old
+            else Client(self._links, id, addresses, self._heartbeat, self)
+            for id, addresses in _addresses_by_id(nameservers).items()
+        ]
+        for client in old.values():
+            client.close()
+        for id in list(self._watchers) if old else ():
+            self.on_records(id)
 
     @property
     def proven_links(self) -> list[Link]:
@@ -162,6 +177,10 @@ class Directory:
         elif self.follower and isinstance(frame, m.Denied):
             self.follower.on_denied(client, frame)
 
+    @property
+    def on_other_key(self) -> Callable[[Link], Awaitable[None]] | None:
+        return self.follower.on_other_key if self.follower else None
+
     def on_incoming(self, client: Client, incoming: m.Incoming) -> None:
         if self._accepting < MAX_ACCEPTING and self.consents(incoming.id):
             self._accepting += 1
@@ -182,6 +201,10 @@ class Directory:
                 self._links.on_accepted(link)
         finally:
             self._accepting -= 1
+
+    def _hurry(self) -> None:
+        for client in self.clients:
+            client.hurry()
 
     def _publish(self) -> None:
         for client in self.clients:

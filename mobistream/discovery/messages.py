@@ -8,6 +8,8 @@ from mobistream.ids import parse_id
 from mobistream.links.instances import Origin
 from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.codec import Codec, Hello
+from mobistream.protocol.frames import Cursor as Cursor
+from mobistream.protocol.frames import Entries as Entries
 from mobistream.protocol.frames import Ping, Pong, check_token
 from mobistream.protocol.message import message
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
@@ -15,8 +17,8 @@ from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 VERSION = 1
 MAX_INSTANCES = 64  # of one id
 MAX_WATCHES = 20_000  # of one id
-DIGEST_SIZE = 16
 MAX_CENSUS = 64  # ids, which fit in one frame
+MAX_RECEIPT = 80  # bytes
 CLONE_CURE = "a key was probably copied with a disk: delete `identity` in one's config folder"
 
 
@@ -26,6 +28,7 @@ class Code(enum.StrEnum):
     DECLINED = "declined"
     NOT_RELAYING = "not-relaying"
     NAME_IN_USE = "name-in-use"
+    NAME_RESERVED = "name-reserved"
     ALREADY_MEMBER = "already-member"
     UNKNOWN_INVITATION = "unknown-invitation"
 
@@ -59,23 +62,29 @@ class Record:
 
 
 @message
+class Receipt:
+    """A member says which edits it has. It signs that, so that no nameserver can say it instead."""
+
+    digest: bytes
+    saved: bool
+    signature: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.digest) + len(self.signature) > MAX_RECEIPT:
+            raise ValueError("an oversized receipt")
+
+
+@message
 class Sighting:
     """What a nameserver last saw of a fleet's member."""
 
     at: int  # in Unix time
     services: tuple[str, ...]
     version: str
+    receipt: Receipt | None = None
 
     def __post_init__(self) -> None:
         _check_services(self.services)
-
-
-@message
-class Cursor:
-    """Which of a roster's entries somebody has: their number, and the sum of their hashes."""
-
-    count: int
-    digest: bytes
 
 
 def names_served_twice(records: Iterable[Record]) -> set[str]:
@@ -105,13 +114,16 @@ class Follow(_AboutFleet):
     """`Entries` come now, and after each change."""
 
     cursor: Cursor
+    earlier: tuple[Cursor, ...] = ()
+
+    @property
+    def cursors(self) -> tuple[Cursor, ...]:
+        return self.cursor, *self.earlier
 
 
 @message
 class Describe(_AboutFleet):
     """The answer is `Outline`. Anyone may ask."""
-
-    invitation: str = ""  # that the sender is about to join with
 
 
 @message
@@ -227,17 +239,13 @@ class Spliced:
 
 
 @message
-class Entries:
-    entries: tuple[bytes, ...]
-    cursor: Cursor  # of the nameserver's entries up to the last of these
-    more: bool
-
-
-@message
 class Outline:
     cursor: Cursor
     parents: tuple[bytes, ...]  # for a new entry
-    stamp: bytes = b""  # for a join
+    unused: bytes = b""
+    earlier: tuple[Cursor, ...] = ()
+    time: int = 0  # in Unix time
+    to_stranger: bool = False  # the asker is not in the roster
 
 
 @message
@@ -294,6 +302,7 @@ _MESSAGES: dict[int, type] = {
     22: Appended,
     23: Census,
     24: Presences,
+    25: Receipt,
 }
 
 AS_NAMESERVER = Codec(_HELLO, _MESSAGES)

@@ -1,21 +1,28 @@
-"""An administrator's edits. Each is checked against the current roster, signed, and sent."""
+"""What an administrator can ask for, each checked against the current roster."""
 
 import contextlib
+import dataclasses
+import functools
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from math import ceil, inf
 
-from mobistream.config import Home
+from mobistream.config import Home, without_suffix
 from mobistream.fleet import entries as e
-from mobistream.fleet.entries import Entry, Rejected
-from mobistream.fleet.requests import Requests
-from mobistream.fleet.roster import Invitation, Member
+from mobistream.fleet.editor import Draft, Editor, draft
+from mobistream.fleet.entries import SHORT_HASH, parse_name
+from mobistream.fleet.grants import Permission
+from mobistream.fleet.members import Invitation, Member
+from mobistream.fleet.nameservers import Nameservers
+from mobistream.fleet.screening import check_ousting
 from mobistream.fleet.storage import StoredRoster
 from mobistream.fleet.token import MAX_NAMESERVERS, SECRET_SIZE, Token, looks_like_token
-from mobistream.ids import ID_LENGTH, parse_id, short
+from mobistream.identity import Identity
+from mobistream.ids import ID_LENGTH, Contact, parse_id, short
 from mobistream.links.manager import LinkManager
 
-SHORTEST_PREFIX = 4  # of an invitation's id
+SHORTEST_PREFIX = 4  # of an invitation's or an edit's id
+LARGEST_SKEW = 300  # seconds between our clock and a nameserver's, for a time limit
 _EVERY: Sequence[str | None] = [None]  # service
 
 
@@ -26,42 +33,60 @@ def own_roster(home: Home) -> StoredRoster:
 
 
 @contextlib.asynccontextmanager
-async def synced(home: Home, links: LinkManager, roster: StoredRoster) -> AsyncIterator[Requests]:
-    """Bring `roster` up to date, and save whatever it has gained by the end."""
-    if not (nameservers := home.config().nameservers):
+async def synced(
+    home: Home, links: LinkManager, roster: StoredRoster
+) -> AsyncIterator[Nameservers]:
+    """Bring `roster` up to date if a nameserver answers, and save whatever it gains."""
+    if not (contacts := home.config().use_fleet(roster).nameservers):
         raise ValueError("no nameserver is set: run `mobistream nameserver add ID@HOST`")
     try:
-        async with Requests.open(links, nameservers, roster.fleet) as requests:
-            await requests.sync(roster)
-            yield requests
+        async with Nameservers.open(links, contacts, roster, home.identity()) as nameservers:
+            yield nameservers
     finally:
         roster.save()
 
 
 class Admin:
+    """With no nameserver, an edit goes only into the roster here, from where peers get it."""
+
     def __init__(
-        self, home: Home, links: LinkManager, roster: StoredRoster, requests: Requests
+        self,
+        identity: Identity,
+        roster: StoredRoster,
+        nameservers: Nameservers,
+        contacts: Sequence[Contact],
+        secret: Callable[[], bytes],
     ) -> None:
-        self.roster = roster
-        self._home, self._links, self._requests = home, links, requests
-        self._identity = home.identity()
+        """`contacts` are the nameservers before the roster changes them."""
+        self.id, self.roster, self.nameservers = identity.id, roster, nameservers
+        self._contacts, self._secret = contacts, secret
+        self._editor = Editor(identity, roster, nameservers)
 
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, home: Home, links: LinkManager) -> AsyncIterator["Admin"]:
-        async with synced(home, links, roster := own_roster(home)) as requests:
-            if roster.was_removed(home.identity().id):
+        async with synced(home, links, roster := own_roster(home)) as nameservers:
+            identity = home.identity()
+            if roster.was_removed(identity.id):
                 raise ValueError("this machine was removed from the fleet")
-            if home.identity().id not in roster.admins:
+            if not roster.entries:
+                nameservers.require_one()
+            if identity.id not in roster.admins:
                 admins = ", ".join(sorted(filter(None, map(roster.name_of, roster.admins))))
                 raise ValueError(f"only an administrator can do that: {admins}")
-            yield cls(home, links, roster, requests)
+            yield cls(identity, roster, nameservers, home.config().nameservers, links.host.token)
 
-    async def invite(self, group: str, uses: int, lifetime: float) -> Token:
-        nameservers = tuple(dict.fromkeys(self._home.config().nameservers))[:MAX_NAMESERVERS]
-        token = Token(self.roster.fleet, nameservers, self._links.host.token()[:SECRET_SIZE])
-        expires = None if lifetime == inf else min(ceil(time.time() + lifetime), e.LATEST_TIME)
-        await self._submit(e.Invite, token.identity.id, group, uses, expires)
+    # Invitations
+
+    async def invite(
+        self, group: str, uses: int, lifetime: float, name: str | None = None
+    ) -> Token:
+        self.nameservers.require_one()
+        if name and uses > 1:
+            raise ValueError("an invitation for one name is for one use")
+        token = self._token(name=name)
+        expires = None if lifetime == inf else self._time_after(lifetime)
+        await self._editor.edit(draft(e.Invite, token.identity.id, group, uses, expires, name))
         return token
 
     async def cancel(self, text: str) -> Invitation:
@@ -70,75 +95,274 @@ class Admin:
         found = [each for id, each in self.roster.invitations.items() if id.startswith(start)]
         if len(found) != 1 or len(start) < SHORTEST_PREFIX:
             raise ValueError("that is not one invitation's id: see `mobistream fleet invitations`")
-        if not found[0].cancelled:
-            await self._submit(e.Cancel, found[0].terms.id)
+        if not found[0].is_closed:
+            await self._editor.edit(draft(e.Cancel, found[0].terms.id))
         return found[0]
 
-    async def grant(self, source: str, target: str, services: Sequence[str]) -> None:
-        for service in services or _EVERY:
-            await self._submit(e.Grant, source, target, service)
-            if (source, target, service and service.lower()) not in self.roster.grants():
-                await self._submit(e.Grant, source, target, service)  # a revocation came at once
+    # Members
+
+    def member(self, name: str) -> Member:
+        name = without_suffix(name)
+        if not (member := self.roster.members.get(self.roster.id_of(name) or name)):
+            raise ValueError(f"{name[:80]!r} is no member: see `mobistream fleet list`")
+        if name not in (member.name, member.id):  # An edit by a former name is likely a slip.
+            raise ValueError(f"{name} has been renamed to {member.name}")
+        return member
+
+    async def remove(
+        self, name: str, keep_invitation: bool = False, keep_until: str | None = None
+    ) -> tuple[Member, list[Invitation]]:
+        """Also give the invitations that this has ended."""
+        member = self.removable(name, may_be_gone=keep_until is not None)
+        self._check_ousting(member)
+        claim = self.roster.state.members.claims.get(member.id)
+        held = member.name if claim and claim.name == member.name else None
+        removal = draft(e.Remove, member.id, member.invitation, held)
+        ending = self._good_invitations(member.id, with_used=not keep_invitation)
+        cancels = [draft(e.Cancel, each.terms.id) for each in ending]
+        if member.id == self.id:
+            await self._editor.edit(*cancels, removal)
+        else:  # It goes first, so that it doesn't wait for a long list of joins.
+            counted = list(self.roster.state.edits)
+            await self._editor.send([removal], self._parents_until(keep_until))
+            kept = set(self.roster.state.edits)
+            await self._editor.edit(
+                *cancels, *self._editor.undoing(each for each in counted if each not in kept)
+            )
+        return member, ending
+
+    async def accept(self, name: str, new_name: str | None = None) -> Member:
+        """If the name that it wants is not to be had, it keeps the one with its id in it."""
+        member, members = self.member(name), self.roster.state.members
+        if not member.contested:
+            raise ValueError(f"{member.name} is not contested")
+        claim = members.claims[member.id]
+        rivals = [each for each in members.claims.values() if each.name == claim.name]
+        is_free = len(rivals) == 1 and not members.is_reserved(claim.name)
+        changes = [draft(e.Accept, (claim.entry.hash[:SHORT_HASH],))]
+        if new_name or not is_free:
+            self._check_unused(new_name := new_name or member.name, member)
+            changes.insert(0, draft(e.Rename, member.id, new_name, None))
+        await self._editor.edit(*changes)
+        return self.member(member.id)
+
+    async def rename(self, name: str, new_name: str) -> Member:
+        self._check_unused(new_name, member := self._settled(name))
+        if new_name != member.name:
+            await self._editor.edit(draft(e.Rename, member.id, new_name, member.name))
+        return member
+
+    async def move(self, name: str, group: str) -> Member:
+        if (member := self.member(name)).group != group:
+            await self._editor.edit(draft(e.Move, member.id, group))
+        return member
+
+    # Grants
+
+    def party(self, word: str) -> str:
+        """The group, or the id of the member, that one side of a grant names."""
+        word, roster = word.strip().lower(), self.roster
+        if word.startswith("group:"):
+            return parse_name(word.removeprefix("group:"))
+        if len(word) == ID_LENGTH or word != without_suffix(word):
+            return self.member(word).id
+        id, is_group = roster.id_of(name := parse_name(word)), name in self.groups
+        if id and is_group:
+            raise ValueError(f"{name} is a member and a group: write {name}.fleet or group:{name}")
+        if not (id or is_group) and name in roster.state.members.former_names.values():
+            raise ValueError(f"{name} was removed: for a group of that name, write group:{name}")
+        return self.member(name).id if id else name
+
+    @property
+    def groups(self) -> set[str]:
+        """Those that have a member, an invitation or a grant."""
+        roster = self.roster
+        groups = {each.group for each in roster.members.values()}
+        groups |= {each.terms.group for each in roster.invitations.values()}
+        sides = {side for each in roster.grants() for side in (each.source, each.target)}
+        return groups | {side for side in sides if len(side) < ID_LENGTH}
+
+    async def grant(
+        self, source: str, target: str, services: Sequence[str], lifetime: float = inf
+    ) -> int | None:
+        """The sides are what `party` gives. Return when the grant ends."""
+        until = None if lifetime == inf else self._time_after(lifetime)
+        kind: Callable[..., Draft] = functools.partial(draft, e.Grant)
+        if until or _names_member(source, target):
+            kind = functools.partial(draft, e.NarrowGrant, until=until)
+        wanted = [(service, service and service.lower()) for service in services or _EVERY]
+        held = self._held(source, target)
+        for service, key in wanted if until else ():
+            if any(held.get(each, 0) > (until or 0) for each in (key, None)):
+                what = service or "every service"
+                raise ValueError(f"there is a longer grant for {what} already: revoke that first")
+        await self._editor.edit(*(kind(source, target, service) for service, _ in wanted))
+        held = self._held(source, target)
+        if undone := [service for service, key in wanted if key not in held]:
+            await self._editor.edit(
+                *(kind(source, target, each) for each in undone)
+            )  # by a revocation
+        return until
 
     async def revoke(self, source: str, target: str, services: Sequence[str]) -> None:
-        held = [each[2] for each in self.roster.grants() if each[:2] == (source, target)]
-        if not held:
-            raise ValueError(f"{source} has no grant on {target}: see `mobistream fleet grants`")
+        one, other = (self.roster.name_of(side) or side for side in (source, target))
+        if not (held := self._held(source, target)):
+            raise ValueError(f"{one} has no grant on {other}: see `mobistream fleet grants`")
         for service in services:
             if None in held:
                 raise ValueError(
-                    f"{source} may use every service of {target}: "
+                    f"{one} may use every service of {other}: "
                     "revoke that by naming no service, and then grant those to keep"
                 )
             if service.lower() not in held:
-                raise ValueError(f"{source} has no grant for {service} on {target}")
-        for each in services or _EVERY:
-            await self._submit(e.Revoke, source, target, each)
+                raise ValueError(f"{one} has no grant for {service} on {other}")
+        kind = e.NarrowRevoke if _names_member(source, target) else e.Revoke
+        await self._editor.edit(*(draft(kind, source, target, each) for each in services or _EVERY))
 
-    async def remove(self, name: str) -> Member:
-        """An id need not be a member here: others may have taken a join that we turned down."""
-        id = name.strip().lower()
-        if len(id) == ID_LENGTH and id not in self.roster.members:
-            member = Member(parse_id(id), short(id), "", None)
-        else:
-            member = self._dispensable(name)
-        await self._submit(e.Remove, member.id, member.invitation)
-        if member.id in self.roster.admins:
-            self._dispensable(name)  # the other administrator has just left
-        return member
+    def overlapping(self, source: str, target: str, services: Sequence[str]) -> list[Permission]:
+        """The grants that still give some of `source` some of these services of `target`."""
+        members, wanted = self.roster.members, {service.lower() for service in services}
+
+        def overlaps(one: str, other: str) -> bool:
+            groups = (members[id].group for id in (one, other) if id in members)
+            return one == other or any(group in (one, other) for group in groups)
+
+        return [
+            each
+            for each in self.roster.grants()
+            if overlaps(each.source, source) and overlaps(each.target, target)
+            if not wanted or each.service in {None, *wanted}
+        ]
+
+    # Administrators
 
     async def appoint(self, name: str) -> Member:
-        if (member := self._member(name)).id not in self.roster.admins:
-            await self._submit(e.Appoint, member.id)
+        if (member := self._settled(name)).id not in self.roster.admins:
+            await self._editor.edit(draft(e.Appoint, member.id))
         return member
 
-    async def dismiss(self, name: str) -> Member:
-        if (member := self._dispensable(name)).id not in self.roster.admins:
+    async def dismiss(self, name: str) -> tuple[Member, list[Invitation]]:
+        if (member := self.member(name)).id not in self.roster.admins:
             raise ValueError(f"{member.name} is no administrator")
-        await self._submit(e.Dismiss, member.id)
-        self._dispensable(name)  # the other administrator may just have left
+        self._check_ousting(member)
+        ending = self._good_invitations(member.id, with_used=False)
+        cancels = (draft(e.Cancel, each.terms.id) for each in ending)
+        await self._editor.edit(*cancels, draft(e.Dismiss, member.id))
+        return member, ending
+
+    async def make_recovery_key(self) -> Token:
+        self.nameservers.require_one()
+        if self.roster.recovery_key:
+            raise ValueError("the fleet has a recovery key already, and can have only one")
+        if (senior := self.roster.admins[0]) != self.id:
+            name = self.roster.name_of(senior)
+            raise ValueError(f"only the most senior administrator can do that: {name}")
+        key = self._token(is_recovery_key=True)
+        await self._editor.edit(draft(e.Appoint, key.identity.id, True))
+        if self.roster.recovery_key != key.identity.id:
+            raise ValueError("another edit came first: see `mobistream fleet log`")
+        return dataclasses.replace(key, recovery_hash=self.roster.recovery_hash)
+
+    # Nameservers
+
+    async def add_nameserver(self, contact: Contact) -> list[Contact]:
+        """It must answer. Give those that it replaces, which had another key at its address."""
+        await self.nameservers.reach([contact])
+        current = self.roster.nameservers(self._contacts)
+        replaced = [each for each in current if each.address == contact.address and each != contact]
+        removals = (draft(e.RemoveNameserver, str(each)) for each in replaced)
+        await self._editor.edit(draft(e.AddNameserver, str(contact)), *removals)
+        for each in replaced:
+            self.nameservers.failures.pop(each.id, None)
+        return replaced
+
+    async def remove_nameserver(self, text: str) -> list[Contact]:
+        """`text` is `ID@HOST[:PORT]`, or an id for all of its addresses."""
+        current = self.roster.nameservers(self._contacts)
+        if "@" in text:  # Members may have one in their configs that we don't.
+            leaving = [Contact.parse_nameserver(text)]
+        elif not (leaving := [each for each in current if each.id == parse_id(text)]):
+            raise ValueError("the fleet has no nameserver with that id")
+        if not (staying := [each for each in current if each not in leaving]):
+            raise ValueError("that is the only nameserver: first add another")
+        # Some members may know only the one that leaves.
+        added = self.roster.state.nameservers
+        additions = (draft(e.AddNameserver, str(each)) for each in staying if each not in added)
+        await self._editor.edit(
+            *additions, *(draft(e.RemoveNameserver, str(each)) for each in leaving)
+        )
+        return leaving
+
+    # Checks
+
+    def removable(self, name: str, *, may_be_gone: bool) -> Member:
+        """An id need not be a member here, as a nameserver may have withheld its join."""
+        name, members = without_suffix(name), self.roster.state.members
+        if len(name) == ID_LENGTH and name not in members.by_id:
+            return Member(parse_id(name), short(name), "", None)
+        gone = [id for id, former in members.former_names.items() if former == name]
+        if may_be_gone and len(gone) == 1 and members.id_of(name) in (None, self.id):
+            return Member(gone[0], name, "", None)
+        return self.member(name)
+
+    def _settled(self, name: str) -> Member:
+        if (member := self.member(name)).contested:
+            cure = f"first run `mobistream fleet accept {member.name}`"
+            raise ValueError(f"{member.name} is contested, as {member.contested}: {cure}")
         return member
 
-    def _member(self, name: str) -> Member:
-        name = name.strip().lower()
-        if not (member := self.roster.members.get(self.roster.id_of(name) or name)):
-            raise ValueError(f"{name[:80]!r} is no member: see `mobistream fleet list`")
-        return member
+    def _check_ousting(self, member: Member) -> None:
+        if member.id == self.id:  # Afterwards, nobody would take the edit from us.
+            self.nameservers.require_one()
+        check_ousting(self.roster, self.id, member.id)
 
-    def _dispensable(self, name: str) -> Member:
-        if self.roster.admins == {(member := self._member(name)).id}:
+    def _check_unused(self, name: str, member: Member) -> None:
+        holder = self.roster.id_of(name)
+        if holder and holder != member.id and self.roster.name_of(holder) == name:
+            raise ValueError(f"the name {name} is in use")
+
+    def _good_invitations(self, id: str, *, with_used: bool) -> list[Invitation]:
+        return [
+            each
+            for each in self.roster.invitations.values()
+            if each.terms.signer == id or (with_used and id in each.used_by)
+            if not each.problem(self.roster.clock.now())
+        ]
+
+    def _held(self, source: str, target: str) -> dict[str | None, float]:
+        """Until when each service is granted."""
+        between = (
+            each for each in self.roster.grants() if (each.source, each.target) == (source, target)
+        )
+        return {each.service: each.until or inf for each in between}
+
+    def _time_after(self, seconds: float) -> int:
+        if abs(skew := self.nameservers.skew) > LARGEST_SKEW:
             raise ValueError(
-                f"{member.name} is the only administrator: "
-                "first name another, with `mobistream fleet admin add`"
+                f"this machine's clock and the nameserver's differ by {abs(skew):.0f} s, "
+                "so a time limit would be wrong: set the one that is off"
             )
-        return member
+        return min(ceil(time.time() + seconds), e.LATEST_TIME)
 
-    async def _submit(self, kind: type[e.Change], *fields: object) -> None:
-        change = kind(self._identity.id, self.roster.parents, *fields)
-        entry = Entry.sign(self.roster.fleet, change, self._identity)
-        try:
-            await self._requests.append(entry)
-        except Rejected as error:
-            raise ValueError(f"the nameserver refused the change: {error}") from None
-        # In the nameserver's order, or we would turn down a join that came just before a `Cancel`.
-        await self._requests.await_entry(entry, self.roster)
+    def _parents_until(self, start: str | None) -> list[bytes] | None:
+        """Those for a removal that follows only the edit whose id has this `start`."""
+        if start is None:
+            return None
+        edits, start = self.roster.state.edits, start.strip().lower()
+        found = [edit.hash for edit in edits if edit.hash.hex().startswith(start)]
+        if len(found) != 1 or len(start) < SHORTEST_PREFIX:
+            raise ValueError(
+                "that is not the id of one edit that counts: see `mobistream fleet log`"
+            )
+        appointments = (each for each in edits if isinstance(each.change, e.Appoint))
+        own = [each.hash for each in appointments if getattr(each.change, "id", "") == self.id]
+        return list({*found, *own[-1:]})
+
+    def _token(self, *, name: str | None = None, is_recovery_key: bool = False) -> Token:
+        roster, secret = self.roster, self._secret()[:SECRET_SIZE]
+        nameservers = tuple(roster.nameservers(self._contacts))[:MAX_NAMESERVERS]
+        return Token(roster.fleet, nameservers, secret, roster.recovery_hash, name, is_recovery_key)
+
+
+def _names_member(*sides: str) -> bool:
+    return any(len(side) == ID_LENGTH for side in sides)

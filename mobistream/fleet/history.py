@@ -1,51 +1,62 @@
-"""Which of the administrators' entries follow which."""
+"""Which edits follow which."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from mobistream.fleet.entries import MAX_PARENTS
+from mobistream.fleet.entries import Entry
 
 
 class _Node(NamedTuple):
-    parents: tuple[bytes, ...]
-    number: int  # in the order of arrival
-    covers: int  # it is, or follows, every entry that counts up to this number
+    chain: int
+    clock: tuple[int, ...]  # how many edits of each chain it is or follows
+    depth: int
 
 
 class History:
-    """Entries go by their hashes. One *counts* if its signer was an administrator when it came."""
+    """The edits are split into a few chains, so that a vector clock answers any question."""
 
     def __init__(self) -> None:
         self._nodes: dict[bytes, _Node] = {}
-        self._heads: dict[bytes, None] = {}  # oldest first
+        self._lengths: list[int] = []  # of the chains
 
     def __contains__(self, hash: bytes) -> bool:
         return hash in self._nodes
 
-    @property
-    def heads(self) -> tuple[bytes, ...]:
-        """The parents for a new entry."""
-        return tuple(self._heads)[-MAX_PARENTS:]
+    def add(self, edit: Entry) -> None:
+        parents = [self._nodes[parent] for parent in edit.change.parents]
+        clocks = [0] * len(self._lengths), *(parent.clock for parent in parents)
+        clock = [max(column) for column in itertools.zip_longest(*clocks, fillvalue=0)]
+        followed = (chain for chain, length in enumerate(self._lengths) if clock[chain] == length)
+        if (chain := next(followed, len(clock))) == len(clock):
+            self._lengths.append(0)
+            clock.append(0)
+        clock[chain] = self._lengths[chain] = self._lengths[chain] + 1
+        while not clock[-1]:
+            clock.pop()
+        depth = 1 + max((parent.depth for parent in parents), default=0)
+        self._nodes[edit.hash] = _Node(chain, tuple(clock), depth)
 
-    def add(self, hash: bytes, parents: tuple[bytes, ...], *, counts: bool) -> None:
-        number = len(self._nodes)
-        covers = max((self._nodes[parent].covers for parent in parents), default=-1)
-        if counts:  # or a former administrator could crowd the others out of `heads`
-            for parent in parents:
-                self._heads.pop(parent, None)
-            covers = covers if self._heads else number
-            self._heads[hash] = None
-        self._nodes[hash] = _Node(parents, number, covers)
-
-    def follows(self, parents: Sequence[bytes], earlier: bytes) -> bool:
-        """Did whoever named `parents` know of `earlier`, an entry that counts?"""
-        wanted = self._nodes[earlier].number
-        unvisited, seen = list(parents), set(parents)
-        while unvisited:
-            node = self._nodes[unvisited.pop()]
-            if wanted == node.number or wanted <= node.covers:
+    def follows(self, entry: Entry, edit: Entry) -> bool:
+        """Did the signer of `entry` know of `edit`?"""
+        chain, clock, _ = self._nodes[edit.hash]
+        for parent in entry.change.parents:
+            known = self._nodes[parent].clock
+            if chain < len(known) and known[chain] >= clock[chain]:
                 return True
-            if wanted < node.number:
-                unvisited += set(node.parents) - seen
-                seen.update(node.parents)
         return False
+
+    def follows_all(self, entry: Entry, edits: Iterable[Entry]) -> bool:
+        return all(self.follows(entry, edit) for edit in edits)
+
+    def order(self, edit: Entry) -> tuple[int, bytes]:
+        """A key that sorts edits the same way everywhere, each after all that it follows."""
+        return self._nodes[edit.hash].depth, edit.hash
+
+    def latest(self, edits: Iterable[Entry]) -> list[Entry]:
+        """Of `edits`, which are in order, those that none of the others follows."""
+        latest: list[Entry] = []
+        for edit in edits:
+            latest = [each for each in latest if not self.follows(edit, each)]
+            latest.append(edit)
+        return latest

@@ -9,10 +9,10 @@ from mobistream import log
 from mobistream.config import Home
 from mobistream.discovery.messages import Code
 from mobistream.fleet import entries as e
-from mobistream.fleet.entries import Entry
+from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.members import Member, name_with_id
 from mobistream.fleet.requests import Denied, Requests, Unanswered, Unreachable
-from mobistream.fleet.roster import Member, Refused
-from mobistream.fleet.storage import StoredRoster
+from mobistream.fleet.storage import StoredRoster, fleet_at
 from mobistream.fleet.token import Token
 from mobistream.ids import Contact, short
 from mobistream.links.budget import DataBudget
@@ -20,6 +20,7 @@ from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
 from mobistream.links.tasks import Waiters
 
+FIRST_GROUP = "admins"
 RETRY_AFTER = 5.0
 BUSY_TIMEOUT = 8.0  # for a nameserver that hangs up, as in a rush of joins
 
@@ -29,12 +30,13 @@ async def create(
 ) -> Member:
     """If the nameserver or this machine has the fleet already, the other gets it."""
     identity = home.identity()
-    roster = _roster_for(home, identity.id)
+    roster = roster_for(home, identity.id)
     async with Requests.open(links, [nameserver], roster.fleet) as requests:
         if not (roster.entries or (await requests.outline()).cursor.count):
-            roster.add(Entry.sign(roster.fleet, e.Create(identity.id, (), name, group), identity))
-        await requests.sync(roster)
-    return _settle(home, roster, [nameserver])
+            creation = e.Create(identity.id, (), name, group, e.date_now())
+            roster.add(Entry.sign(roster.fleet, creation, identity))
+        await requests.sync(roster, identity)
+    return settle(home, roster, [nameserver])
 
 
 async def join(
@@ -50,10 +52,12 @@ async def join(
 
     With `wait`, it keeps trying until a nameserver has answered. Joining twice does no harm.
     """
-    id, roster = home.identity().id, _roster_for(home, token.fleet)
-    if (member := roster.members.get(id)) and member.invitation == token.identity.id:
+    if token.is_recovery_key:
+        raise ValueError("that is a recovery key, and no token: see `mobistream fleet recover`")
+    identity, roster = home.identity(), roster_for(home, token.fleet, token.recovery_hash)
+    if (member := roster.members.get(identity.id)) and member.invitation == token.identity.id:
         return member
-    names = [name, f"{name[: e.MAX_NAME - len(short(id)) - 1]}-{short(id)}"] if rename else [name]
+    names = [name, name_with_id(name, identity.id)] if rename and not token.name else [name]
     loop, budget = asyncio.get_running_loop(), DataBudget()
     complaints: set[str] = set()
     give_up_at = inf if wait else loop.time() + BUSY_TIMEOUT
@@ -62,7 +66,10 @@ async def join(
             async with Requests.open(links, token.nameservers, token.fleet, budget) as requests:
                 await _sign_in(home, requests, token, names)
                 await requests.fetch(roster)
-            return _settle(home, roster, token.nameservers)
+                member = settle(home, roster, token.nameservers)
+                with contextlib.suppress(OSError):  # We have joined, even if it hears no more.
+                    await requests.finish(roster, identity)
+                return member
         except (Unreachable, Denied) as error:
             may_be_busy = isinstance(error, Unanswered)
             if not (wait or may_be_busy) or loop.time() > give_up_at:
@@ -87,14 +94,12 @@ async def _moves_before(deadline: float, host: Host) -> bool:
 
 
 async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str]) -> None:
-    identity, invitation = home.identity(), token.identity
-    outline = await requests.outline(invitation.id)
+    parents = (await requests.outline()).parents
     for name in names:
-        change = e.Join(invitation.id, outline.parents, identity.id, name, outline.stamp)
         try:
-            await requests.append(Entry.sign(token.fleet, change, invitation, identity))
+            await requests.append(token.sign_join(home.identity(), name, parents))
             return
-        except Refused as error:
+        except Rejected as error:
             if error.code == Code.ALREADY_MEMBER:
                 return
             if error.code == Code.UNKNOWN_INVITATION:
@@ -102,29 +107,40 @@ async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str
                     "the nameserver does not know the invitation: if it has lost the roster, "
                     "try again once a member has reached it"
                 ) from None
-            if error.code != Code.NAME_IN_USE and name == names[-1]:
-                raise ValueError(f"cannot join: {error}") from None
-    raise ValueError(
-        f"cannot join: the name {names[-1]} is in use. "
-        "Choose another with --name, or have an administrator remove its holder"
-    )
+            if name == names[-1]:
+                raise ValueError(f"cannot join: {_explained(error, name)}") from None
 
 
-def _roster_for(home: Home, fleet: str) -> StoredRoster:
+def _explained(refusal: Rejected, name: str) -> str:
+    cure = "Choose another with --name, or have an administrator"
+    if refusal.code == Code.NAME_IN_USE:
+        return f"the name {name} is in use. {cure} remove its holder"
+    if refusal.code == Code.NAME_RESERVED:
+        return (
+            f"the name {name} is reserved. {cure} run `mobistream fleet invite GROUP --name {name}`"
+        )
+    return str(refusal)
+
+
+def roster_for(home: Home, fleet: str, recovery_hash: bytes = b"") -> StoredRoster:
+    """The one that this machine has of that fleet, or else a new one."""
     home.stored_config().usable()  # before an invitation is used up
     roster = StoredRoster.load(home.roster_file)
-    if roster and roster.fleet != fleet:
+    if roster and roster.fleet == fleet:
+        return roster
+    if roster and roster.entries:
         raise ValueError(
             f"this machine is in another fleet, that of {short(roster.fleet)}: "
             "run `mobistream fleet leave` first"
         )
-    return roster or StoredRoster(fleet, home.roster_file)
+    return StoredRoster(fleet, home.roster_file, recovery_hash)
 
 
-def _settle(home: Home, roster: StoredRoster, nameservers: Iterable[Contact]) -> Member:
+def settle(home: Home, roster: StoredRoster, nameservers: Iterable[Contact]) -> Member:
+    """Keep the roster and the nameservers that have made this machine a member."""
     if not (member := roster.members.get(home.identity().id)):
         raise ValueError("the roster that the nameserver sent does not have this machine in it")
     for nameserver in nameservers:
         home.add_nameserver(nameserver)
-    (roster.save if home.roster_file.exists() else roster.create)()
+    (roster.save if fleet_at(home.roster_file) == roster.fleet else roster.create)()
     return member

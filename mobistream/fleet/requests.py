@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import TypeVar
 
-from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
-from mobistream.fleet.entries import Entry, Join, Rejected
-from mobistream.fleet.roster import Refused, Roster
+from mobistream.fleet.download import Download
+from mobistream.fleet.entries import Appeal, Entry, Rejected
+from mobistream.fleet.receipts import sign_receipt
+from mobistream.fleet.roster import Roster
+from mobistream.fleet.storage import StoredRoster
+from mobistream.identity import Identity
 from mobistream.ids import Contact
 from mobistream.links.budget import DataBudget
 from mobistream.links.link import Link
@@ -22,7 +25,6 @@ T = TypeVar("T")
 
 DIAL_TIMEOUT, ANSWER_TIMEOUT = 10.0, 30.0
 PIPELINE = 16  # requests at once
-MAX_PENDING = 10_000  # entries, so that a download without end can't fill the memory
 
 
 class Unreachable(ConnectionError):
@@ -37,44 +39,9 @@ class Denied(ConnectionRefusedError):
     """The nameserver will not serve us."""
 
 
-class Download:
-    """Holds entries back until the last has come, so that no state in between grants anything."""
-
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._pending: dict[bytes, Entry] = {}
-        self._log_limiter = log.LogLimiter(time.monotonic)
-
-    def take(self, frame: m.Entries) -> list[Entry]:
-        """Give the entries that the roster has gained."""
-        roster, gained = self._roster, []
-        for raw in frame.entries:
-            with self._ignoring_bad_ones():
-                entry = Entry.parse(raw)
-                if entry not in roster and entry.hash not in self._pending:
-                    self._pending[entry.hash] = entry.verify(roster.fleet)
-        if not frame.more or len(self._pending) > MAX_PENDING:
-            pending, self._pending = self._pending, {}
-            for entry in pending.values():
-                with self._ignoring_bad_ones(entry):
-                    if roster.add(entry):
-                        gained.append(entry)
-        return gained
-
-    @contextlib.contextmanager
-    def _ignoring_bad_ones(self, entry: Entry | None = None) -> Iterator[None]:
-        try:
-            yield
-        except Rejected as error:
-            # Those who heard of a join first may have taken it, so say which id to remove.
-            joiner = entry.change.id if entry and isinstance(entry.change, Join) else ""
-            if self._log_limiter.allows(""):
-                about = {"joiner": joiner} if joiner else {}
-                log.warning("roster entry ignored", cause=str(error), **about)
-
-
 class Requests:
     def __init__(self, link: Link, fleet: str) -> None:
+        self.skew: float | None = None  # by which our clock is ahead of its, if it has told us
         self._link, self._fleet = link, fleet
         self._download: Download | None = None
 
@@ -112,49 +79,65 @@ class Requests:
     def close(self) -> None:
         self._link.drop()
 
-    async def outline(self, invitation: str = "") -> m.Outline:
-        self._link.send([m.Describe(self._fleet, invitation)])
-        return await self._answer(m.Outline)
+    async def outline(self) -> m.Outline:
+        self._link.send([m.Describe(self._fleet)])
+        outline = await self._answer(m.Outline)
+        self.skew = time.time() - outline.time if outline.time else None
+        return outline
 
-    async def append(self, entry: Entry) -> None:
-        """Raise `Refused` if the nameserver won't have it."""
-        self._link.send([m.Append(self._fleet, entry.raw)])
-        if (answer := await self._answer(m.Appended)).refusal:
-            raise Refused(printable(answer.refusal), answer.code)
+    async def append(self, *entries: Entry) -> None:
+        """Raise `Rejected` if the nameserver won't have one."""
+        for batch in _batched(entries, PIPELINE):
+            for answer in await self._append(batch):
+                if answer.refusal:
+                    raise Rejected(printable(answer.refusal), answer.code)
 
     async def await_entry(self, entry: Entry, roster: Roster) -> None:
         """After `fetch`, go on following until `roster` has it."""
         while entry not in roster:
             await self._answer(m.Entries)
 
-    async def sync(self, roster: Roster) -> None:
+    async def sync(self, roster: Roster, identity: Identity) -> None:
         """Give each end what it lacks."""
-        cursor = (await self.outline()).cursor
-        is_behind = cursor.count <= len(roster.entries)  # so it may not know us
-        if is_behind:
-            await self.upload(roster, cursor)
-        cursor = await self.fetch(roster)
-        if not is_behind:
-            await self.upload(roster, cursor)
+        outline = await self.outline()
+        if outline.to_stranger or outline.cursor.count <= len(roster.entries):
+            await self.upload(roster, outline, identity, may_appeal=True)
+        await self.fetch(roster)
+        if roster.difference(outline.cursor):  # Our next edit may follow one that it lacks.
+            await self.upload(roster, await self.outline(), identity)
 
-    async def fetch(self, roster: Roster) -> m.Cursor:
-        self._download = Download(roster)
-        self._link.send([m.Follow(self._fleet, roster.cursor)])
-        while (frame := await self._answer(m.Entries)).more:
+    async def finish(self, roster: StoredRoster, identity: Identity) -> None:
+        """After `sync`, say what we have, and give it what `roster` has gained elsewhere."""
+        if self.skew is not None:  # or it is of release 0.2.0, which takes no receipts
+            self._link.send([sign_receipt(roster, identity)])
+        await self.upload(roster, await self.outline(), identity)
+
+    async def fetch(self, roster: Roster, *, is_stranger: bool = False) -> None:
+        self._download = Download(roster, self._link.peer_id if is_stranger else None)
+        self._link.send([m.Follow(self._fleet, roster.cursor, roster.earlier_cursors)])
+        while (await self._answer(m.Entries)).more and not self._download.is_over_limit:
             pass
-        return frame.cursor
 
-    async def upload(self, roster: Roster, cursor: m.Cursor) -> None:
-        """Give a nameserver that has `cursor` what it may lack. Others may be doing the same."""
-        at = 0
-        while roster.difference(cursor):
-            at = max(at, roster.shared_with(cursor))
-            if not (batch := roster.entries[at : at + PIPELINE]):
-                return
-            self._link.send([m.Append(self._fleet, entry.raw) for entry in batch])
-            for _ in batch:
-                cursor = (await self._answer(m.Appended)).cursor
-            at += len(batch)
+    async def upload(
+        self, roster: Roster, outline: m.Outline, identity: Identity, *, may_appeal: bool = False
+    ) -> bool:
+        """Give it what it may lack, and say whether it refuses our own join.
+
+        An appeal gets us listed as contested, so that an administrator can reach and accept us.
+        """
+        claim = roster.state.members.claims.get(identity.id) if outline.to_stranger else None
+        left = await self._give(roster, outline, claim.entry if claim else None)
+        if not (claim and left):
+            return False
+        # A later edit may have accepted our join.
+        if (await self._append([claim.entry]))[0].refusal:
+            if may_appeal:
+                appeal = Appeal(identity.id, (), claim.entry.raw)
+                await self._append([Entry.sign(self._fleet, appeal, identity)])
+            return True
+        for batch in _batched(left, PIPELINE):  # Now it takes them on our word.
+            await self._append(batch)
+        return False
 
     async def census(self, ids: Sequence[str]) -> dict[str, m.Presence]:
         presences: dict[str, m.Presence] = {}
@@ -164,11 +147,33 @@ class Requests:
                 presences |= zip(page, (await self._answer(m.Presences)).presences, strict=False)
         return presences
 
+    async def _give(self, roster: Roster, outline: m.Outline, own: Entry | None) -> list[Entry]:
+        """Return what it has not taken. `own` is our join, if we are a stranger to it."""
+        at, cursor = roster.shared_with(*outline.earlier), outline.cursor
+        left: list[Entry] = []
+        while roster.difference(cursor):
+            at = max(at, roster.shared_with(cursor))  # Others may be doing the same.
+            if not (batch := roster.entries[at : at + PIPELINE]):
+                break
+            at += len(batch)
+            if own and left:  # It hangs up on a stranger after a few refusals.
+                left += [each for each in batch if not (each.is_edit or each == own)]
+                batch = [each for each in batch if each.is_edit or each == own]
+            for entry, answer in zip(batch, await self._append(batch), strict=True):
+                cursor = answer.cursor
+                left += [entry] * bool(answer.refusal)
+        return left
+
+    async def _append(self, entries: Sequence[Entry]) -> list[m.Appended]:
+        self._link.send([m.Append(self._fleet, entry.raw) for entry in entries])
+        return [await self._answer(m.Appended) for _ in entries]
+
     async def _answer(self, kind: type[T]) -> T:
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT):
-                while isinstance(frame := await self._link.receive(), m.Entries) and self._download:
-                    self._download.take(frame)
+                while isinstance(frame := await self._link.receive(), m.Entries):
+                    if self._download is not None:
+                        self._download.take(frame)
                     if kind is m.Entries:
                         break
         except (OSError, ProtocolError) as error:

@@ -1,160 +1,250 @@
-"""The state that a fleet's entries add up to. docs/fleet-protocol.md has the rules.
+"""A fleet's entries, and what they add up to. docs/fleet-protocol.md has the rules.
 
-An entry names its parents, so nobody can reorder the administrators' entries, or drop one and
-pass on what follows. Two that were made at once both count. Where they disagree, the one that
-takes away wins: what gives must follow whatever took the same thing away.
+The outcome depends on which entries there are, and not on the order in which they came. So
+restores, several nameservers and entries from other members need no rules of their own.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from mobistream.discovery.messages import DIGEST_SIZE, Code, Cursor
+from mobistream.discovery.messages import Code
 from mobistream.fleet import entries as e
-from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.authority import judge, may_name_recovery_key
+from mobistream.fleet.entries import MAX_PARENTS, SHORT_HASH, Entry, Rejected
+from mobistream.fleet.grants import Clock, Grants, Permission
 from mobistream.fleet.history import History
-from mobistream.protocol.message import message
+from mobistream.fleet.members import Invitation, Member, Members
+from mobistream.ids import Contact
+from mobistream.protocol.codec import MAX_ARRAY
+from mobistream.protocol.frames import DIGEST_SIZE, Cursor, Entries
 
-MAX_VOID = 1000  # entries of former administrators
+_FRAMING = 3  # bytes that msgpack puts before an entry
 _DIGESTS = 1 << 8 * DIGEST_SIZE
 
 
-class Refused(Rejected):
-    """A rejection with a `Code`, for a joining device to act on."""
+class State:
+    """What one set of entries adds up to."""
 
-    def __init__(self, detail: str, code: str) -> None:
-        super().__init__(detail)
-        self.code = code
+    def __init__(
+        self,
+        fleet: str,
+        edits: Sequence[Entry],
+        joins: Sequence[Entry],
+        history: History,
+        recovery: Entry | None,
+    ) -> None:
+        authority = judge(fleet, edits, history, recovery)
+        self.admins, self.edits = authority.admins, authority.edits
+        self.former_admins = authority.former_admins
+        self.void = len(edits) - len(self.edits)
+        self.heads = [edit.hash for edit in history.latest(self.edits)]
+        self.members = Members(fleet, self.edits, edits, joins, history)
+        self.grants = Grants(self.edits, self.members.removals, history)
+        self.nameservers: dict[Contact, bool] = {}  # whether each is added, or removed
+        removals: dict[Contact, list[Entry]] = {}
+        for edit in self.edits:
+            if isinstance(edit.change, e.AboutNameserver):
+                contact = Contact.parse_nameserver(edit.change.contact)
+                if isinstance(edit.change, e.RemoveNameserver):
+                    removals.setdefault(contact, []).append(edit)
+                    self.nameservers[contact] = False
+                elif history.follows_all(edit, removals.get(contact, ())):
+                    self.nameservers[contact] = True
 
-
-@message
-class Member:
-    id: str
-    name: str
-    group: str
-    invitation: str | None  # None for the founder
-
-
-@message
-class Removal:
-    member: Member | None  # None if we never heard of its joining
-    count: int  # of the entries up to and including it
-
-
-@dataclass(slots=True)
-class Invitation:
-    terms: e.Invite
-    used_by: set[str] = field(default_factory=set)
-    cancelled: bool = False
-
-    def problem(self, now: float | None) -> str | None:
-        """Why nobody can join with it. Without `now`, expiry is not judged."""
-        if self.cancelled:
-            return "cancelled"
-        if len(self.used_by) >= self.terms.uses:
-            return "used up"
-        expires = self.terms.expires
-        return "expired" if now is not None and expires is not None and now >= expires else None
-
-
-@dataclass(slots=True)
-class _Access:
-    """From one group to another, by service. None means every service."""
-
-    granted: dict[str | None, None] = field(default_factory=dict)
-    revocations: dict[str | None, list[bytes]] = field(default_factory=dict)
+    def add(self, entry: Entry) -> bool:
+        """Take one of the entries that come by the thousand, if that is simple, or return False."""
+        if not entry.is_edit:
+            return self.members.add(entry)
+        is_next = entry.change.signer in self.admins and [*entry.change.parents] == self.heads
+        may_end_grant = any(entry.date >= (each.until or 0) for each in self.grants.timed)
+        if not is_next or may_end_grant or not self.members.add_edit(entry):
+            return False
+        self.edits.append(entry)
+        self.heads = [entry.hash]
+        return True
 
 
 class Roster:
-    def __init__(self, fleet: str) -> None:
-        """`fleet` is the founder's id."""
-        self.fleet = fleet
-        self.entries: list[Entry] = []
-        self.members: dict[str, Member] = {}  # by id
-        self.removed: dict[str, Removal] = {}  # the last of each id, which may have joined again
-        self.admins = {fleet}
-        self.invitations: dict[str, Invitation] = {}
-        self._hashes: set[bytes] = set()
+    def __init__(self, fleet: str, recovery_hash: bytes = b"") -> None:
+        """`fleet` is the founder's id. A token gives the hash of the recovery key's appointment."""
+        self.fleet, self.recovery_hash = fleet, recovery_hash
+        self.entries: list[Entry] = []  # in the order of their arrival
+        self.edits: list[Entry] = []
+        self.history = History()
+        self.clock = Clock()
+        self.edit_digest = bytes(DIGEST_SIZE)
+        self.newest_date = 0
+        self.uses_of: dict[str, int] = {}  # each invitation, even a void one
+        self.joins_by_invitation: Counter[str] = Counter()  # appeals too
+        self._joins: list[Entry] = []
+        self._recovery: Entry | None = None
+        self._counts: dict[bytes, int] = {}  # of the entries up to each, by its hash
         self._digests = [0]  # of each prefix of `entries`
-        self._history = History()
-        self._ids: dict[str, str] = {}  # by name
-        self._signers = {fleet}  # all that were ever appointed, even to no effect
-        self._void = 0
-        self._removals: dict[str, list[bytes]] = {}  # by id
-        self._dismissals: dict[str, list[bytes]] = {}  # by id, with its removals
-        self._freed: dict[str, list[bytes]] = {}  # by name: the removals of its last holder
-        self._access: dict[tuple[str, str], _Access] = {}
+        self._signers = {fleet}  # all that any entry appoints
+        self._cancelled_undated: set[str] = set()
+        self._state: State | None = None
 
-    # Names and access
+    # What the entries add up to
 
-    def id_of(self, name: str) -> str | None:
-        return self._ids.get(name)
+    @property
+    def state(self) -> State:
+        if not self._state:
+            self._state = State(self.fleet, self.edits, self._joins, self.history, self._recovery)
+        return self._state
 
-    def name_of(self, id: str) -> str | None:
-        return member.name if (member := self.members.get(id)) else None
+    @property
+    def members(self) -> dict[str, Member]:
+        """By id."""
+        return self.state.members.by_id
 
-    def was_removed(self, id: str) -> bool:
-        return id in self.removed and id not in self.members
+    @property
+    def invitations(self) -> dict[str, Invitation]:
+        return self.state.members.invitations
 
-    def allows(self, source: str, target: str, service: str) -> bool:
-        """May the id `source` use that service of the id `target`?"""
-        if source not in self.members or target not in self.members:
-            return False
-        access = self._access.get((self.members[source].group, self.members[target].group))
-        return bool(access and access.granted.keys() & {None, service.lower()})
+    @property
+    def admins(self) -> list[str]:
+        """The most senior first."""
+        return self.state.admins
 
-    def why_refused(self, source: str, target: str, service: str) -> str:
-        """What to tell `source`. A stranger learns nothing."""
-        if self.was_removed(source):
-            return "that id was removed from the fleet"
-        if source not in self.members:
-            return ""
-        if target not in self.members:
-            return "the peer is no longer in the fleet"
-        groups = self.members[source].group, self.members[target].group
-        return f"the group {groups[0]} has no grant for {service} on {groups[1]}"
-
-    def grants(self) -> list[tuple[str, str, str | None]]:
-        """Each as the two groups and a service, or None for every service."""
-        return [
-            (*groups, service)
-            for groups, access in self._access.items()
-            for service in access.granted
-        ]
-
-    # The entries
-
-    def __contains__(self, entry: Entry) -> bool:
-        return entry.hash in self._hashes
+    @property
+    def recovery_key(self) -> str | None:
+        return getattr(self._recovery.change, "id", None) if self._recovery else None
 
     @property
     def parents(self) -> tuple[bytes, ...]:
         """For a new entry."""
-        return self._history.heads
+        return tuple(self.state.heads[-MAX_PARENTS:])
+
+    def id_of(self, name: str) -> str | None:
+        return self.state.members.id_of(name)
+
+    def name_of(self, id: str) -> str | None:
+        return member.name if (member := self.members.get(id)) else None
+
+    def former_name_of(self, id: str) -> str | None:
+        """Of a member that was removed."""
+        return None if id in self.members else self.state.members.former_names.get(id)
+
+    def describe(self, id: str) -> str:
+        """What to call an id in a log. A stranger's stays whole, so that it can be allowed."""
+        if id == self.recovery_key:
+            return "(recovery key)"
+        former = self.former_name_of(id)
+        return self.name_of(id) or (f"{former} (removed)" if former else id)
+
+    def was_removed(self, id: str) -> bool:
+        return self.state.members.was_removed(id)
+
+    def admits(self, id: str) -> bool:
+        """May it read the roster?"""
+        return id in self.members or id == self.recovery_key
+
+    def allows(self, source: str, target: str, service: str) -> bool:
+        """May the id `source` use that service of the id `target`?"""
+        one, other = self.members.get(source), self.members.get(target)
+        return bool(one and other and self.state.grants.allow(one, other, service, self.clock))
+
+    def why_refused(self, source: str, target: str, service: str) -> str:
+        """What to tell `source`. A stranger learns nothing."""
+        if not self.entries:
+            return "the peer has lost its roster, and waits for a nameserver"
+        if self.was_removed(source):
+            return "that id was removed from the fleet"
+        if not (member := self.members.get(source)):
+            return ""
+        if member.contested:
+            cure = f"an administrator runs `mobistream fleet accept {member.name}`"
+            return f"its place in the fleet is contested, as {member.contested}: {cure}"
+        if target not in self.members:
+            return "the peer is no longer in the fleet"
+        return (
+            f"the group {member.group} has no grant for {service} on {self.members[target].group}"
+        )
+
+    def grants(self) -> list[Permission]:
+        """Those that hold now. Of several that are alike, the one that lasts longest."""
+        by_end = sorted(self.state.grants, key=lambda each: each.until or e.LATEST_TIME + 1)
+        held = filter(self.clock.allows, by_end)
+        return list({(each.source, each.target, each.service): each for each in held}.values())
+
+    def end_grants(self) -> bool:
+        """Note the grants whose time is over, and say whether that is news."""
+        clock, before = self.clock, len(self.clock.ended)
+        timed = self.state.grants.timed
+        clock.ended.update(each.entry.hash for each in timed if clock.now() >= (each.until or 0))
+        return len(clock.ended) > before
+
+    @property
+    def nameserver_changes(self) -> dict[Contact, bool]:
+        return self.state.nameservers
+
+    def nameservers(self, configured: Iterable[Contact]) -> list[Contact]:
+        """The `configured` ones as the roster changes them. It can't leave a device with none."""
+        changed = dict.fromkeys(configured, True) | self.nameserver_changes
+        return [contact for contact, is_added in changed.items() if is_added] or list(changed)
+
+    # Comparing with another's entries
+
+    def __contains__(self, entry: Entry) -> bool:
+        return entry.hash in self._counts
 
     @property
     def cursor(self) -> Cursor:
         return self.cursor_at(len(self.entries))
 
+    @property
+    def earlier_cursors(self) -> tuple[Cursor, ...]:
+        """Ever further back, so that another can find about where our entries part from its own."""
+        counts = (len(self.entries) - 4**power for power in range(9))
+        return tuple(self.cursor_at(count) for count in counts if count > 0)
+
     def cursor_at(self, count: int) -> Cursor:
         return Cursor(count, self._digests[count].to_bytes(DIGEST_SIZE))
 
-    def shared_with(self, cursor: Cursor) -> int:
-        """How many of our first entries the holder of `cursor` is known to have."""
-        is_prefix = cursor.count <= len(self.entries) and self.cursor_at(cursor.count) == cursor
-        return cursor.count if is_prefix else 0
+    def shared_with(self, *cursors: Cursor) -> int:
+        """How many of our first entries the holder of `cursors` is known to have."""
+        within = (each for each in cursors if each.count <= len(self.entries))
+        return max((each.count for each in within if self.cursor_at(each.count) == each), default=0)
 
     def difference(self, cursor: Cursor) -> int:
         """Zero if the holder of `cursor` has the same entries. It stays as both get new ones."""
         return (self._digests[-1] - int.from_bytes(cursor.digest)) % _DIGESTS
 
+    def visible_to(self, id: str) -> int:
+        """How many entries. One that was removed hears up to that, and a stranger nothing.
+
+        Nor does one that has only appealed, as any token that was ever good can do that.
+        """
+        if self.admits(id):
+            claim = self.state.members.claims.get(id)
+            return 0 if claim and claim.problem and claim.entry not in self else len(self.entries)
+        removals = self.state.members.removals.get(id, ())
+        return max((self._counts[removal.hash] for removal in removals), default=0)
+
+    def entries_for(self, id: str, cursors: Iterable[Cursor], room: int) -> Entries:
+        """The next `room` bytes of what `id` may see, and lacks by its `cursors`."""
+        start, end = self.shared_with(*cursors), self.visible_to(id)
+        raws = []
+        for at in range(start, min(end, start + MAX_ARRAY)):
+            if (room := room - len(raw := self.entries[at].raw) - _FRAMING) < 0:
+                break
+            raws.append(raw)
+        stop = start + len(raws)
+        return Entries(tuple(raws), self.cursor_at(stop), more=stop < end)
+
+    # Taking entries
+
     def check(self, entry: Entry) -> None:
-        """Raise `Rejected` if a verified entry has no place here."""
-        change = entry.change
-        if not all(parent in self._history for parent in change.parents):
+        """Rule 1: raise `Rejected` if a verified entry can't be judged here."""
+        change = entry.join.change
+        if not all(parent in self.history for parent in change.parents):
             raise Rejected("it follows an entry that is missing")
-        if isinstance(change, e.Join):
-            self._check_join(change)
-        elif change.signer not in (self.admins if self._void >= MAX_VOID else self._signers):
+        if not entry.is_edit:
+            if change.signer not in self.uses_of:
+                raise Rejected("the invitation is unknown", Code.UNKNOWN_INVITATION)
+            if isinstance(entry.change, e.Join) and self._is_past_undated_cancel(change.signer):
+                raise Rejected("the invitation is cancelled")
+        elif change.signer not in self._signers:
             raise Rejected("it is not signed by an administrator")
         elif not (change.parents or (isinstance(change, e.Create) and change.signer == self.fleet)):
             raise Rejected("it does not follow the fleet's creation")
@@ -164,85 +254,42 @@ class Roster:
         if entry in self:
             return False
         self.check(entry)
-        change = entry.change
         self.entries.append(entry)
-        self._hashes.add(entry.hash)
+        self._counts[entry.hash] = len(self.entries)
         self._digests.append((self._digests[-1] + int.from_bytes(entry.hash)) % _DIGESTS)
-        if isinstance(change, e.Join):
-            invitation = self.invitations[change.signer]
-            invitation.used_by.add(change.id)
-            self._admit(Member(change.id, change.name, invitation.terms.group, change.signer))
-            return True
-        # A former administrator's entry does nothing. It is kept, as a later one may follow it.
-        self._history.add(entry.hash, change.parents, counts=change.signer in self.admins)
-        if isinstance(change, e.Appoint):
-            self._signers.add(change.id)
-        if change.signer in self.admins:
-            self._apply(change, entry.hash)
+        if entry.is_edit:
+            self._add_edit(entry)
         else:
-            self._void += 1
+            self._joins.append(entry)
+            self.joins_by_invitation[entry.join.change.signer] += 1
+        if self._state and not self._state.add(entry):
+            self._state = None
         return True
 
-    def _check_join(self, join: e.Join) -> None:
-        if not (invitation := self.invitations.get(join.signer)):
-            raise Refused("the invitation is unknown", Code.UNKNOWN_INVITATION)
-        if join.id in self.members:
-            raise Refused("that id is a member already", Code.ALREADY_MEMBER)
-        if join.id in invitation.used_by:
-            raise Rejected("that id was removed from the fleet, and needs a new invitation")
-        if problem := invitation.problem(None):
-            raise Rejected(f"the invitation is {problem}")
-        if join.name in self._ids:
-            raise Refused("that name is in use", Code.NAME_IN_USE)
-        # Or a join that was turned down once could be played again after a removal.
-        freed = [self._follows(join, [each]) for each in self._freed.get(join.name, ())]
-        if (freed and not any(freed)) or not self._follows(join, self._removals.get(join.id, ())):
-            raise Rejected("it is older than a removal of that name or id")
+    def _add_edit(self, edit: Entry) -> None:
+        self.edits.append(edit)
+        self.history.add(edit)
+        self.newest_date = max(self.newest_date, edit.date)
+        digest = (int.from_bytes(self.edit_digest) + int.from_bytes(edit.hash)) % _DIGESTS
+        self.edit_digest = digest.to_bytes(DIGEST_SIZE)
+        match edit.change:
+            case e.Invite(id=id, uses=uses):
+                self.uses_of.setdefault(id, uses)
+            case e.Cancel(id=id) if not edit.date:
+                self._cancelled_undated.add(id)
+            case e.Appoint(id=id, recovery=recovery):
+                self._signers.add(id)
+                if recovery and not self._recovery and self._names_recovery_key(edit):
+                    self._recovery, self.recovery_hash = edit, edit.hash[:SHORT_HASH]
 
-    def _follows(self, change: e.Change, hashes: Iterable[bytes]) -> bool:
-        return all(self._history.follows(change.parents, each) for each in hashes)
+    def _names_recovery_key(self, appointment: Entry) -> bool:
+        """Rule 5: the first stands, or a thief with the founder's key could name another."""
+        if self.recovery_hash:
+            return appointment.hash[:SHORT_HASH] == self.recovery_hash
+        return may_name_recovery_key(self.fleet, self.edits, self.history, appointment)
 
-    def _apply(self, change: e.Change, hash: bytes) -> None:
-        """No rule here may need a join to have come, since a nameserver can put one off."""
-        match change:
-            case e.Create(name=name, group=group) if len(self.entries) == 1:
-                self._admit(Member(change.signer, name, group, None))
-            case e.Invite(id=id):
-                self.invitations.setdefault(id, Invitation(change))
-            case e.Cancel(id=id) if id in self.invitations:
-                self.invitations[id].cancelled = True
-            case e.Appoint(id=id) if self._follows(change, self._dismissals.get(id, ())):
-                self.admins.add(id)
-            case e.Dismiss(id=id) | e.Remove(id=id) if self.admins != {id}:
-                self.admins.discard(id)
-                self._dismissals.setdefault(id, []).append(hash)
-                if isinstance(change, e.Remove):
-                    self._remove(change, hash)
-            case e.AboutAccess():
-                self._change_access(change, hash)
-
-    def _change_access(self, change: e.AboutAccess, hash: bytes) -> None:
-        access = self._access.setdefault((change.source, change.target), _Access())
-        service, revocations = change.service and change.service.lower(), access.revocations
-        if isinstance(change, e.Revoke):
-            revocations.setdefault(service, []).append(hash)
-            for each in [service] if service else list(access.granted):
-                access.granted.pop(each, None)
-        elif all(self._follows(change, revocations.get(each, ())) for each in {service, None}):
-            access.granted[service] = None
-
-    def _admit(self, member: Member) -> None:
-        self.members[member.id], self._ids[member.name] = member, member.id
-
-    def _remove(self, change: e.Remove, hash: bytes) -> None:
-        id = change.id
-        self._removals.setdefault(id, []).append(hash)
-        if invitation := self.invitations.get(change.invitation or ""):
-            invitation.used_by.add(id)
-        if member := self.members.pop(id, None):
-            del self._ids[member.name]
-            self._freed[member.name] = []
-        if member or id not in self.removed:
-            self.removed[id] = Removal(member, len(self.entries))
-        if former := self.removed[id].member:
-            self._freed[former.name].append(hash)
+    def _is_past_undated_cancel(self, id: str) -> bool:
+        """Release 0.2.0 accepted no joins, so only their arrival tells which came in time."""
+        if id not in self._cancelled_undated:
+            return False
+        return bool(self.invitations[id].cancels) and not self.invitations[id].is_closed

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from mobistream.fleet.entries import Entry, Join, date_now, parse_name
 from mobistream.identity import Identity
 from mobistream.ids import Contact, id_of, key_of
 from mobistream.protocol.codec import ProtocolError, decode, pack
@@ -31,6 +32,9 @@ class _Fields:
     fleet: bytes
     secret: bytes
     nameservers: tuple[_Nameserver, ...]
+    recovery_hash: bytes = b""
+    name: str | None = None
+    is_recovery_key: bool = False
 
     def __post_init__(self) -> None:
         if len(self.secret) != SECRET_SIZE or not 0 < len(self.nameservers) <= MAX_NAMESERVERS:
@@ -42,16 +46,27 @@ class Token:
     fleet: str
     nameservers: tuple[Contact, ...]
     secret: bytes = field(repr=False)
+    recovery_hash: bytes = b""  # of the recovery key's appointment, if the fleet has one
+    name: str | None = None  # if the invitation is for one
+    is_recovery_key: bool = False  # and no invitation
 
     @property
     def identity(self) -> Identity:
-        """The invitation's key."""
+        """The invitation's key, or the recovery key."""
         seed = hashlib.sha256(b"mobistream invitation" + self.secret).digest()
         return Identity(Ed25519PrivateKey.from_private_bytes(seed))
 
+    def sign_join(self, joiner: Identity, name: str, parents: tuple[bytes, ...]) -> Entry:
+        join = Join(self.identity.id, parents, joiner.id, name, at=date_now())
+        return Entry.sign(self.fleet, join, self.identity, joiner)
+
     def text(self) -> str:
         nameservers = (_Nameserver(key_of(each.id), str(each.address)) for each in self.nameservers)
-        return encode(pack(_Fields(key_of(self.fleet), self.secret, tuple(nameservers))))
+        fields: list[object] = [key_of(self.fleet), self.secret, tuple(nameservers)]
+        fields += self.recovery_hash, self.name, self.is_recovery_key
+        while not fields[-1]:  # People copy it, so it is as short as it can be.
+            fields.pop()
+        return encode(pack(fields))
 
     @classmethod
     def parse(cls, text: str) -> "Token":
@@ -61,7 +76,11 @@ class Token:
             fields = decode(_Fields, body)
             nameservers = (f"{id_of(each.key)}@{each.address}" for each in fields.nameservers)
             fleet = Contact.parse(id_of(fields.fleet)).id
-            return cls(fleet, tuple(map(Contact.parse_nameserver, nameservers)), fields.secret)
+            contacts = tuple(map(Contact.parse_nameserver, nameservers))
+            name = fields.name and parse_name(fields.name)
+            return cls(
+                fleet, contacts, fields.secret, fields.recovery_hash, name, fields.is_recovery_key
+            )
         except (ValueError, ProtocolError):
             raise ValueError("the token is malformed, though its checksum holds") from None
 

@@ -26,6 +26,7 @@ from mobistream.protocol.codec import Codec, Parser, ProtocolError
 STEP = 1 << 16  # how much to handle at once, for whoever feeds a link in bulk
 HANDSHAKE_TIMEOUT = 20.0
 FINISH_TIMEOUT = 5.0
+ANY_KEY = "any"  # in place of the id to dial, for a caller that checks the key itself
 MAX_HELD = 16  # frames, for a link that has no owner yet
 _LAST_RECEIVED = struct.Struct("52xII")  # data and ack, in the tcp_info of linux/tcp.h
 
@@ -324,8 +325,8 @@ class Link(asyncio.BufferedProtocol):
                 self.spoke_at = self._loop.time()
                 self._transport.write(output)
             return False
-        if self._expect not in (None, peer[0]):
-            raise WrongKey(f"wrong key: {short(peer[0])} answered")
+        if self._expect not in (None, ANY_KEY, peer[0]):
+            raise wrong_key(peer[0])
         # A dialler's last flight, which shows its own key, leaves with its first frame.
         self.peer_id, self.peer_instance = peer
         self.round_trip = self._loop.time() - self.spoke_at
@@ -363,6 +364,10 @@ class Link(asyncio.BufferedProtocol):
             await self._waiters.until(lambda: ready() or self.error)
         if not ready() and self.error:
             raise self.error
+
+
+def wrong_key(id: str) -> WrongKey:
+    return WrongKey(f"wrong key: {short(id)} answered")
 
 
 def reset_on_close(sock: socket.socket, reset: bool = True) -> None:

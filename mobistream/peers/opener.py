@@ -42,7 +42,7 @@ class Opener(Finder):
         self._waiting: dict[Channel, None] = {}  # of those, the ones that are on no session
         self._found: dict[Route, Driver] = {}  # where our own dials have led
         self._refusers: set[Driver] = set()
-        self._room_made_for: set[Channel] = set()  # since they were sent
+        self._behind_news: set[Channel] = set()  # sent before we told the peer something
         self._resting = False  # after an open came back, so that retries don't spin
         self._backoff = Backoff()
         self._retry = Timer(self._try_again)
@@ -64,9 +64,9 @@ class Opener(Finder):
         self._refusers.discard(driver)
         self.place()
 
-    def expect_room(self, driver: Driver) -> None:
-        """We have reported dead instances, whose streams may be why the peer says `busy`."""
-        self._room_made_for |= {each for each in self._unanswered if each.driver is driver}
+    def on_told_news(self, driver: Driver) -> None:
+        """We have sent dead instances or a roster's entries, for want of which it may refuse."""
+        self._behind_news |= {each for each in self._unanswered if each.driver is driver}
 
     def place(self) -> None:
         """Send what is waiting, if there is a session for it."""
@@ -118,12 +118,16 @@ class Opener(Finder):
 
     def _on_answer(self, channel: Channel) -> None:
         state, driver = channel.state, channel.driver
-        has_room = channel in self._room_made_for
-        self._room_made_for.discard(channel)
+        is_behind_news = channel in self._behind_news
+        self._behind_news.discard(channel)
         if driver and state.accepted:
             self.refusal = ""
             self.dialler.renew_budget()
-        elif driver and state.loss and _may_retry(state, state.loss, driver, has_room=has_room):
+        elif (
+            driver
+            and state.loss
+            and _may_retry(state, state.loss, driver, is_behind_news=is_behind_news)
+        ):
             self._requeue(channel, driver, state.loss)
             return
         self._waiting.pop(channel, None)
@@ -170,11 +174,11 @@ class Opener(Finder):
             self.dialler.take_news()
 
 
-def _may_retry(state: StreamState, loss: Loss, driver: Driver, *, has_room: bool) -> bool:
+def _may_retry(state: StreamState, loss: Loss, driver: Driver, *, is_behind_news: bool) -> bool:
     """No byte, and no end of file, may reach two applications."""
     if loss.reason in (Reason.NO_SERVICE, Reason.IDLE):
         return True
     if loss is not driver.session.loss:
-        return loss.reason is Reason.BUSY and has_room
+        return loss.reason in (Reason.BUSY, Reason.NOT_ALLOWED) and is_behind_news
     hopeless = loss.reason in (Reason.VERSION, Reason.PROTOCOL_ERROR)
     return not (state.sent or state.said_eof or hopeless)

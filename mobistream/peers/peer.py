@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
+from mobistream.ids import short
 from mobistream.links.link import Link
 from mobistream.links.routes import Route
 from mobistream.peers.candidates import Target
@@ -15,7 +17,7 @@ from mobistream.peers.opener import Opener
 from mobistream.peers.resumer import Resumer
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.checkpoints import largest_window
-from mobistream.protocol.frames import Dead, Notice, Query
+from mobistream.protocol.frames import ROSTER, Dead, Notice, Query, RosterNotice
 from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.parameters import Parameters
 from mobistream.protocol.reasons import Loss, Reason
@@ -23,6 +25,13 @@ from mobistream.protocol.session import Phase
 from mobistream.protocol.windows import Budget, Share, Window
 from mobistream.saved import SavedDriver
 from mobistream.settings import Settings
+
+
+class RosterExchange(Protocol):
+    def on_links_changed(self, driver: Driver) -> None: ...
+
+    def on_notice(self, driver: Driver, notice: RosterNotice) -> bool:
+        """Return whether that has given the peer entries."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +44,13 @@ class Environment:
     on_open: Callable[["Peer", Driver, int, Open], None]
     on_change: Callable[["Peer", Driver | None], None]
     why_refused: Callable[[str, str], str]  # given an id and a service
+    name_of: Callable[[str], str]
+    exchange: RosterExchange | None
 
 
 class Peer:
-    def __init__(self, id: str, name: str, environment: Environment) -> None:
-        self.id, self.name = id, name
+    def __init__(self, id: str, environment: Environment) -> None:
+        self.id, self._name = id, short(id)
         self.share = Share(environment.budget)
         self.resumers: dict[Driver, Resumer | None] = {}  # a stranger's session is not resumed
         self.openers: dict[Target, Opener] = {}
@@ -47,13 +58,21 @@ class Peer:
         self._network, self._links = environment.network, environment.network.links
         self._inquiry = Inquiry()
 
+    @property
+    def name(self) -> str:
+        """It follows a rename, and outlasts a removal."""
+        if (name := self._environment.name_of(self.id)) != short(self.id):
+            self._name = name
+        return self._name
+
     def window(self, size: int, ceiling: int | None = None) -> Window:
         max_window, now = self._environment.settings.max_window, asyncio.get_running_loop().time()
         return Window.create(size, min(ceiling or max_window, max_window), self.share, now)
 
     def add_session(self, instance: bytes, id: bytes, wrap: int, *, initiator: bool) -> Driver:
         settings = self._environment.settings
-        parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat)
+        known = (ROSTER,) if self._environment.exchange else ()
+        parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat, known)
         # A checkpoint frees bytes a round trip later than a stream's reader can.
         window = self.window(2 * settings.window, largest_window(wrap))
         self.resumers[driver := Driver(self.id, instance, parameters, window, self)] = None
@@ -140,6 +159,8 @@ class Peer:
             self._inquiry.review(driver)
             if driver.trusted:
                 self._resumer(driver).review()
+        if exchange := self._environment.exchange:
+            exchange.on_links_changed(driver)
         self._environment.on_change(self, driver)
         for opener in list(self.openers.values()):
             opener.place()
@@ -158,10 +179,17 @@ class Peer:
                 resumer.dialler.update()
             case Query(instances):
                 driver.notify(Dead(dead := tuple(filter(self._links.is_dead, instances))))
-                for opener in self.openers.values() if dead else ():
-                    opener.expect_room(driver)
+                if dead:
+                    self._on_told_news(driver)
             case Dead(instances):
                 self._inquiry.on_dead(driver, set(instances))
+            case _ if isinstance(notice, RosterNotice) and self._environment.exchange:
+                if self._environment.exchange.on_notice(driver, notice):
+                    self._on_told_news(driver)
+
+    def _on_told_news(self, driver: Driver) -> None:
+        for opener in self.openers.values():
+            opener.on_told_news(driver)
 
     def _resumer(self, driver: Driver) -> Resumer:
         standby = self._environment.settings.standby

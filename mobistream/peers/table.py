@@ -10,7 +10,7 @@ from mobistream.links.tasks import Waiters
 from mobistream.peers.driver import Driver
 from mobistream.peers.endings import Endings, Key
 from mobistream.peers.finder import Finder, Network
-from mobistream.peers.peer import Environment, Peer
+from mobistream.peers.peer import Environment, Peer, RosterExchange
 from mobistream.peers.resumer import Resumer
 from mobistream.peers.standby import hold_standby
 from mobistream.protocol.codec import ProtocolError
@@ -32,14 +32,14 @@ class Table:
         name_of: Callable[[str], str],
         on_open: Callable[[Peer, Driver, int, Open], None],
         why_refused: Callable[[str, str], str],
+        exchange: RosterExchange | None,
     ) -> None:
         self.drivers: dict[Key, Driver] = {}
         self.endings = Endings()
         self._links = links = network.links
-        self._name_of = name_of
         budget = Budget(settings.window_budget)
         self._environment = Environment(
-            network, settings, budget, on_open, self._review, why_refused
+            network, settings, budget, on_open, self._review, why_refused, name_of, exchange
         )
         self._peers: dict[str, Peer] = {}
         self._without_streams: dict[Driver, None] = {}
@@ -54,7 +54,7 @@ class Table:
     def peer(self, id: str) -> Peer:
         """Give it a session or an opener at once, or else call `forget_if_unused`."""
         if id not in self._peers:
-            self._peers[id] = Peer(id, self._name_of(id), self._environment)
+            self._peers[id] = Peer(id, self._environment)
         return self._peers[id]
 
     def forget_if_unused(self, peer: Peer) -> None:

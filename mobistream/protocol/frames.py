@@ -9,6 +9,8 @@ VERSION = 2
 TOKEN_SIZE = 16  # of session and instance ids
 MIN_WRAP, MAX_WRAP = 3, 1 << 32
 MAX_QUERY = 200  # instances, which fit in one frame
+DIGEST_SIZE = 16
+ROSTER = "roster"  # the extension by which a fleet's members pass its entries on
 
 
 def check_token(token: bytes) -> None:
@@ -137,7 +139,39 @@ class Dead(_Instances):
     """These ran on the sender's machine, and have ended."""
 
 
-Notice = AddressUpdate | Query | Dead  # which a session passes on unread
+@message
+class Cursor:
+    """Which of a roster's entries somebody has: their number, and the sum of their hashes."""
+
+    count: int
+    digest: bytes
+
+
+@message
+class Summary:
+    """The sender's cursor, and some of its earlier ones."""
+
+    cursor: Cursor
+    earlier: tuple[Cursor, ...]
+
+
+@message
+class Entries:
+    entries: tuple[bytes, ...]
+    cursor: Cursor  # of the sender's entries up to the last of these
+    more: bool
+    time: int = 0  # a nameserver's Unix time
+
+
+@message
+class Next:
+    """Asks for the entries that follow those up to `cursor`."""
+
+    cursor: Cursor
+
+
+RosterNotice = Summary | Entries | Next
+Notice = AddressUpdate | Query | Dead | RosterNotice  # which a session passes on unread
 Frame = Chunk | Start | Resume | ResumeOk | Seek | Request | Reply | Close | Ping | Pong | Notice
 
 SESSION = Codec(
@@ -156,5 +190,8 @@ SESSION = Codec(
         12: Query,
         13: Dead,
         14: Standby,
+        15: Summary,
+        16: Entries,
+        17: Next,
     },
 )

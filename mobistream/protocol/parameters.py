@@ -18,6 +18,8 @@ class Parameters:
     wrap: int
     patience: float
     heartbeat: float | None = None  # None: no preference
+    extensions: tuple[str, ...] = ()  # that we understand
+    agreed: tuple[str, ...] = ()  # those of them that the peer does too
 
     @property
     def idle_time(self) -> float:
@@ -25,12 +27,14 @@ class Parameters:
         heartbeat = min(self.heartbeat or DEFAULT_HEARTBEAT, self.patience / 2)
         return max(heartbeat, SHORTEST_HEARTBEAT) * (1 if self.initiator else NONINITIATOR_LAG)
 
-    def offer(self) -> tuple[int, int | None]:
-        """Patience and heartbeat, as a handshake gives them."""
-        return milliseconds(self.patience), milliseconds(self.heartbeat) if self.heartbeat else None
+    def offer(self) -> tuple[int, int | None, tuple[str, ...]]:
+        """Patience, heartbeat and extensions, as a handshake gives them."""
+        heartbeat = milliseconds(self.heartbeat) if self.heartbeat else None
+        return milliseconds(self.patience), heartbeat, self.extensions
 
     def settle(self, peer: ResumeState) -> None:
         """The shorter patience wins, and the longer heartbeat: either link may be metered."""
+        self.agreed = tuple(each for each in self.extensions if each in peer.extensions)
         self.patience = min(self.patience, peer.patience_ms / 1000)
         if peer.heartbeat_ms is not None:
             self.heartbeat = max(self.heartbeat or 0, peer.heartbeat_ms / 1000)

@@ -289,10 +289,10 @@ class Session(Generic[Link]):
             links.owes_resume_ok = False
             frames.append(f.ResumeOk(self._resume_state()))
         may_notify = notices.paused_until == inf
+        if notices.waiting and may_notify and self.phase is not Phase.SILENT:
+            self._send_notices(frames, now)  # First, as they may bear on an open or its answer.
         if sends_data := self.state < State.CLOSING and (may_notify or not self._owes_seek):
             self._send_data(frames, now, room)
-        if notices.waiting and may_notify and self.phase is not Phase.SILENT:
-            self._send_notices(frames, now)
         if links.current is None:
             return frames
         if sends_data:
@@ -476,6 +476,8 @@ class Session(Generic[Link]):
             case f.Pong():
                 pass
             case AddressUpdate() | f.Query() | f.Dead():
+                self._events.append(frame)
+            case f.Summary() | f.Entries() | f.Next() if f.ROSTER in self._parameters.extensions:
                 self._events.append(frame)
             case _:
                 name = type(frame).__name__ if frame else "empty data"

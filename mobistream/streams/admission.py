@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections import Counter
+from collections.abc import Callable
 
 from mobistream import log
 from mobistream.links.manager import LinkManager
@@ -23,9 +24,14 @@ MAX_ROOMY, MAX_ROOMY_PER_PEER = 1024, 512
 
 class Admission:
     def __init__(
-        self, links: LinkManager, services: Services, streams: Streams, settings: Settings
+        self,
+        links: LinkManager,
+        services: Services,
+        streams: Streams,
+        settings: Settings,
+        describe: Callable[[str], str],
     ) -> None:
-        self._links = links
+        self._links, self._describe = links, describe
         self._servers = services.servers
         self._streams = streams
         self._settings = settings
@@ -40,7 +46,7 @@ class Admission:
             driver.refuse(number, Loss(Reason.NO_SERVICE, False, repr(request.service)))
         elif not server.allows(peer.id):
             if self._log_limiter.allows(peer.id):
-                log.warning("peer refused", peer=peer.id, service=request.service)
+                log.warning("peer refused", peer=self._describe(peer.id), service=request.service)
             driver.refuse(number, peer.refusal(request.service))
         elif busy := self._why_busy(peer.id):
             driver.refuse(number, busy)
@@ -51,7 +57,7 @@ class Admission:
         if any(server.allows(peer_id) for server in self._servers.values()):
             return True
         if self._servers and self._log_limiter.allows(peer_id):
-            log.warning("peer refused", peer=peer_id)
+            log.warning("peer refused", peer=self._describe(peer_id))
         return False
 
     def _why_busy(self, peer_id: str) -> Loss | None:

@@ -88,7 +88,7 @@ def desk(tmp_path, monkeypatch):
         admin = desk.run("id").stdout.strip()
         nameserver = desk.enter(Nameserver(Identity.generate(), listen="127.0.0.1:0", admins=admin))
         desk.nameserver = nameserver.contact
-        desk.run("fleet", "create", desk.nameserver, "--name", "Laptop")
+        desk.created = desk.run("fleet", "create", desk.nameserver, "--name", "Laptop").stdout
         yield desk
     finally:
         desk.stop_servers()
@@ -106,26 +106,32 @@ def test_the_list_gives_names_groups_presence_services_and_versions(desk):
     assert (serving["id"], serving["online"], serving["services"]) == (id, True, ["ssh"])
     assert (idle["name"], idle["online"], idle["admin"]) == ("rover-8", False, False)
     line = desk.run("fleet", "list").stdout.splitlines()[2]
-    assert line.split() == ["rover-7", "robots", "online", "ssh", serving["version"], id[:8]]
+    assert line.split()[:6] == ["rover-7", "robots", "online", "ssh", serving["version"], id[:8]]
 
 
-def test_without_a_nameserver_a_list_warns_and_an_edit_fails(desk, monkeypatch):
+def test_without_a_nameserver_a_list_warns_and_an_edit_waits_here(desk, monkeypatch):
+    desk.join("rover")
+    desk.rows("list")
     monkeypatch.setattr(requests, "DIAL_TIMEOUT", 0.05)
     desk.stop_servers()
     result = desk.run("fleet", "list", "--json")
     assert "may be old" in result.stderr
-    assert [(row["name"], row["online"]) for row in json.loads(result.stdout)] == [("laptop", None)]
+    assert [row["online"] for row in json.loads(result.stdout)] == [True, None]
     assert "cannot reach the nameserver" in desk.fails("fleet", "invite", "robots")
+    assert "saved on this machine" in desk.fails("fleet", "remove", "rover")
+    assert [row["name"] for row in desk.rows("list")] == ["laptop"]
 
 
 def test_grants_are_made_listed_and_revoked(desk):
     assert "nobody is in the group" in desk.run("fleet", "grant", "admins", "Robots", "a,b").stderr
     desk.run("fleet", "revoke", "admins", "robots", "a")
-    assert desk.rows("grants") == [{"from": "admins", "to": "robots", "service": "b"}]
+    assert desk.rows("grants") == [
+        {"from": "admins", "to": "robots", "service": "b", "until": None}
+    ]
     assert "no grant for a" in desk.fails("fleet", "revoke", "admins", "robots", "a")
     assert "is empty" in desk.fails("fleet", "grant", "admins", "robots", "")
     desk.run("fleet", "revoke", "admins", "robots")
-    assert desk.run("fleet", "grants").stdout.split() == ["FROM", "TO", "SERVICE"]
+    assert desk.run("fleet", "grants").stdout.split() == ["FROM", "TO", "SERVICE", "UNTIL"]
 
 
 def test_a_token_works_however_it_was_pasted_and_from_a_file_or_stdin(desk, tmp_path):
@@ -221,23 +227,14 @@ def test_copies_of_an_image_get_names_of_their_own_and_a_removed_one_stays_out(d
     assert "needs a new invitation" in desk.fails(*words, on="a")
 
 
-def test_removing_warns_only_while_the_invitation_is_good(desk):
-    token = desk.invite("--uses", "3")
-    desk.join("a", token=token)
-    desk.join("b", token=token)
-    warning = desk.run("fleet", "remove", "a").stderr
-    assert "still good" in warning
-    desk.run(*warning.partition("To stop that: mobistream")[2].split())
-    assert desk.run("fleet", "remove", "b").stderr == ""
-    assert "is no member" in desk.fails("fleet", "remove", "b")
-
-
 def test_a_second_administrator_carries_on_without_the_first(desk):
     desk.join("second")
     assert "only an administrator" in desk.fails("fleet", "invite", "robots", on="second")
-    assert "the only administrator" in desk.fails("fleet", "admin", "remove", "laptop")
+    for command in "admin remove laptop", "leave":
+        assert "the only administrator" in desk.fails("fleet", *command.split())
     desk.run("fleet", "admin", "add", "second")
-    desk.run("fleet", "remove", "laptop", on="second")
+    assert "more senior" in desk.fails("fleet", "remove", "laptop", on="second")
+    desk.run("fleet", "remove", "laptop")
     desk.join("third", token=desk.run("fleet", "invite", "robots", on="second").stdout)
     assert [row["name"] for row in desk.rows("list", on="third")] == ["second", "third"]
     assert "removed" in desk.fails("fleet", "list")

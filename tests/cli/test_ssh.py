@@ -80,7 +80,7 @@ def add_robot(fleet, name):
 
 def replace_with_spare(fleet, name):
     fleet.run("fleet", "remove", name)
-    fleet.join("spare", name, token=fleet.invite())
+    fleet.join("spare", name, token=fleet.invite("--name", name))
     return Robot(fleet, "spare")
 
 
@@ -138,6 +138,8 @@ def test_openssh_paramiko_and_asyncssh_reach_a_member_that_joined_later(fleet, c
             client.load_system_host_keys(settings["userknownhostsfile"])
             client.connect(host, sock=proxy, password="", allow_agent=False, look_for_keys=False)
             assert client.exec_command("hostname")[1].read() == b"rover-7"
+            (transport := client.get_transport()).close()
+            transport.join()  # It signals the process, which must not have been reaped by then.
 
 
 def test_nothing_changes_or_runs_for_any_other_host(fleet, config, calls):

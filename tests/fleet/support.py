@@ -1,91 +1,24 @@
-"""A fleet on the simulated network, and entries that are signed without one."""
+"""A fleet on the simulated network."""
 
 import asyncio
 import contextlib
-import hashlib
 import time
 from math import inf
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
-from mobistream import FLEET, Identity
+from mobistream import FLEET
 from mobistream.config import Home
-from mobistream.fleet import entries as e
 from mobistream.fleet import joining
-from mobistream.fleet.admin import Admin
-from mobistream.fleet.entries import Entry, Rejected
-from mobistream.fleet.roster import Roster
+from mobistream.fleet.admin import Admin, synced
 from mobistream.fleet.storage import StoredRoster
 from mobistream.ids import Contact
 from mobistream.links.manager import LinkManager
 from nameserver.stores.memory import MemoryStore
+from tests.fleet import branches
 from tests.limits.rogue import echo
 
 
-def key(name):
-    return Identity(Ed25519PrivateKey.from_private_bytes(hashlib.sha256(name.encode()).digest()))
-
-
-def id_of(name):
-    return key(name).id
-
-
-FOUNDER = id_of("desk")
-
-
-class Branch(Roster):
-    """A roster that signs its own new entries. Keys go by name."""
-
-    def __init__(self, entries=()):
-        super().__init__(FOUNDER)
-        self.take(entries)
-
-    def take(self, entries):
-        for entry in entries:
-            with contextlib.suppress(Rejected):
-                self.add(entry)
-        return self
-
-    def fork(self):
-        return Branch(self.entries)
-
-    def sign(self, kind, *fields, by="desk"):
-        return Entry.sign(FOUNDER, kind(id_of(by), self.parents, *fields), key(by))
-
-    def do(self, kind, *fields, by="desk"):
-        self.add(entry := self.sign(kind, *fields, by=by))
-        return entry
-
-    def sign_join(self, invitation, who, name=None):
-        change = e.Join(id_of(invitation), self.parents, id_of(who), name or who)
-        return Entry.sign(FOUNDER, change, key(invitation), key(who))
-
-    def join(self, invitation, who, name=None):
-        self.add(entry := self.sign_join(invitation, who, name))
-        return entry
-
-    def remove(self, who, by="desk"):
-        return self.do(e.Remove, id_of(who), self.members[id_of(who)].invitation, by=by)
-
-    def lets(self, source, target="rover", service="ssh"):
-        return self.allows(id_of(source), id_of(target), service)
-
-
-def founded():
-    """alice and bob may use ssh on rover. bob is a second administrator."""
-    roster = Branch()
-    roster.do(e.Create, "desk", "admins")
-    for group in "ops", "robots":
-        roster.do(e.Invite, id_of(group), group, 10, None)
-    for group, who in ("ops", "alice"), ("ops", "bob"), ("robots", "rover"):
-        roster.join(group, who)
-    roster.do(e.Appoint, id_of("bob"))
-    roster.do(e.Grant, "ops", "robots", "ssh")
-    return roster
-
-
 def stored(path, entries):
-    roster = StoredRoster(FOUNDER, path)
+    roster = StoredRoster(branches.FOUNDER, path)
     for entry in entries:
         roster.add(entry)
     roster.create()
@@ -135,19 +68,25 @@ class Site:
         async with self.links(device) as links, Admin.open(self.home(device), links) as admin:
             yield admin
 
+    async def synced(self, device):
+        """Its roster, after a command has brought that up to date."""
+        async with self.links(device) as links:
+            async with synced(self.home(device), links, roster := self.roster(device)):
+                return roster
+
     async def edit(self, method, *arguments, by="desk"):
         async with self.admin(by) as admin:
             return await getattr(admin, method)(*arguments)
 
-    async def invite(self, group, uses=1, lifetime=inf):
-        return await self.edit("invite", group, uses, lifetime)
+    async def invite(self, group, uses=1, lifetime=inf, name=None):
+        return await self.edit("invite", group, uses, lifetime, name)
 
     async def join(self, device, token, name=None, **options):
         async with self.links(device) as links:
             return await joining.join(self.home(device), links, token, name or device, **options)
 
     async def add(self, device, group, name=None):
-        return await self.join(device, await self.invite(group), name)
+        return await self.join(device, await self.invite(group, name=name), name)
 
     async def start(self, device, *, nat=False, allow=FLEET):
         """Each serves an echo, as `ssh` and as `web`."""
@@ -181,6 +120,10 @@ def let_invitations_age(monkeypatch, seconds):
     """Expiry goes by the wall clock, which the virtual one doesn't move."""
     later = time.time() + seconds
     monkeypatch.setattr(time, "time", lambda: later)
+
+
+def granted(roster):
+    return {(each.source, each.target, each.service) for each in roster.grants()}
 
 
 def direct(name, endpoint):

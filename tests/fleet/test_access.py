@@ -210,3 +210,11 @@ async def test_a_change_costs_a_device_about_its_size_and_a_restart_no_entries(
     await site.start_nameserver()
     await asyncio.sleep(10)
     assert 0 < sum(received) < size / 5
+
+
+async def test_a_removed_user_is_told_even_if_the_relay_no_longer_carries_that(site, world):
+    alice, rover = await site.start("alice", nat=True), await site.start("rover", nat=True)
+    stream = await working(alice, "rover")
+    with world.machine_of(rover).outage():
+        await site.edit("remove", "alice")
+        await ends(stream, "removed from the fleet")

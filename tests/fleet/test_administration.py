@@ -8,7 +8,7 @@ from mobistream.discovery import messages as m
 from mobistream.fleet.requests import Denied
 from mobistream.ids import short
 from mobistream.links.link import Link
-from tests.fleet.support import Site, let_invitations_age, reaches
+from tests.fleet.support import Site, granted, let_invitations_age, reaches
 
 pytestmark = pytest.mark.virtual
 
@@ -18,7 +18,7 @@ async def test_a_token_admits_as_many_as_it_says_even_all_at_once(site):
     tries = (site.join(f"robot-{n}", token) for n in range(5))
     errors = [str(each) for each in await asyncio.gather(*tries, return_exceptions=True)]
     assert errors.count("cannot join: the invitation is used up") == 2
-    assert len(await site.entries()) == 6 + 1 + 3
+    assert len((await site.synced("desk")).members) == 3 + 3
 
 
 async def test_an_expired_token_says_so_and_its_members_stay(site, monkeypatch):
@@ -58,7 +58,7 @@ async def test_an_administrator_sees_a_join_that_came_just_before_its_cancellati
         monkeypatch.setattr(Link, "send", answer_first)
         await site.join("thief", token)
         await admin.cancel(short(token.identity.id))
-    assert (await site.edit("remove", "thief")).id == site.id("thief")
+    assert site.roster("desk").members[site.id("thief")].contested == "its invitation is cancelled"
 
 
 async def test_nobody_takes_a_name_that_is_in_use(site):
@@ -78,11 +78,11 @@ async def test_joining_again_uses_nothing_up_and_brings_back_a_lost_roster(site)
 
 async def test_a_removed_member_needs_a_new_invitation(site):
     await site.join("bob", token := await site.invite("ops", uses=5))
-    await site.edit("remove", "bob")
+    await site.edit("remove", "bob", True)
     site.home("bob").roster_file.unlink()
     with pytest.raises(ValueError, match="needs a new invitation"):
         await site.join("bob", token)
-    await site.add("bob", "ops")
+    await site.add("bob", "ops", "bob")
     await site.start("rover")
     assert await reaches(await site.start("bob"), "rover")
 
@@ -105,7 +105,7 @@ async def test_two_edits_at_once_lose_neither(site):
         await asyncio.gather(desk.revoke("ops", "robots", []), alice.grant("ops", "robots", ["z"]))
     await site.start("rover")
     expected = {("a", "b", "x"), ("a", "b", "y"), ("ops", "robots", "z")}
-    assert set(site.roster("rover").grants()) == expected
+    assert granted(site.roster("rover")) == expected
 
 
 async def test_a_second_administrator_carries_on_without_the_founder(site):

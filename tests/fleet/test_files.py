@@ -11,10 +11,12 @@ import pytest
 from mobistream import ConfigError
 from mobistream.config import Config, Home
 from mobistream.fleet import entries as e
+from mobistream.fleet.record import record_file
 from mobistream.fleet.storage import StoredRoster, add_members
 from mobistream.fleet.token import MAX_TEXT, Token
 from mobistream.redaction import redacted
-from tests.fleet.support import FOUNDER, Branch, founded, id_of, stored
+from tests.fleet.branches import FOUNDER, Branch, founded, id_of
+from tests.fleet.support import granted, stored
 
 DATA = Path(__file__).parents[1] / "data/fleet-1"
 TOKEN = (DATA / "token").read_text().strip()
@@ -40,12 +42,14 @@ def saving(program, *entries):
 
 def test_a_roster_of_format_1_opens_whole_and_is_written_the_same(tmp_path):
     roster = StoredRoster.load(DATA / "roster")
-    assert {type(entry.verify(FOUNDER).change) for entry in roster.entries} == {*e.KINDS.values()}
+    assert {type(entry.verify(FOUNDER).change) for entry in roster.entries} == {
+        e.KINDS[code] for code in range(1, 10)
+    }
     members = {each.name: each.group for each in roster.members.values()}
     assert members == {"desk": "admins", "bob": "ops", "rover": "robots"}
-    assert roster.grants() == [("ops", "robots", "ssh")] and roster.admins == {FOUNDER}
+    assert granted(roster) == {("ops", "robots", "ssh")} and roster.admins == [FOUNDER]
     assert roster.was_removed(id_of("alice"))
-    assert roster.invitations[id_of("ops")].cancelled
+    assert roster.invitations[id_of("ops")].ending == "cancelled"
     copy = stored(tmp_path / "roster", roster.entries)
     assert copy.path.read_bytes() == roster.path.read_bytes()
 
@@ -138,6 +142,7 @@ def test_several_programs_save_each_entry_once(path, roster):
 def test_a_file_that_is_not_ours_is_left_alone_and_grants_nothing(path, roster, content, cause):
     program = StoredRoster.load(path)
     path.write_text(content)
+    record_file(path).unlink()
     config = add_members(Config(), Home(path.parent))
     assert config.members is None and cause in str(*config.faults)
     with pytest.raises(ConfigError, match=cause):
@@ -148,7 +153,7 @@ def test_a_file_that_is_not_ours_is_left_alone_and_grants_nothing(path, roster, 
 def test_another_fleets_file_is_not_added_to(path):
     program = StoredRoster.load(path)
     StoredRoster(id_of("other"), path).create()
-    with pytest.raises(ConfigError, match="another fleet's"):
+    with pytest.raises(ConfigError, match="no longer this fleet's"):
         saving(program, Branch(program.entries).remove("rover"))
 
 

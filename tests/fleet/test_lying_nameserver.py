@@ -9,12 +9,13 @@ import pytest
 from mobistream import FLEET, PeerRefused
 from mobistream.config import Home
 from mobistream.discovery import messages as m
+from mobistream.fleet import download
 from mobistream.fleet import entries as e
-from mobistream.fleet import requests
 from mobistream.fleet.entries import Entry
 from mobistream.fleet.storage import StoredRoster
 from mobistream.protocol.codec import pack
-from tests.fleet.support import FOUNDER, direct, founded, id_of, key, reaches, stored
+from tests.fleet.branches import FOUNDER, founded, id_of, key
+from tests.fleet.support import direct, reaches, stored
 from tests.limits.rogue import Liar, echo
 
 pytestmark = pytest.mark.virtual
@@ -90,7 +91,6 @@ async def test_forgeries_add_no_member_move_no_name_and_widen_no_grant(robot, ro
         roster.sign_join("own", "liar"),
         roster.sign(e.Appoint, liar.id, by="liar"),
         roster.sign(e.Remove, id_of("alice"), by="liar"),
-        roster.sign_join("ops", "liar", "alice"),
         Entry.sign(FOUNDER, e.Create(liar.id, (), "liar", "ops"), liar),
         b"",
         bytes(5000),
@@ -102,6 +102,13 @@ async def test_forgeries_add_no_member_move_no_name_and_widen_no_grant(robot, ro
     assert await robot.admits("carol")
 
 
+async def test_a_stolen_token_takes_no_name_with_a_nameservers_help(robot, roster):
+    await robot.hear(roster.do(e.Accept, tuple(each.hash[:16] for each in roster.entries)))
+    await robot.hear(roster.sign_join("ops", "liar", "alice"))
+    assert robot.saved.id_of("alice") == id_of("alice")
+    assert await robot.admits("alice") and not await robot.admits("liar")
+
+
 async def test_replays_take_a_device_back_to_no_older_state_even_after_a_restart(robot, roster):
     old = [*roster.entries, roster.do(e.Grant, "ops", "robots", "web")]
     held_back = roster.sign_join("robots", "alice", "alias")
@@ -111,7 +118,7 @@ async def test_replays_take_a_device_back_to_no_older_state_even_after_a_restart
     for _ in range(2):
         await robot.hear(*old, held_back, *reversed(old))
         assert not await robot.admits("alice") and not await robot.admits("bob", "web")
-        assert robot.saved.entries == roster.entries
+        assert robot.saved.members == roster.members
         await robot.start()
 
 
@@ -145,7 +152,7 @@ async def test_a_stolen_administrators_key_is_useless_once_its_removal_is_heard(
 async def test_a_download_without_end_fills_neither_the_memory_nor_the_log(
     robot, roster, monkeypatch, caplog
 ):
-    monkeypatch.setattr(requests, "MAX_PENDING", 20)
+    monkeypatch.setattr(download, "MAX_PENDING", 20)
     junk = [roster.sign(e.Cancel, id_of(str(number)), by="liar") for number in range(400)]
     same = set(junk)
     for at in range(0, len(junk), 10):

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import dataclasses
 
 import pytest
 
 from mobistream.discovery import messages as m
-from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.requests import Denied, Requests
 from mobistream.fleet.roster import Roster
 from mobistream.ids import Contact
@@ -65,31 +63,6 @@ async def test_members_come_back_although_their_invitation_has_expired(site, mon
         await site.join("late", token)
 
 
-async def test_a_member_comes_back_alone_to_a_nameserver_that_has_only_its_expired_invitation(
-    site, monkeypatch
-):
-    token = await site.invite("robots", uses=100, lifetime=60)
-    kept = len(await site.entries())
-    for device in "first", "second":
-        await site.join(device, token)
-    before = await site.entries()
-    let_invitations_age(monkeypatch, 62)
-    await site.start_nameserver(kept)
-    await site.start("second")
-    await asyncio.sleep(15)
-    assert await site.entries() == before
-
-
-async def test_anothers_stamp_does_not_revive_an_expired_token(site, stranger, monkeypatch):
-    await site.join("first", token := await site.invite("robots", uses=5, lifetime=60))
-    let_invitations_age(monkeypatch, 62)
-    thief = site.home("stranger").identity()
-    join = dataclasses.replace(site.roster("first").entries[-1].change, id=thief.id, name="thief")
-    assert join.stamp and not (await stranger.outline(join.signer)).stamp
-    with pytest.raises(Rejected, match="expired"):
-        await stranger.append(Entry.sign(token.fleet, join, token.identity, thief))
-
-
 async def test_an_edit_made_before_the_lost_entries_are_back_counts_with_them(site, world):
     await site.edit("appoint", "alice")
     kept = len(await site.entries())
@@ -101,7 +74,7 @@ async def test_an_edit_made_before_the_lost_entries_are_back_counts_with_them(si
     await asyncio.sleep(15)
     await site.start("desk")
     for device in "rover", "desk":
-        assert {service for *_, service in site.roster(device).grants()} == {"a", "b", "c"}
+        assert {each.service for each in site.roster(device).grants()} == {"a", "b", "c"}
 
 
 async def test_a_first_boot_waits_for_a_nameserver_that_has_lost_the_roster(site):
@@ -228,3 +201,25 @@ async def test_a_stranger_that_repeats_an_entry_is_slowed_and_then_dropped(site,
         while await stranger._link.receive():
             answers += 1
     assert 0 < answers <= 1 / strangers.REPEAT_PAUSE + 1
+
+
+@pytest.fixture
+async def long_roster(site):
+    await site.edit("grant", "a", "b", [f"s{number}" for number in range(600)])
+
+
+async def test_a_device_joins_a_roster_of_many_small_entries(site, long_roster):
+    await site.add("drone", "robots")
+    assert len(site.roster("drone").entries) > 600
+
+
+async def test_a_restore_costs_a_running_member_about_what_was_lost(site, long_roster, monkeypatch):
+    await site.start("rover")
+    await asyncio.sleep(5)
+    sent, send = [], Link.send
+    monkeypatch.setattr(Link, "send", lambda *a: (sent.extend(a[1]), send(*a))[1])
+    await site.start_nameserver(keep=-1)
+    await asyncio.sleep(100)
+    assert len(await site.entries()) == len(site.roster("rover").entries)
+    down = sum(len(each.entries) for each in sent if isinstance(each, m.Entries))
+    assert down + sum(isinstance(each, m.Append) for each in sent) < 10

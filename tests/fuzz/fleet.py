@@ -4,19 +4,43 @@ import contextlib
 from pathlib import Path
 
 from mobistream import ConfigError
+from mobistream.fleet import entries as e
 from mobistream.fleet import token
 from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.roster import Roster
 from mobistream.fleet.storage import StoredRoster
 from mobistream.fleet.token import Token
+from tests.fleet.branches import Branch, appeal, id_of
 from tests.fuzz.text import scratch_file
 
 DATA = Path(__file__).parents[1] / "data/fleet-1"
 ROSTER = StoredRoster.load(DATA / "roster")
-ENTRIES = [entry.raw for entry in ROSTER.entries]
 FILES = [file := ROSTER.path.read_bytes(), file.replace(b"\n", b"\r\n")[:900]]
 TOKEN = (DATA / "token").read_text().strip()
 TOKENS = [TOKEN.encode(), token.body_of(TOKEN)]
+
+
+def with_every_kind():
+    roster, rover, contact = Branch(ROSTER.entries), id_of("rover"), f"{id_of('ns')}@ns.example"
+    for edit in [
+        (e.Invite, id_of("named"), "ops", 1, 2, "nas"),
+        (e.NarrowRevoke, rover, "ops", None),
+        (e.Rename, rover, "scout", "rover"),
+        (e.Move, rover, "ops"),
+        (e.AddNameserver, contact),
+        (e.RemoveNameserver, contact),
+        (e.Appoint, id_of("paper"), True),
+    ]:
+        roster.do(*edit, at=1)
+    roster.do(e.NarrowGrant, rover, "ops", "ssh", at=1, until=2)
+    roster.add(appeal(join := roster.sign_join("named", "nas"), "nas"))
+    roster.accept(join, at=1)
+    assert {type(entry.change) for entry in roster.entries} == {*e.KINDS.values()}
+    return roster.entries
+
+
+SIGNED = with_every_kind()
+ENTRIES = [entry.raw for entry in SIGNED]
 
 
 def check_entry(data):
@@ -24,12 +48,15 @@ def check_entry(data):
     try:
         entry = Entry.parse(data)
         roster = Roster(ROSTER.fleet)
-        for each in ROSTER.entries:
+        if isinstance(entry.change, e.Appeal):  # Only this checks that it holds a join.
+            entry.verify(ROSTER.fleet)
+        for each in SIGNED:
             with contextlib.suppress(Rejected):
                 roster.add(each)
             with contextlib.suppress(Rejected):
                 roster.add(entry)
-        assert roster.admins
+        assert roster.admins or roster.recovery_key
+        assert all(each.entry in roster for each in roster.grants())
         assert all(roster.id_of(each.name) == id for id, each in roster.members.items())
         entry.verify(ROSTER.fleet)
     except Rejected as error:

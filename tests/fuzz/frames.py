@@ -11,6 +11,7 @@ from mobistream.protocol.codec import Parser, ProtocolError
 
 TOKEN, ID = bytes(16), id_of(bytes(32))
 WRAP = 11
+CURSOR = f.Cursor(7, bytes(f.DIGEST_SIZE))
 SOURCE = Address("192.0.2.1", 7401)
 WHERE = AddressUpdate(3, (SOURCE, Address("2001:db8::1", 1), Address("::ffff:127.0.0.1", 22)), 7401)
 STATE = f.ResumeState(1, f.Checkpoint(0, 0, 0), 0, 60_000, None)
@@ -24,8 +25,8 @@ CONVERSATIONS = [
     [f.ResumeOk(STATE), f.Seek(0), b"a", f.ResumeOk(LATER_STATE), f.Seek(0), b"ab"],
     [f.ResumeOk(STATE), f.Query(()), RESUME, f.Close(Reason.IDLE)],
     [f.Standby(TOKEN, True), f.Ping()],
+    [f.Summary(CURSOR, (CURSOR,)), f.Entries((b"one",), CURSOR, True), f.Next(CURSOR)],
 ]
-CURSOR = m.Cursor(7, bytes(m.DIGEST_SIZE))
 MESSAGES = [
     f.Ping(),
     f.Pong(),
@@ -52,6 +53,7 @@ MESSAGES = [
     m.Appended(CURSOR, "no"),
     m.Census(ID, (ID, ID)),
     m.Presences((m.Presence(True, m.Sighting(1, ("ssh",), "0.2.0")), m.Presence(False, None))),
+    m.Receipt(bytes(16), True, bytes(64)),
     b"data",
 ]
 

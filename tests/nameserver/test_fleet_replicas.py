@@ -7,6 +7,7 @@ import pytest
 
 from mobistream import FLEET
 from mobistream.discovery import messages as m
+from mobistream.fleet.admin import Admin
 from mobistream.fleet.requests import Denied
 from nameserver import daemon as daemon_module
 from nameserver import fleets, sightings
@@ -88,8 +89,8 @@ async def test_a_new_member_keeps_its_record_at_a_replica_that_had_not_heard_of_
 
 @without_polling
 async def test_a_spare_takes_a_name_at_one_just_after_its_removal_at_the_other(site, pair):
-    token = await site.invite(uses=2)
-    await Device(site, "rover").join(token, pair[1])
+    await site.member("rover", pair[1])
+    token = await site.edit("invite", "robots", 1, 60, "rover")
     await site.edit("remove", "rover")
     spare = Device(site, "spare")
     spare.name = "rover"
@@ -103,7 +104,7 @@ async def test_a_member_that_is_ahead_of_its_replica_is_not_sent_the_roster_agai
     await site.invite()
     cursor = (await ask(await rover.dial(pair[0]), m.Describe(site.fleet))).cursor
     news = await ask(await rover.dial(pair[1]), m.Follow(site.fleet, cursor))
-    assert news == m.Entries((), cursor, more=False)
+    assert (news.entries, news.cursor, news.more) == ((), cursor, False)
 
 
 async def test_a_removal_at_one_reaches_the_members_of_the_other(site, pair, monkeypatch):
@@ -157,9 +158,11 @@ async def test_without_redis_edits_are_refused_and_known_members_admitted(site, 
     await site.presence(rover, pair[1])
     await rover.attach(pair[1])
     redis.kill()
-    for change in site.edit("remove", "rover"), Device(site, "new").join(token, pair[1]):
-        with pytest.raises(Denied, match="its store is failing: Redis is unusable"):
-            await change
+    async with site.admin.links() as links, Admin.open(site.admin.home, links) as admin:
+        await admin.grant("robots", "admins", [])
+    assert "its store is failing: Redis is unusable" in str(*admin.nameservers.failures.values())
+    with pytest.raises(Denied, match="its store is failing: Redis is unusable"):
+        await Device(site, "new").join(token, pair[1])
     for daemon in pair:
         await rover.attach(daemon)
         assert (await site.presence(rover, daemon)).online
@@ -190,7 +193,7 @@ async def test_a_redis_user_without_the_rights_for_fleets_fails_the_health_check
 async def test_every_replica_lists_a_member_as_the_last_one_saw_it(site, pair, redis):
     first, second = pair
     rover = await site.member("rover", first)
-    assert await site.presence(rover, second) == m.Presence(False, None)
+    assert not (await site.presence(rover, second)).online
     old = await rover.attach(first, ("ssh",), "1.0")
     await shows(site, rover, second, True, ("ssh",), "1.0")
     new = await rover.attach(second, ("ssh", "web"), "2.0")

@@ -187,7 +187,7 @@ async def test_the_services_of_all_a_members_programs_are_remembered(site, daemo
 @pytest.mark.virtual
 async def test_a_full_roster_still_takes_a_removal(site, daemon, monkeypatch):
     await site.member("rover", daemon)
-    monkeypatch.setattr(fleets, "MAX_ENTRIES", 4)
+    monkeypatch.setattr("mobistream.fleet.screening.MAX_ENTRIES", 4)
     with pytest.raises(ValueError, match="has 4 entries, which is the limit"):
         await site.invite()
     await site.edit("remove", "rover")

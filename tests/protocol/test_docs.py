@@ -62,7 +62,7 @@ def test_a_frame_table_matches_its_layer(heading, messages):
 
 
 def test_the_record_table_matches_the_records():
-    records = [f.Checkpoint, f.ResumeState, Address]
+    records = [f.Checkpoint, f.ResumeState, Address, f.Cursor]
     assert table("Records") == [[name_of(kind), fields_of(kind)] for kind in records]
 
 

@@ -30,6 +30,9 @@ ONE_OF_EACH = [
     f.Query((TOKEN,) * f.MAX_QUERY),
     f.Dead(()),
     f.Standby(TOKEN, False),
+    f.Summary(f.Cursor(2, bytes(16)), (f.Cursor(1, bytes(16)),)),
+    f.Entries((b"entry",), f.Cursor(1, bytes(16)), more=True),
+    f.Next(f.Cursor(1, bytes(16))),
 ]
 ONE_OF_EACH_ON_A_STREAM = [
     m.Open("ssh", 2**32, TOKEN),

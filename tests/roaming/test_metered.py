@@ -134,7 +134,7 @@ async def unknown_to_a_nameserver_that_cannot_take_the_roster_back(scene):
     site = await scene.site()
     await site.add("rover", "robots")
     await site.start_nameserver(keep=1)
-    scene.monkeypatch.setattr("nameserver.fleets.MAX_ENTRIES", 1)
+    scene.monkeypatch.setattr("mobistream.fleet.screening.MAX_ENTRIES", 1)
     return scene.world.machine_of(await site.start("rover"))
 
 

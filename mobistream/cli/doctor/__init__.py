@@ -80,7 +80,7 @@ async def examine(
     if not identity or not config:
         return False
     # On links of its own, so that the probe meets each of the network's conditions afresh.
-    config.members = await check_fleet(home, LinkManager(host, identity, proxies), note)
+    config.use_fleet(await check_fleet(home, LinkManager(host, identity, proxies), note))
     async with contextlib.aclosing(Probe(host, identity, proxies)) as probe:
         await probe.links.start([])
         network.check_uplinks(probe.links.monitor, note)

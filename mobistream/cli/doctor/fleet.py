@@ -30,7 +30,9 @@ async def check_fleet(home: Home, links: LinkManager, report: Report) -> StoredR
         await links.start([])
         is_current = await refresh(home, links, roster, TIME_LIMIT)
     if was_damaged and not roster.damaged:
-        report(Finding(Verdict.WARN, STEP, f"{roster.path} was damaged, and was fetched again"))
+        report(
+            Finding(Verdict.WARN, STEP, f"{roster.path} was damaged or lost, and was fetched again")
+        )
     report(_standing(roster, home.identity().id, is_current=is_current))
     return roster
 
@@ -39,11 +41,15 @@ def _standing(roster: StoredRoster, id: str, *, is_current: bool) -> Finding:
     rejoin = "get a new token from an administrator, and run `mobistream join`"
     if roster.damaged:
         cure = "it is fetched again once the nameserver answers: until then, it grants nothing"
-        return Finding(Verdict.FAIL, STEP, f"{roster.path} is damaged", cure)
+        return Finding(Verdict.FAIL, STEP, f"{roster.path} is damaged or lost", cure)
     if roster.was_removed(id):
         return Finding(Verdict.FAIL, STEP, "this machine was removed from the fleet", rejoin)
     if not (member := roster.members.get(id)):
         return Finding(Verdict.FAIL, STEP, "the roster does not have this machine's key", rejoin)
+    if member.contested:
+        outcome = f"{member.name} is contested, as {member.contested}, and may reach nobody"
+        cure = f"an administrator runs `mobistream fleet accept {member.name}`"
+        return Finding(Verdict.FAIL, STEP, outcome, cure)
     role = ", an administrator" if id in roster.admins else ""
     outcome = (
         f"{member.name}, in the group {member.group}{role} "

@@ -3,7 +3,7 @@
 import click
 
 from mobistream.cli import ssh
-from mobistream.cli.fleet import edits, lists
+from mobistream.cli.fleet import admins, grants, joining, lists, members, nameservers
 
 EXAMPLES = """\b
 Examples:
@@ -13,8 +13,9 @@ Examples:
   mobistream fleet list
   mobistream fleet remove rover-7
 """
+_MODULES = joining, members, grants, admins, nameservers, lists, ssh
 
 
-@click.group("fleet", epilog=EXAMPLES, commands=[*edits.COMMANDS, *lists.COMMANDS, *ssh.COMMANDS])
+@click.group("fleet", epilog=EXAMPLES, commands=[each for m in _MODULES for each in m.COMMANDS])
 def command() -> None:
     """Say who is in a fleet, and who may use which services."""

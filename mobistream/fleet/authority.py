@@ -16,7 +16,7 @@ from mobistream.fleet.history import History
 
 
 @dataclass
-class Exceptions:
+class SpecialCases:
     """Rule 5: what is different among the edits that were made without a recovery key."""
 
     upsets: list[Entry] = field(default_factory=list)  # oustings of a senior that count
@@ -30,19 +30,19 @@ def judge(
     """`edits` are in the order of their arrival, and `recovery` names the recovery key."""
     before = [edit for edit in edits if not recovery or _is_before(edit, recovery, history)]
     arrivals = {edit.hash: at for at, edit in enumerate(before) if not edit.date}
-    exceptions = Exceptions(arrivals=arrivals)
+    special = SpecialCases(arrivals=arrivals)
 
     def order(edit: Entry) -> tuple[float, int, bytes]:
         return arrivals.get(edit.hash, inf), *history.order(edit)
 
     while True:
-        authority = Authority(fleet, before, history, exceptions)
+        authority = Authority(fleet, before, history, special)
         if authority.overreaching:
-            exceptions.upsets.append(min(authority.overreaching, key=order))
+            special.upsets.append(min(authority.overreaching, key=order))
         elif authority.resignations and not authority.admins:
-            exceptions.ignored.append(max(authority.resignations, key=order))
+            special.ignored.append(max(authority.resignations, key=order))
         else:
-            return Authority(fleet, edits, history, exceptions, recovery) if recovery else authority
+            return Authority(fleet, edits, history, special, recovery) if recovery else authority
 
 
 def may_name_recovery_key(
@@ -52,7 +52,7 @@ def may_name_recovery_key(
     signer = appointment.change.signer
     return judge(fleet, edits, history, appointment).admins[:1] == [signer] and (
         signer in judge(fleet, edits, history, None).admins
-        or signer in Authority(fleet, edits, history, Exceptions()).admins
+        or signer in Authority(fleet, edits, history, SpecialCases()).admins
     )
 
 
@@ -64,12 +64,12 @@ class Authority:
         fleet: str,
         edits: Sequence[Entry],
         history: History,
-        exceptions: Exceptions,
+        special: SpecialCases,
         recovery: Entry | None = None,
     ) -> None:
         self.overreaching: list[Entry] = []  # oustings of a senior, other than the upsets
         self.resignations: list[Entry] = []  # that alone end a term
-        self._history, self._exceptions = history, exceptions
+        self._history, self._special = history, special
         self._counted: dict[bytes, Entry] = {}
         self._oustings: dict[str, list[Entry]] = defaultdict(list)  # that count, by whom they oust
         self._signed: dict[str, list[Entry]] = defaultdict(list)
@@ -77,9 +77,9 @@ class Authority:
         self._in_office: dict[str, None] = {}
         self._late: list[tuple[Entry, Entry | None]] = []  # missed by an ousting, with their terms
         for edit in edits:
-            if edit not in exceptions.ignored:
+            if edit not in special.ignored:
                 self._signed[edit.change.signer].append(edit)
-        for upset in exceptions.upsets:
+        for upset in special.upsets:
             self._count(upset)
         recovery_key = None
         if recovery and isinstance(recovery.change, e.Appoint):
@@ -119,7 +119,7 @@ class Authority:
                 self._late.append((edit, appointment))
                 continue
             ousted = _ousted_by(edit)
-            if ousted != id and ousted in self._judged and edit not in self._exceptions.upsets:
+            if ousted != id and ousted in self._judged and edit not in self._special.upsets:
                 self.overreaching.append(edit)
             if ousted not in self._in_office:
                 self._count(edit)
@@ -134,7 +134,7 @@ class Authority:
 
     def _precedes(self, edit: Entry, ousting: Entry) -> bool:
         """Rule 4. Release 0.2.0 went by arrival, and what it stored must mean the same."""
-        arrivals = self._exceptions.arrivals
+        arrivals = self._special.arrivals
         if edit.hash in arrivals and ousting.hash in arrivals:
             return arrivals[edit.hash] <= arrivals[ousting.hash]
         return edit is ousting or self._history.follows(ousting, edit)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Self
 
 from mobistream.discovery.messages import Presence
-from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.entries import Accept, Entry, Rejected
 from mobistream.fleet.requests import Denied, Requests, Unreachable
 from mobistream.fleet.screening import screen
 from mobistream.fleet.storage import StoredRoster
@@ -74,8 +74,11 @@ class Nameservers:
                 except Rejected as error:
                     await requests.outline()  # Any entry that is the cause comes before that.
                     raise Denied(f"the nameserver refused the change: {error}") from None
-                # By following it, we also get any join that came just before.
-                await requests.await_entry(entries[-1], roster)
+                # By following it, we also get any join that came just before. It is in no hurry
+                # to send acceptances.
+                for entry in entries:
+                    if not isinstance(entry.change, Accept):
+                        await requests.await_entry(entry, roster)
                 break
         for entry in entries:
             if entry not in roster:

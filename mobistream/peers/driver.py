@@ -86,6 +86,7 @@ class Driver:
         self.streams: dict[StreamState, Callable[[], None]] = {}  # each with whom to tell of news
         self.trusted = self.initiator  # or it has had a stream, so the peer is no stranger
         self.cause = ""  # why the last link broke
+        self._reset_at = -inf  # when the peer last ended a link
         self.flushes = 0  # how many are waiting
         self.eager = True  # the next write leaves at once, and later ones at the end of the turn
         self.loop = asyncio.get_running_loop()
@@ -226,9 +227,10 @@ class Driver:
     def stop_draining(self, loss: Loss, within: float) -> None:
         """Rule 19: a `close` that waits behind cancelled bytes overtakes them on a new link.
 
-        That may take until `within` seconds after the peer was last heard.
+        That may take until `within` seconds after the peer was last heard. One that has hung up
+        since then has probably ended, so it is not waited for.
         """
-        if not self.session.has_cancelled:
+        if not self.session.has_cancelled or self._reset_at >= self.heard_at:
             self.give_up(loss)
             return
         self.session.close(loss, by=self.heard_at + within)
@@ -290,6 +292,8 @@ class Driver:
 
     def on_broken(self, link: Link, error: Exception) -> None:
         self.cause = describe(error)
+        if isinstance(error, ConnectionResetError):
+            self._reset_at = self.loop.time()
         if isinstance(error, ProtocolError):
             self.session.give_up(Loss.of_error(error))
         else:

@@ -177,6 +177,18 @@ async def test_bytes_never_arrive_once_their_sender_has_left(world, nat, outage,
     assert pair.client.stream.stats.received == 0
 
 
+async def test_a_peer_that_has_hung_up_is_not_waited_for(world):
+    pair = await connected(world)
+    pair.server.writer.write(b"forward")
+    for driver in pair.client.endpoint._runtime._table.drivers.values():
+        driver.link.fail(ConnectionAbortedError())
+    await asyncio.sleep(world.network.round_trip * 0.75)
+    with pair.client.machine.outage():
+        began = now()
+        await world.stop(pair.server.endpoint)
+        assert now() - began < 3
+
+
 @pytest.fixture
 def forgetful(monkeypatch):
     monkeypatch.setattr(endings, "MAX_REMEMBERED", 2)

@@ -137,7 +137,8 @@ async def test_leaving_delivers_what_was_written():
         assert await reading == data
 
 
-async def test_leaving_raises_if_bytes_cannot_be_delivered():
+async def test_leaving_raises_if_bytes_cannot_be_delivered(monkeypatch):
+    monkeypatch.setattr("mobistream.streams.shutdown.LONGEST_CLOSE_GRACE", 0.5)
     async with Wire() as wire, endpoint() as server:
         with pytest.raises(StreamLost) as caught:
             async with endpoint(Settings(linger=0.05), listen=None, host=wire) as client:

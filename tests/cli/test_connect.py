@@ -13,6 +13,7 @@ from mobistream import ANYONE, Reason, StreamLost
 from mobistream.config import Home
 from mobistream.streams import local
 from tests.cli.processes import Command, contact_of, echo_server, serving_peer, until
+from tests.needs import slow
 
 pytestmark = pytest.mark.one_loop
 
@@ -167,6 +168,7 @@ async def test_it_imports_nothing_heavy_and_leaves_serve_s_port_alone(peer):
         assert {"uvloop", "rich", "structlog"} & set(command.said.split()) == {"uvloop"}
 
 
+@slow
 async def test_a_raw_terminal_is_told_once_of_an_outage_and_once_of_its_end():
     screen, terminal = pty.openpty()
     tty.setraw(terminal)

@@ -15,6 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from mobistream.cli.main import main
+from tests.needs import slow
 
 DEMO = sys.executable, "-m", "mobistream", "demo"
 
@@ -113,6 +114,7 @@ def test_damaged_bytes_give_a_failing_status(start, file, monkeypatch):
     assert "sums DIFFER" in output
 
 
+@slow
 def test_moving_at_once_waits_for_the_nameserver(start, file):
     demo = start(file, seconds=1.5)
     nameserver = psutil.Process(pids_once_connected(demo)["nameserver"])

@@ -13,6 +13,7 @@ from mobistream.config import Home
 from mobistream.ids import Contact
 from nameserver.daemon import Nameserver
 from tests.cli.processes import Command, contact_of, echo_server, echoes, stranger, until
+from tests.needs import slow
 
 pytestmark = pytest.mark.one_loop
 
@@ -118,6 +119,7 @@ async def test_the_allow_file_enrols_and_revokes_as_people_edit_it(target, tmp_p
 
 
 @pytest.mark.parametrize("option", ["--allow", "--allow-file"])
+@slow
 async def test_removing_a_nickname_ends_the_streams_that_it_allowed(target, tmp_path, option):
     (file := tmp_path / "allow").write_text("Laptop")
     allow = option, "Laptop" if option == "--allow" else file

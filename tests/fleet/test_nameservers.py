@@ -17,6 +17,7 @@ from nameserver import strangers
 from nameserver.daemon import Nameserver
 from nameserver.stores.memory import MemoryStore
 from tests.fleet.support import let_invitations_age, reaches
+from tests.needs import slow
 
 pytestmark = pytest.mark.virtual
 
@@ -213,6 +214,7 @@ async def test_a_device_joins_a_roster_of_many_small_entries(site, long_roster):
     assert len(site.roster("drone").entries) > 600
 
 
+@slow
 async def test_a_restore_costs_a_running_member_about_what_was_lost(site, long_roster, monkeypatch):
     await site.start("rover")
     await asyncio.sleep(5)

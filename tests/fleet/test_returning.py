@@ -11,6 +11,7 @@ from mobistream.fleet.entries import Entry
 from mobistream.fleet.requests import Denied
 from mobistream.ids import Contact
 from tests.fleet.support import let_invitations_age, reaches
+from tests.needs import slow
 
 pytestmark = pytest.mark.virtual
 
@@ -162,6 +163,7 @@ async def test_without_a_recovery_key_any_member_that_has_heard_undoes_that(site
         await site.edit("grant", "ops", "admins", [], by="alice")
 
 
+@slow
 async def test_many_robots_that_joined_after_the_backup_all_get_listed(site, monkeypatch):
     token = await site.invite("robots", uses=50, lifetime=600)
     backup = len(await site.entries())

@@ -12,6 +12,7 @@ from mobistream.protocol.codec import MAX_CONTROL
 from mobistream.protocol.mux import MAX_UNANSWERED, WASTE_BURST
 from mobistream.protocol.notices import NOTICE_BURST
 from tests.limits.rogue import Rogue, contact, echo_time, fresh_state, now, serve, stream_bytes
+from tests.needs import slow
 from tests.traffic import round_trip
 
 pytestmark = pytest.mark.virtual
@@ -108,6 +109,7 @@ async def test_a_broken_rule_is_refused_in_one_round_trip(world, server, session
 
 
 @pytest.mark.parametrize("flood", FLOODS)
+@slow
 async def test_a_flood_is_refused_within_its_limit(world, server, session, flood):
     make_round, rounds = FLOODS[flood]
     for _ in range(rounds):

@@ -14,6 +14,7 @@ from mobistream.protocol.addresses import Address, AddressUpdate
 from tests import loopback, needs
 from tests.limits.limited import limited_server
 from tests.limits.rogue import Rogue, contact, echo_time, now
+from tests.needs import slow
 from tests.traffic import round_trip, stream_of, until
 
 pytestmark = pytest.mark.one_loop
@@ -67,6 +68,7 @@ async def vanish(sessions, address):
         session.link.drop()
 
 
+@slow
 async def test_a_full_server_says_busy_and_still_resumes_its_streams(server, visit):
     async with loopback.endpoint(listen=None) as client:
         reader, writer = await client.open_connection(contact(server), "echo")
@@ -84,6 +86,7 @@ async def test_a_full_server_says_busy_and_still_resumes_its_streams(server, vis
         writer.close()
 
 
+@slow
 async def test_vanished_clients_take_few_descriptors_for_dials(server, visit, black_hole):
     before = server.process.num_fds()
     await vanish([session for session, _ in await visit(400)], black_hole)
@@ -95,6 +98,7 @@ async def test_vanished_clients_take_few_descriptors_for_dials(server, visit, bl
         await asyncio.sleep(0.1)
 
 
+@slow
 async def test_strangers_get_only_so_many_handshakes_while_streams_go_on(server):
     async def knock():
         (await stranger.dial()).drop()

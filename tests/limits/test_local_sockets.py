@@ -13,6 +13,7 @@ from mobistream.links.host import Host
 from tests.cli.processes import MODULE, Command, serving_peer, until
 from tests.cli.test_status import output_of
 from tests.loopback import contact, endpoint
+from tests.needs import slow
 from tests.traffic import echo, echoed
 
 pytestmark = pytest.mark.one_loop
@@ -29,6 +30,7 @@ def leave_spare(monkeypatch, count):
 
 
 @pytest.mark.parametrize("kind", ["tcp", "unix"])
+@slow
 async def test_a_full_forward_resumes_and_then_carries_the_clients_that_waited(kind):
     path = f"{tempfile.gettempdir()}/local"
     route = f"{path if kind == 'unix' else 0}=test"

@@ -56,6 +56,7 @@ def few_handshakes(monkeypatch):
 
 @pytest.mark.parametrize("one_address", [False, True])
 @pytest.mark.parametrize("down_for", [0, 30])
+@slow
 async def test_those_turned_away_spread_out(world, few_handshakes, one_address, down_for):
     await gather_fleet(world, 32, one_address=one_address)
     world.network.round_trip = SATELLITE
@@ -66,6 +67,7 @@ async def test_those_turned_away_spread_out(world, few_handshakes, one_address, 
     assert world.nameserver.totals.accepts < 5 * 32
 
 
+@slow
 async def test_relayed_streams_return_without_shutting_everyone_out(world, few_handshakes):
     await world.start()
     streams = [await stream(world, nat=True) for _ in range(16)]

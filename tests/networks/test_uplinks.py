@@ -8,6 +8,7 @@ import pytest
 from mobistream import PeerUnreachable
 from mobistream.links.fallbacks import LONGEST_HOLD
 from mobistream.links.host import Host
+from tests.needs import slow
 from tests.networks.robots import any_path, either_end, start
 from tests.roaming.support import HOUR, MINUTE, ROUND_TRIP, now
 from tests.traffic import until
@@ -99,6 +100,7 @@ async def test_an_idle_nameserver_link_does_not_hide_that_the_uplink_has_died(wo
 
 @either_end
 @any_path
+@slow
 async def test_the_modem_carries_nothing_while_the_first_uplink_works(world, role, path):
     robot = await start(world, role, path, modem=True)
     for disturb in robot.machine.cut, robot.operator.machine.cut, robot.operator.machine.move:
@@ -141,6 +143,7 @@ async def test_without_a_relay_the_modem_gets_around_a_firewall(world):
     assert robot.stats.interface == "wwan0"
 
 
+@slow
 async def test_an_uplink_that_comes_and_goes_is_trusted_ever_less(world):
     robot = await start(world, modem=True)
 

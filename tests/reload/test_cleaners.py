@@ -14,6 +14,7 @@ from mobistream.config import Home
 from mobistream.links import control, locks, upkeep
 from tests import needs
 from tests.cli.processes import Command, until
+from tests.needs import slow
 from tests.reload.chain import served, works
 
 pytestmark = pytest.mark.one_loop
@@ -42,6 +43,7 @@ async def assert_found_and_locked(installed):
             await second.start_server(print, "test", allow=[])
 
 
+@slow
 async def test_systemd_tmpfiles_removes_nothing_before_or_after_a_reload(
     installed, folder, tmp_path
 ):
@@ -101,6 +103,7 @@ async def test_a_reload_by_pid_waits_for_a_removed_folder(installed, folder):
         assert await works(*ends)
 
 
+@slow
 async def test_a_reload_by_pid_waits_for_a_command_that_is_starting(installed):
     installed.switch(fault="import time; time.sleep(0 if 'saved-state' in sys.argv[2] else 2)")
     with installed.start("serve", "test=9") as serve:

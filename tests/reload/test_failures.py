@@ -6,6 +6,7 @@ from mobistream import StreamLost
 from mobistream.config import Home
 from mobistream.ids import Contact
 from tests.cli.processes import contact_of
+from tests.needs import slow
 from tests.reload.chain import served, works
 
 pytestmark = pytest.mark.one_loop
@@ -37,6 +38,7 @@ async def test_the_old_program_carries_on_if_the_new_one_does_not_start(installe
         assert await serve.status() == 0
 
 
+@slow
 async def test_an_unusable_config_or_another_identity_is_refused_until_it_is_mended(installed):
     home = Home()
     async with served(installed) as (_, ends, _):
@@ -65,6 +67,7 @@ async def test_forward_carries_on_if_the_config_no_longer_leads_to_its_peer(inst
         assert forward.poll() is None
 
 
+@slow
 async def test_death_after_the_exec_is_a_reset_and_a_loss(installed):
     async with served(installed) as (serve, (near, far), _):
         installed.switch(fault="if not is_check: os._exit(1)")

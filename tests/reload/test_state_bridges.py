@@ -8,6 +8,7 @@ import pytest
 
 from mobistream import Reason, StreamLost
 from mobistream.streams import local
+from tests.needs import slow
 from tests.reload.in_process import rigged, until
 from tests.traffic import payload
 
@@ -47,6 +48,7 @@ async def test_transfers_both_ways_are_exact_through_many_reloads(rig, who):
 
 
 @either_or_both
+@slow
 async def test_a_stalled_stream_goes_on_when_its_target_reads(rig, who):
     client, target = await rig.connection()
     data = DATA * 12  # more than the kernel's buffers grow to

@@ -7,7 +7,7 @@ import click
 
 from mobistream.config import Config, Home
 from mobistream.fleet.storage import add_members
-from mobistream.ids import Contact, parse_id
+from mobistream.ids import Contact
 
 ID_EXAMPLES = """\b
 Example:
@@ -115,7 +115,8 @@ def list_nameservers() -> None:
 def remove_nameserver(nameserver: str) -> None:
     """Stop using a nameserver, or one of its addresses."""
     Home().remove_nameserver(nameserver)
-    removed = Contact.parse_nameserver(nameserver) if "@" in nameserver else parse_id(nameserver)
+    text = nameserver.strip().lower()  # It need not be an id, as a broken line can be removed.
+    removed = Contact.parse_nameserver(text) if "@" in text else text
     if any(removed in (each, each.id) for each in _nameservers()):
         click.echo("It is still used, as the fleet has added it.", err=True)
     _mention_override()

@@ -135,3 +135,10 @@ def test_an_open_session_carries_an_edit_after_both_ends_have_reloaded(desk):
             desk.fails("fleet", "revoke", "admins", "robots")
             with pytest.raises(ConnectionResetError):
                 client.recv(1)
+
+
+def test_a_broken_nameserver_line_is_removed_without_an_error(desk):
+    with (config := desk.home("laptop").config_file).open("a") as file:
+        file.write("nameserver oops@ns.example\n")
+    assert desk.run("nameserver", "remove", "oops").output == ""
+    assert "oops" not in config.read_text()

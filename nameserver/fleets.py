@@ -92,13 +92,13 @@ class Fleet:
             if not self._is_pushing_joins:
                 self._is_pushing_joins = True
                 self._tasks.start(self._push_joins())
-        if any(isinstance(entry.change, e.Remove) for entry in gained):
-            self._drop_removed()
+        if removed := [each.change.id for each in gained if isinstance(each.change, e.Remove)]:
+            self._drop(removed)
 
     def _on_restore(self) -> None:
         self._push(self.followers)
         self.sightings.save_again()
-        self._drop_removed()
+        self._drop(self.roster.state.members.removals)
 
     def _push(self, followers: Iterable[Callable[[], None]]) -> None:
         for follower in followers:
@@ -114,8 +114,8 @@ class Fleet:
                 await asyncio.sleep(len(some) / JOIN_PUSH_RATE)
         self._is_pushing_joins = False
 
-    def _drop_removed(self) -> None:
-        self.sightings.forget(filter(self.roster.was_removed, self.roster.state.members.removals))
+    def _drop(self, ids: Iterable[str]) -> None:
+        self.sightings.forget(filter(self.roster.was_removed, ids))
         self._on_removal()
 
 

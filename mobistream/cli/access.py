@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mobistream import log
 from mobistream.allowfile import AllowList, allow_file
-from mobistream.config import Config, Home, Members, is_nickname
+from mobistream.config import Config, Home, Members, is_nickname, without_suffix
 from mobistream.files import Fault
 from mobistream.fleet.roster import Roster
 from mobistream.ids import ID_LENGTH
@@ -30,7 +30,7 @@ def how_to_grant(members: Members | None, source: str, target: str, service: str
     if not (isinstance(members, Roster) and {source, target} <= members.members.keys()):
         return None
     if (member := members.members[source]).contested:
-        return f"an administrator runs `mobistream fleet accept {member.name}`"
+        return member.how_to_accept
     groups = " ".join(members.members[id].group for id in (source, target))
     return f"an administrator runs `mobistream fleet grant {groups} {service or 'SERVICE'}`"
 
@@ -99,7 +99,7 @@ class AccessList:
         if not peer or (equals and not name):
             raise ValueError(f"{text!r} is not [SERVICE=]PEER")
         service = self._as_served(check_service(name)) if equals else None
-        if is_nickname(Config().plain_name(peer)):
+        if is_nickname(without_suffix(peer)):
             return Grant(service, peer)
         if len(peer) < ID_LENGTH and not peer.isalnum():
             raise ValueError(f"{peer!r} is neither a nickname nor an id")

@@ -64,7 +64,7 @@ def welcome(member: Member, warning: str | None, *, was_member: bool, ssh: bool)
         click.echo(f"Warning: {warning}.", err=True)
     click.echo(f"This machine is {member.name}, in the group {member.group}.")
     if member.contested:
-        cure = f"an administrator runs `mobistream fleet accept {member.name}`"
+        cure = member.how_to_accept
         click.echo(f"Warning: it reaches nobody, as {member.contested}, until {cure}.", err=True)
     if not was_member:
         mention_restarts()

@@ -28,6 +28,6 @@ class Enforcement:
             link = channel.driver and channel.driver.link
             # A stolen device would not end our streams to it by itself. And once we are removed,
             # the relay may be gone before it has carried our peer's refusal.
-            is_cut_off = self.own_id in removed and not (link and not link.outer)
+            is_cut_off = self.own_id in removed and (not link or link.outer)
             if channel.state.opener and (channel.peer_id in removed or is_cut_off):
                 channel.abort(Reason.NOT_ALLOWED, "that id was removed from the fleet")

@@ -22,6 +22,10 @@ class Member:
     invitation: str | None  # None for the founder
     contested: str = ""  # why it may reach nobody, until an administrator accepts it
 
+    @property
+    def how_to_accept(self) -> str:
+        return f"an administrator runs `mobistream fleet accept {self.name}`"
+
 
 @dataclass(slots=True)
 class Invitation:

@@ -153,7 +153,7 @@ class Roster:
         if not (member := self.members.get(source)):
             return ""
         if member.contested:
-            cure = f"an administrator runs `mobistream fleet accept {member.name}`"
+            cure = member.how_to_accept
             return f"its place in the fleet is contested, as {member.contested}: {cure}"
         if target not in self.members:
             return "the peer is no longer in the fleet"

@@ -48,8 +48,7 @@ def _standing(roster: StoredRoster, id: str, *, is_current: bool) -> Finding:
         return Finding(Verdict.FAIL, STEP, "the roster does not have this machine's key", rejoin)
     if member.contested:
         outcome = f"{member.name} is contested, as {member.contested}, and may reach nobody"
-        cure = f"an administrator runs `mobistream fleet accept {member.name}`"
-        return Finding(Verdict.FAIL, STEP, outcome, cure)
+        return Finding(Verdict.FAIL, STEP, outcome, member.how_to_accept)
     role = ", an administrator" if id in roster.admins else ""
     outcome = (
         f"{member.name}, in the group {member.group}{role} "

@@ -105,8 +105,10 @@ def test_the_list_gives_names_groups_presence_services_and_versions(desk):
     assert (laptop["name"], laptop["group"], laptop["admin"]) == ("laptop", "admins", True)
     assert (serving["id"], serving["online"], serving["services"]) == (id, True, ["ssh"])
     assert (idle["name"], idle["online"], idle["admin"]) == ("rover-8", False, False)
-    line = desk.run("fleet", "list").stdout.splitlines()[2]
-    assert line.split()[:6] == ["rover-7", "robots", "online", "ssh", serving["version"], id[:8]]
+    while not desk.rows("list")[1]["heard"]:
+        time.sleep(0.01)
+    cells = desk.run("fleet", "list").stdout.splitlines()[2].split()
+    assert cells == ["rover-7", "robots", "online", "ssh", serving["version"], id[:8], "current"]
 
 
 def test_without_a_nameserver_a_list_warns_and_an_edit_waits_here(desk, monkeypatch):

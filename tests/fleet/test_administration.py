@@ -19,6 +19,7 @@ async def test_a_token_admits_as_many_as_it_says_even_all_at_once(site):
     errors = [str(each) for each in await asyncio.gather(*tries, return_exceptions=True)]
     assert errors.count("cannot join: the invitation is used up") == 2
     assert len((await site.synced("desk")).members) == 3 + 3
+    assert len(await site.entries()) == 8 + 1 + 3
 
 
 async def test_an_expired_token_says_so_and_its_members_stay(site, monkeypatch):

@@ -119,6 +119,7 @@ async def test_replays_take_a_device_back_to_no_older_state_even_after_a_restart
         await robot.hear(*old, held_back, *reversed(old))
         assert not await robot.admits("alice") and not await robot.admits("bob", "web")
         assert robot.saved.members == roster.members
+        assert robot.saved.entries == [*roster.entries, held_back]
         await robot.start()
 
 

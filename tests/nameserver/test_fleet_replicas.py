@@ -193,7 +193,9 @@ async def test_a_redis_user_without_the_rights_for_fleets_fails_the_health_check
 async def test_every_replica_lists_a_member_as_the_last_one_saw_it(site, pair, redis):
     first, second = pair
     rover = await site.member("rover", first)
-    assert not (await site.presence(rover, second)).online
+    joined = await site.presence(rover, second)  # Its receipt may have come, and nothing more.
+    assert not joined.online
+    assert not (joined.sighting and (joined.sighting.services or joined.sighting.version))
     old = await rover.attach(first, ("ssh",), "1.0")
     await shows(site, rover, second, True, ("ssh",), "1.0")
     new = await rover.attach(second, ("ssh", "web"), "2.0")

@@ -16,10 +16,10 @@ from mobistream import Identity
 from mobistream.discovery import messages as m
 from mobistream.discovery.directory import Directory
 from mobistream.ids import Contact
-from mobistream.links.host import Host, Listener
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import Address
+from mobistream.system.host import Host, Listener
 
 JOINING_AT_ONCE = 32
 PEER_PORT = 7401

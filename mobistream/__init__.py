@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from mobistream import blocking as blocking
     from mobistream import snapshot as snapshot
     from mobistream import testing as testing
+    from mobistream.access import ANYONE as ANYONE
+    from mobistream.access import FLEET as FLEET
     from mobistream.endpoint import Endpoint as Endpoint
     from mobistream.errors import ConfigError as ConfigError
     from mobistream.errors import PeerRefused as PeerRefused
@@ -15,31 +17,29 @@ if TYPE_CHECKING:
     from mobistream.fleet.listing import MemberInfo as MemberInfo
     from mobistream.identity import Identity as Identity
     from mobistream.protocol.reasons import Reason as Reason
+    from mobistream.server import Server as Server
     from mobistream.settings import Settings as Settings
-    from mobistream.streams.access import ANYONE as ANYONE
-    from mobistream.streams.access import FLEET as FLEET
-    from mobistream.streams.server import Server as Server
-    from mobistream.streams.stream import State as State
-    from mobistream.streams.stream import Stats as Stats
-    from mobistream.streams.stream import Stream as Stream
+    from mobistream.stream import State as State
+    from mobistream.stream import Stats as Stats
+    from mobistream.stream import Stream as Stream
 else:
     # Each is imported on first use, so that a command or a program pays only for what it needs.
     _MODULES = "blocking", "snapshot", "testing"
     _HOMES = {
-        "ANYONE": "streams.access",
+        "ANYONE": "access",
         "ConfigError": "errors",
         "Endpoint": "endpoint",
-        "FLEET": "streams.access",
+        "FLEET": "access",
         "Identity": "identity",
         "MemberInfo": "fleet.listing",
         "PeerRefused": "errors",
         "PeerUnreachable": "errors",
         "Reason": "protocol.reasons",
-        "Server": "streams.server",
+        "Server": "server",
         "Settings": "settings",
-        "State": "streams.stream",
-        "Stats": "streams.stream",
-        "Stream": "streams.stream",
+        "State": "stream",
+        "Stats": "stream",
+        "Stream": "stream",
         "StreamLost": "errors",
     }
     __all__ = list(_HOMES)

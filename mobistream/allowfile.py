@@ -10,9 +10,9 @@ from typing import Generic, NoReturn, TypeVar
 
 from mobistream import log
 from mobistream.files import EntryFile, Fault
-from mobistream.links import control
-from mobistream.links.control import Message
-from mobistream.links.tasks import Tasks
+from mobistream.system import control
+from mobistream.system.control import Message
+from mobistream.tasks import Tasks
 
 Entry = TypeVar("Entry")
 

@@ -15,11 +15,11 @@ from concurrent.futures import CancelledError, Future
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from mobistream.access import Allow
 from mobistream.endpoint import Endpoint as AsyncEndpoint
 from mobistream.identity import Identity
-from mobistream.streams import local
-from mobistream.streams.access import Allow
-from mobistream.streams.server import Server
+from mobistream.server import Server
+from mobistream.system import local
 
 __all__ = ["Endpoint", "Listener"]
 

@@ -11,6 +11,9 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from mobistream import log
+from mobistream.access import Allow, predicate_of
+from mobistream.bridge.bridges import Opener
+from mobistream.bridge.forwarder import Forwarder
 from mobistream.config import Config, Home, is_nickname
 from mobistream.errors import PeerRefused, PeerUnreachable
 from mobistream.fleet.listing import MemberInfo
@@ -18,9 +21,7 @@ from mobistream.fleet.storage import add_members
 from mobistream.identity import Identity
 from mobistream.ids import Contact
 from mobistream.links.advertised import Advertised, advertised_in_environment
-from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
-from mobistream.links.proxy import ProxySettings
 from mobistream.places import parse_place, parse_target
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
@@ -28,19 +29,18 @@ from mobistream.protocol.reasons import Reason
 from mobistream.runtime import Runtime
 from mobistream.saved import SavedState
 from mobistream.serial.lines import Lines
+from mobistream.server import Server
 from mobistream.settings import Settings
-from mobistream.streams.access import Allow, predicate_of
-from mobistream.streams.bridges import Opener
-from mobistream.streams.forwarder import Forwarder
-from mobistream.streams.protocols import (
+from mobistream.stream import State, Stream
+from mobistream.streams.readwrite import (
     DEFAULT_LIMIT,
     Handler,
     HandlerProtocol,
     ReaderProtocol,
     Writer,
 )
-from mobistream.streams.server import Server
-from mobistream.streams.stream import State, Stream
+from mobistream.system.host import Host
+from mobistream.system.proxy import ProxySettings
 
 P = TypeVar("P", bound=asyncio.BaseProtocol)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from mobistream.bridge.bridges import Bridges
+from mobistream.bridge.forwarder import Forwarder
 from mobistream.config import Config
 from mobistream.discovery.directory import Directory
 from mobistream.fleet.enforcement import Enforcement
@@ -9,7 +11,6 @@ from mobistream.fleet.membership import Membership
 from mobistream.fleet.storage import StoredRoster
 from mobistream.identity import Identity
 from mobistream.links.manager import LinkManager
-from mobistream.links.tasks import Tasks
 from mobistream.peers.channel import Channel
 from mobistream.peers.driver import Allows
 from mobistream.peers.finder import Network
@@ -17,16 +18,15 @@ from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Loss
 from mobistream.saved import SavedRuntime
 from mobistream.serial.lines import Lines
+from mobistream.server import Services
 from mobistream.settings import Settings
+from mobistream.stream import Stream, Streams
 from mobistream.streams.admission import Admission
-from mobistream.streams.bridges import Bridges
-from mobistream.streams.forwarder import Forwarder
 from mobistream.streams.opening import Opening
 from mobistream.streams.saving import Saving
-from mobistream.streams.server import Services
 from mobistream.streams.shutdown import SHUTDOWN, Shutdown
 from mobistream.streams.status import Status
-from mobistream.streams.stream import Stream, Streams
+from mobistream.tasks import Tasks
 
 
 class Runtime:

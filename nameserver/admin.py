@@ -8,10 +8,10 @@ import click
 
 from mobistream.discovery.messages import Record
 from mobistream.errors import describe
-from mobistream.links import control
-from mobistream.links.control import Message
 from mobistream.process import one_line_errors
 from mobistream.protocol.codec import printable
+from mobistream.system import control
+from mobistream.system.control import Message
 from nameserver.daemon import Nameserver
 
 SOCKET_PREFIX = "nameserver-"

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from mobistream import log
+from mobistream.access import ANYONE, predicate_of
 from mobistream.discovery import messages as m
 from mobistream.identity import Identity
 from mobistream.ids import NAMESERVER_PORT, Contact
 from mobistream.links.acceptor import Acceptor
 from mobistream.links.flow import OVERHEAD_RATE
-from mobistream.links.host import Host
 from mobistream.links.link import Link
-from mobistream.links.tasks import Tasks
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address, candidates
 from mobistream.protocol.codec import ProtocolError
-from mobistream.streams.access import ANYONE, predicate_of
+from mobistream.system.host import Host
+from mobistream.tasks import Tasks
 from nameserver.fleets import Fleets
 from nameserver.fronts import AcceptedLink, Fronts
 from nameserver.limits import Accounts, Limits, Refusal

@@ -17,7 +17,7 @@ from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.roster import Roster
 from mobistream.fleet.screening import screen
 from mobistream.ids import parse_id
-from mobistream.links.tasks import Tasks
+from mobistream.tasks import Tasks
 from nameserver.limits import Refusal
 from nameserver.rosters import RosterCopy
 from nameserver.sightings import Sightings

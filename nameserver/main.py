@@ -10,14 +10,14 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
+from mobistream.access import ANYONE
 from mobistream.allowfile import AllowList, allow_file
 from mobistream.config import Home
 from mobistream.files import Fault
 from mobistream.ids import NAMESERVER_PORT, parse_id
-from mobistream.links.tasks import Tasks
 from mobistream.process import configure_logging, one_line_errors, run_daemon
 from mobistream.protocol.addresses import LOOPBACK, Address
-from mobistream.streams.access import ANYONE
+from mobistream.tasks import Tasks
 from mobistream.version import VERSION
 from nameserver import admin, metrics
 from nameserver.daemon import Nameserver

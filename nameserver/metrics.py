@@ -15,9 +15,9 @@ from typing import Any, Protocol
 import h11
 
 from mobistream import log
-from mobistream.links.host import Host
-from mobistream.links.tasks import Tasks
 from mobistream.protocol.addresses import Address
+from mobistream.system.host import Host
+from mobistream.tasks import Tasks
 
 PREFIX = "mobistream_nameserver_"
 MAX_REQUEST = 8192

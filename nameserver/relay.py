@@ -11,9 +11,9 @@ from typing import Any
 from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
-from mobistream.links.tasks import Tasks, Timer, Waiters
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.parameters import milliseconds
+from mobistream.tasks import Tasks, Timer, Waiters
 from nameserver.limits import Account, Refusal
 from nameserver.metrics import Totals
 from nameserver.replicas import AcceptFor, Joined, RelayFor, ReplicaLinks

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
-from mobistream.links.host import Host
 from mobistream.links.link import Link
 from mobistream.links.routes import Route
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, ProtocolError, printable
 from mobistream.protocol.message import message
+from mobistream.system.host import Host
 from nameserver.limits import Refusal
 from nameserver.store import TOKEN_SIZE, Replica, Store
 

@@ -9,7 +9,7 @@ from mobistream import log
 from mobistream.errors import describe
 from mobistream.fleet.entries import Entry, Join, Rejected
 from mobistream.fleet.roster import Roster
-from mobistream.links.tasks import Tasks
+from mobistream.tasks import Tasks
 from nameserver.store import Store
 
 VERIFIED_A_TURN = 50  # entries, before the links get a turn

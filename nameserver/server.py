@@ -13,9 +13,9 @@ from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.links.link import Link
-from mobistream.links.tasks import Timer, Waiters
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.frames import Ping, Pong
+from mobistream.tasks import Timer, Waiters
 from nameserver.fleet_requests import FleetRequests
 from nameserver.fleets import Fleets
 from nameserver.fronts import AcceptedLink

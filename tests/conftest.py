@@ -7,7 +7,7 @@ import pytest
 import uvloop
 
 from mobistream import log
-from mobistream.links.proxy import VARIABLES
+from mobistream.system.proxy import VARIABLES
 from mobistream.testing import VirtualLoop
 from tests.loopback import endpoint
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from math import inf
 
 from mobistream import Endpoint, Identity
-from mobistream.links.host import Host
 from mobistream.protocol.addresses import Address
+from mobistream.system.host import Host
 
 UP, DOWN = "up", "down"
 

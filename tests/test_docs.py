@@ -22,8 +22,8 @@ import mobistream.testing
 from mobistream import ANYONE
 from mobistream.config import Home
 from mobistream.ids import Contact
-from mobistream.links.host import Host
 from mobistream.protocol.addresses import Address
+from mobistream.system.host import Host
 from tests import loopback
 
 ROOT = Path(__file__).parents[1]

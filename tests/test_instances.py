@@ -11,14 +11,14 @@ import uuid
 import psutil
 import pytest
 
-from mobistream.links import instances, locks, machine
+from mobistream.system import instances, locks, machine
 from tests.needs import program, require
 
 pytestmark = pytest.mark.one_loop
 
 JUDGE = """
 import asyncio, sys
-from mobistream.links import instances
+from mobistream.system import instances
 
 async def main():
     own, release = instances.register()
@@ -28,7 +28,7 @@ asyncio.run(main())
 """
 CRASH = """
 import asyncio, os
-from mobistream.links import instances
+from mobistream.system import instances
 
 async def main():
     print(instances.register()[0].hex(), flush=True)

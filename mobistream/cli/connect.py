@@ -16,7 +16,7 @@ from mobistream.cli.stdio import Stdin, Stdout
 from mobistream.config import Home
 from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost, describe
 from mobistream.process import run
-from mobistream.streams.stream import State, Stream
+from mobistream.stream import State, Stream
 
 STDERR = 2
 NOTE_OUTAGE_AFTER = 3.0

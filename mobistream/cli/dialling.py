@@ -10,9 +10,9 @@ from mobistream.config import Home
 from mobistream.fleet.admin import synced
 from mobistream.fleet.storage import StoredRoster
 from mobistream.identity import Identity
-from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
-from mobistream.links.proxy import ProxySettings
+from mobistream.system.host import Host
+from mobistream.system.proxy import ProxySettings
 
 
 @contextlib.asynccontextmanager

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 import psutil
 
-from mobistream.links import control
-from mobistream.links.control import Message
 from mobistream.protocol.codec import printable
 from mobistream.reload.program import CHECK_TIMEOUT, SOCKET_PREFIX
+from mobistream.system import control
+from mobistream.system.control import Message
 
 ANSWER_TIMEOUT, POLL_INTERVAL = 5.0, 0.02
 START_TIME = 1.0  # for a command that answers `status` to take reloads too

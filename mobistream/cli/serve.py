@@ -20,7 +20,6 @@ from mobistream.endpoint import Endpoint
 from mobistream.errors import ConfigError
 from mobistream.fleet.storage import add_members, fleet_at
 from mobistream.ids import PEER_PORT, Contact
-from mobistream.links.tasks import Tasks
 from mobistream.places import parse_place, parse_target, plain_place
 from mobistream.process import run, run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
@@ -28,6 +27,7 @@ from mobistream.protocol.mux_frames import check_service
 from mobistream.redaction import redacted
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.reload.reloader import Reloader
+from mobistream.tasks import Tasks
 
 FLEET_POLL_INTERVAL = 0.5
 

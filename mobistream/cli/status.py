@@ -18,10 +18,10 @@ from mobistream.errors import describe
 from mobistream.files import Fault
 from mobistream.fleet.storage import add_members
 from mobistream.ids import short
-from mobistream.links import control
-from mobistream.links.control import Message
 from mobistream.protocol.codec import printable
 from mobistream.redaction import redacted
+from mobistream.system import control
+from mobistream.system.control import Message
 
 JSON_VERSION = 1
 ANSWER_TIMEOUT = 3.0

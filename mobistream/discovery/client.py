@@ -16,12 +16,12 @@ from mobistream.links.fallbacks import head_start
 from mobistream.links.link import ANY_KEY, Link, wrong_key
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
-from mobistream.links.tasks import Timer
 from mobistream.links.tls import WrongKey
 from mobistream.protocol.addresses import Address, candidates
 from mobistream.protocol.codec import ProtocolError, printable
 from mobistream.protocol.frames import Ping
 from mobistream.protocol.liveness import Liveness, RoundTrip
+from mobistream.tasks import Timer
 
 
 class Subscriber(Protocol):

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterable
 
 from mobistream.ids import parse_id
-from mobistream.links.instances import Origin
 from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.codec import Codec, Hello
 from mobistream.protocol.frames import Cursor as Cursor
@@ -13,6 +12,7 @@ from mobistream.protocol.frames import Entries as Entries
 from mobistream.protocol.frames import Ping, Pong, check_token
 from mobistream.protocol.message import message
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
+from mobistream.system.instances import Origin
 
 VERSION = 1
 MAX_INSTANCES = 64  # of one id

@@ -7,7 +7,7 @@ from mobistream.fleet import entries as e
 from mobistream.fleet.roster import Roster
 from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Reason
-from mobistream.streams.stream import Streams
+from mobistream.stream import Streams
 
 
 @dataclass(frozen=True)

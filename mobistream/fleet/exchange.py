@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from mobistream.fleet.download import Download
 from mobistream.fleet.roster import Roster
 from mobistream.links.link import Link
-from mobistream.links.tasks import Timer, Waiters
 from mobistream.peers.driver import Driver
 from mobistream.protocol import frames as f
 from mobistream.protocol.codec import MAX_CONTROL
 from mobistream.protocol.session import Phase
+from mobistream.tasks import Timer, Waiters
 
 FRAME_ROOM = MAX_CONTROL - 100
 ANNOUNCE_AFTER = 3.0  # seconds, within which most peers hear of an edit from a nameserver

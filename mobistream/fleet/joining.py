@@ -16,9 +16,9 @@ from mobistream.fleet.storage import StoredRoster, fleet_at
 from mobistream.fleet.token import Token
 from mobistream.ids import Contact, short
 from mobistream.links.budget import DataBudget
-from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
-from mobistream.links.tasks import Waiters
+from mobistream.system.host import Host
+from mobistream.tasks import Waiters
 
 FIRST_GROUP = "admins"
 RETRY_AFTER = 5.0

@@ -23,7 +23,7 @@ from mobistream.fleet.storage import StoredRoster
 from mobistream.identity import Identity
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
-from mobistream.links.tasks import Waiters
+from mobistream.tasks import Waiters
 
 # Waiting for the first news, which may give a name to another id, or be the first to know it.
 KNOWN_NAME_TIMEOUT, UNKNOWN_NAME_TIMEOUT = 2.0, 10.0

@@ -7,12 +7,12 @@ from typing import Any
 
 from mobistream import log
 from mobistream.errors import describe
-from mobistream.links.limits import max_strangers
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
-from mobistream.links.tasks import Tasks, Timer
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.rates import TokenBucket
+from mobistream.system.limits import max_strangers
+from mobistream.tasks import Tasks, Timer
 
 FAILURE_RATE = 100  # handshakes a second that lead to nothing. Each takes about a millisecond
 

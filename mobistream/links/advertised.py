@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from mobistream import log
 from mobistream.errors import describe
-from mobistream.links.host import Host
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, candidates
+from mobistream.system.host import Host
 
 LOOK_UP_EVERY, RETRY_AFTER = 60.0, 5.0
 

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from mobistream.links.proxy import ProxyError
 from mobistream.links.routes import Route
 from mobistream.links.tls import TlsError, WrongKey
 from mobistream.protocol.rates import QUICK_DELAY, QUICK_PERIOD, SLOW_DELAY
+from mobistream.system.proxy import ProxyError
 
 FULL_AFTER = 165.0  # three minutes, less the heartbeat that it may take to notice a fault
 DOUBLING_TIME = 15.0

@@ -14,12 +14,12 @@ from mobistream.links.budget import DataBudget, cost_of
 from mobistream.links.fallbacks import HoldDown, on_backups, through_proxy
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
-from mobistream.links.proxy import ProxyLoginError
 from mobistream.links.routes import Route
-from mobistream.links.tasks import Timer
 from mobistream.protocol.addresses import MAX_CANDIDATES
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.rates import Backoff, TokenBucket
+from mobistream.system.proxy import ProxyLoginError
+from mobistream.tasks import Timer
 
 STALLED_AFTER = 0.5
 LONGEST_REST = 60.0  # between fruitless handshakes on a narrow path

@@ -2,16 +2,11 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import socket
-import sys
-import termios
 from collections.abc import Callable
 
-# Pythons built against old headers, such as conda-forge's, lack this in `socket`.
-TCP_NOTSENT_LOWAT = 25 if sys.platform == "linux" else 0x201
-_SIOCOUTQNSD = 0x894B  # from linux/sockios.h
+from mobistream.system import tcp
 
 # Nothing of a TLS record can be read before all of it has come. Starting small lets a slow link
 # make progress even if it is short-lived.
@@ -85,7 +80,7 @@ class TcpChunkSize(ChunkSize):
             return True
         self._unchecked = 0
         with contextlib.suppress(OSError):  # out of descriptors, or the link is ending
-            if not (unsent := self._count(_SIOCOUTQNSD)) and self.size < LARGEST_CHUNK:
+            if not (unsent := tcp.unsent(self._descriptor)) and self.size < LARGEST_CHUNK:
                 self._resize(1.25)
             elif unsent >= self.size and not self._lift_limit(unsent):
                 self._watched = os.dup(self._descriptor)  # the loop won't watch a transport's own
@@ -102,7 +97,7 @@ class TcpChunkSize(ChunkSize):
     def _on_writable(self, since: float) -> None:
         self.close()
         with contextlib.suppress(OSError):
-            if not self._count(_SIOCOUTQNSD):  # the path has had to wait for us
+            if not tcp.unsent(self._descriptor):  # the path has had to wait for us
                 self._resize(1.5)
             elif self._loop.time() - since > CHUNK_TIME:
                 self._resize(0.7)
@@ -114,21 +109,16 @@ class TcpChunkSize(ChunkSize):
         The queue would run empty then, which keeps BBR in its start-up, and losing packets.
         """
         capacity = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
-        lift = capacity > LARGE_BUFFER and 2 * (self._count(termios.TIOCOUTQ) - unsent) > capacity
+        lift = capacity > LARGE_BUFFER and 2 * (tcp.queued(self._descriptor) - unsent) > capacity
         if lift != self._lifted:
             self._lifted = lift
             self._resize(1)
         return lift
 
-    def _count(self, request: int) -> int:
-        return int.from_bytes(fcntl.ioctl(self._descriptor, request, bytes(4)), sys.byteorder)
-
     def _resize(self, factor: float) -> None:
         self.size = min(max(int(self.size * factor), SMALLEST_CHUNK), LARGEST_CHUNK)
-        with contextlib.suppress(OSError):  # it is writable once less than half of this is left
-            self._sock.setsockopt(
-                socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 0 if self._lifted else 2 * self.size
-            )
+        # The socket is writable once less than half of the limit is left.
+        tcp.limit_unsent(self._sock, 0 if self._lifted else 2 * self.size)
 
 
 class RateLimiter:

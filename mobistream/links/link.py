@@ -2,9 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
-import struct
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from typing import Any, Protocol, cast
@@ -18,17 +15,17 @@ from mobistream.links.flow import (
     TcpChunkSize,
 )
 from mobistream.links.routes import Path, Rank, Route
-from mobistream.links.tasks import Waiters
 from mobistream.links.tls import RECORD_SIZE, TlsContext, TlsError, WrongKey
 from mobistream.protocol.addresses import Address, parse_ip
 from mobistream.protocol.codec import Codec, Parser, ProtocolError
+from mobistream.system import tcp
+from mobistream.tasks import Waiters
 
 STEP = 1 << 16  # how much to handle at once, for whoever feeds a link in bulk
 HANDSHAKE_TIMEOUT = 20.0
 FINISH_TIMEOUT = 5.0
 ANY_KEY = "any"  # in place of the id to dial, for a caller that checks the key itself
 MAX_HELD = 16  # frames, for a link that has no owner yet
-_LAST_RECEIVED = struct.Struct("52xII")  # data and ack, in the tcp_info of linux/tcp.h
 
 
 class Owner(Protocol):
@@ -120,12 +117,8 @@ class Link(asyncio.BufferedProtocol):
 
     @property
     def quiet_for(self) -> float:
-        """How long ago TCP last heard from the other end, even while a program was too busy to."""
-        if sys.platform == "linux" and (sock := self._transport.get_extra_info("socket")):
-            with contextlib.suppress(OSError, ValueError):
-                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)
-                return int(min(_LAST_RECEIVED.unpack(info))) / 1000
-        return inf
+        sock = self._transport.get_extra_info("socket")
+        return tcp.quiet_for(sock) if sock else inf
 
     async def secured(self) -> None:
         await self._until(lambda: self.peer_id)
@@ -150,10 +143,8 @@ class Link(asyncio.BufferedProtocol):
         self._throttle.charge(self.peer_id, overhead)
 
     def limit_stalls(self, seconds: int) -> None:
-        """Have Linux break the link and discard its queue if bytes go unacknowledged so long."""
-        if sys.platform == "linux" and (sock := self._transport.get_extra_info("socket")):
-            with contextlib.suppress(OSError, ValueError):
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
+        if sock := self._transport.get_extra_info("socket"):
+            tcp.limit_stalls(sock, seconds)
 
     def when_closed(self, callback: Callable[["Link"], None]) -> None:
         self._on_closed.append(callback)
@@ -232,7 +223,7 @@ class Link(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._throttle = ReadThrottle(self._transport, self._tls_context.rate_limiter)
-        if sys.platform == "linux" and (sock := transport.get_extra_info("socket")):
+        if tcp.IS_LINUX and (sock := transport.get_extra_info("socket")):
             self.chunk = TcpChunkSize(sock, self.resume_writing)
         elif outer := transport.get_extra_info("outer_chunk"):
             self.chunk = InnerChunkSize(outer)
@@ -334,7 +325,7 @@ class Link(asyncio.BufferedProtocol):
 
     def _reset_on_close(self, reset: bool) -> None:
         if sock := self._transport.get_extra_info("socket"):
-            reset_on_close(sock, reset)
+            tcp.reset_on_close(sock, reset)
 
     def _offer_room(self) -> None:
         if self._owner and self.room:
@@ -368,11 +359,6 @@ class Link(asyncio.BufferedProtocol):
 
 def wrong_key(id: str) -> WrongKey:
     return WrongKey(f"wrong key: {short(id)} answered")
-
-
-def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
-    with contextlib.suppress(OSError, ValueError):  # uvloop raises the latter for a closed one
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
 
 def _closed_by_us() -> Exception:

@@ -3,23 +3,58 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from math import inf
 
 from mobistream.identity import Identity
 from mobistream.links.advertised import Advertised
 from mobistream.links.budget import FreeAt
-from mobistream.links.host import DialOptions, Host, Listener
-from mobistream.links.limits import BACKGROUND_ROUNDS, DialLimit
-from mobistream.links.link import Link
+from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.monitor import NetworkMonitor
-from mobistream.links.proxy import ProxySettings
 from mobistream.links.routes import Route
 from mobistream.links.segments import Hop, SegmentSizes
-from mobistream.links.tasks import Tasks
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec
 from mobistream.protocol.frames import SESSION
+from mobistream.protocol.rates import TokenBucket
+from mobistream.system.host import DialOptions, Host, Listener
+from mobistream.system.limits import max_dials
+from mobistream.system.proxy import ProxySettings
+from mobistream.tasks import Tasks
+
+CONTESTED_TIMEOUT = 3.0  # for an attempt while others wait
+BACKGROUND_ROUNDS = 20  # a second, after the first of each need
+
+
+class DialLimit:
+    def __init__(self, rounds_a_second: float = inf) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._free = asyncio.Semaphore(max_dials())
+        self._unhurried: dict[asyncio.Timeout, float] = {}  # each with its start
+        self._rounds = TokenBucket(rounds_a_second, burst=100)
+
+    def next_round(self) -> float:
+        """When the caller's next round may start."""
+        now = self._loop.time()
+        return now + self._rounds.take(1, now)
+
+    @contextlib.asynccontextmanager
+    async def attempt(self) -> AsyncIterator[None]:
+        """Wait for a place, and limit the time for which it is held."""
+        while self._free.locked() and self._unhurried:
+            timeout, start = self._unhurried.popitem()
+            if not timeout.expired():
+                timeout.reschedule(start + CONTESTED_TIMEOUT)
+        async with self._free, asyncio.timeout(HANDSHAKE_TIMEOUT) as timeout:
+            if self._free.locked():
+                timeout.reschedule(self._loop.time() + CONTESTED_TIMEOUT)
+            else:
+                self._unhurried[timeout] = self._loop.time()
+            try:
+                yield
+            finally:
+                self._unhurried.pop(timeout, None)
 
 
 class LinkManager:

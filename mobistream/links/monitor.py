@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 from mobistream import log
 from mobistream.links.advertised import Advertised
-from mobistream.links.host import FAR_AWAY, Host
-from mobistream.links.interfaces import LocalAddress, Uplink
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, AddressUpdate, candidates
+from mobistream.system.host import FAR_AWAY, Host
+from mobistream.system.interfaces import LocalAddress, Uplink
 
 
 class NetworkMonitor:

@@ -4,8 +4,8 @@ import enum
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mobistream.links.proxy import Proxy
 from mobistream.protocol.addresses import Address, LineAddress
+from mobistream.system.proxy import Proxy
 
 
 class Path(enum.StrEnum):

@@ -11,8 +11,8 @@ from typing import Generic, TypeVar
 
 from mobistream import log
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
-from mobistream.links.tasks import Tasks
 from mobistream.protocol.codec import ProtocolError
+from mobistream.tasks import Tasks
 
 # The first fits IPv6's smallest MTU, and the second IPv4's.
 SMALL, SMALLEST = 1200, 536

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from mobistream import log
 from mobistream.errors import StreamLost
 from mobistream.links.link import Link
-from mobistream.links.tasks import Waiters
 from mobistream.peers.driver import Driver, Period
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
+from mobistream.tasks import Waiters
 
 
 def _nothing(*_: object) -> None:

@@ -14,7 +14,6 @@ from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.flow import FREE_OVERHEAD
 from mobistream.links.link import Link
-from mobistream.links.tasks import Timer
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.frames import Notice, Resume, Start
@@ -27,6 +26,7 @@ from mobistream.protocol.saved import SavedMux, SavedSession
 from mobistream.protocol.session import Cancelled, Dropped, Event, Phase, Resumed, Session
 from mobistream.protocol.stream import StreamState
 from mobistream.protocol.windows import Window
+from mobistream.tasks import Timer
 
 IDLE_TIMEOUT = 60.0  # how long a session outlives its last stream
 CLOSE_TIMEOUT = 30.0  # for telling the peer of a close that costs it nothing to miss

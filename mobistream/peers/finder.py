@@ -15,11 +15,11 @@ from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
-from mobistream.links.tasks import Timer
 from mobistream.peers.candidates import Candidates, Target
 from mobistream.protocol.addresses import LineAddress
 from mobistream.protocol.frames import SESSION
 from mobistream.serial.lines import Lines
+from mobistream.tasks import Timer
 
 EXPLAIN_AFTER = 1.0  # seconds of waiting, within which most causes pass by themselves
 

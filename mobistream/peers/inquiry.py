@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Collection
 
-from mobistream.links.instances import Origin
-from mobistream.links.tasks import Timer
 from mobistream.peers.driver import Driver, Period
 from mobistream.protocol.frames import MAX_QUERY, Query
 from mobistream.protocol.reasons import Loss, Reason
+from mobistream.system.instances import Origin
+from mobistream.tasks import Timer
 
 INQUIRE_AFTER = 2.0  # seconds, within which most sessions resume by themselves
 

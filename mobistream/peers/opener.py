@@ -6,7 +6,6 @@ from typing import Protocol
 
 from mobistream.links.link import Link
 from mobistream.links.routes import Route
-from mobistream.links.tasks import Timer
 from mobistream.peers.candidates import Target
 from mobistream.peers.channel import Channel
 from mobistream.peers.driver import Driver
@@ -14,6 +13,7 @@ from mobistream.peers.finder import Finder, Network
 from mobistream.protocol.rates import Backoff
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
+from mobistream.tasks import Timer
 
 RESUME_HEAD_START = 1.0  # for a session that fits, and only lacks its link
 

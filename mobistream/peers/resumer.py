@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from mobistream.links.instances import Origin
 from mobistream.links.link import Link
 from mobistream.links.routes import BEST, Route
 from mobistream.peers.candidates import Target
@@ -12,6 +11,7 @@ from mobistream.peers.standby import Standby
 from mobistream.protocol.frames import Dead, Ping, Query
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase
+from mobistream.system.instances import Origin
 
 
 class Resumer(Finder):

@@ -15,13 +15,13 @@ from mobistream.links.dialler import Dialler
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
-from mobistream.links.tasks import Timer
 from mobistream.peers.driver import Driver
 from mobistream.peers.finder import Finder
 from mobistream.protocol import frames as f
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.notices import NOTICE_BURST, NOTICE_RATE
 from mobistream.protocol.rates import TokenBucket
+from mobistream.tasks import Timer
 
 ANSWER_TIMEOUT = 5.0  # an idle modem has to wake first
 HEARTBEATS_TO_EXPIRY = 4

@@ -6,7 +6,6 @@ from typing import Any
 
 from mobistream.links.acceptor import Acceptor
 from mobistream.links.link import Link
-from mobistream.links.tasks import Waiters
 from mobistream.peers.driver import Driver
 from mobistream.peers.endings import Endings, Key
 from mobistream.peers.finder import Finder, Network
@@ -20,6 +19,7 @@ from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase
 from mobistream.protocol.windows import Budget
 from mobistream.settings import Settings
+from mobistream.tasks import Waiters
 
 MAX_WITHOUT_STREAMS = 4096  # sessions
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from mobistream.endpoint import Endpoint
 from mobistream.errors import PeerUnreachable
-from mobistream.links import handover
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.saved import SavedBridge, SavedState
-from mobistream.streams.stream import Stream
+from mobistream.stream import Stream
+from mobistream.system import handover
 
 SETTLE_TIME, SETTLE_STEP = 0.1, 0.002
 

@@ -12,12 +12,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from mobistream import log
 from mobistream.errors import describe
-from mobistream.links import control, handover
-from mobistream.links.control import Message
-from mobistream.links.tasks import Tasks
 from mobistream.reload import program
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.signals import stop_signals
+from mobistream.system import control, handover
+from mobistream.system.control import Message
+from mobistream.tasks import Tasks
 from mobistream.version import VERSION
 
 

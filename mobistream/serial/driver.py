@@ -9,10 +9,10 @@ from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.link import Link
 from mobistream.links.routes import Path
-from mobistream.links.tasks import Tasks, Timer, Waiters
 from mobistream.protocol.addresses import LineAddress
 from mobistream.serial.channels import THEIRS, Closed, Received
 from mobistream.serial.line import Event, Line, Reset
+from mobistream.tasks import Tasks, Timer, Waiters
 
 REOPEN_EVERY = 1.0
 # Closing waits for the last frames to cross: this many seconds, plus the time of this many bytes.

@@ -10,7 +10,7 @@ from mobistream.errors import StreamLost
 from mobistream.protocol.codec import Parser, ProtocolError
 from mobistream.protocol.reasons import Reason
 from mobistream.snapshot.frames import GROUP, Message
-from mobistream.streams.stream import Stream
+from mobistream.stream import Stream
 
 
 class Channel(abc.ABC):

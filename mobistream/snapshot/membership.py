@@ -16,9 +16,9 @@ from mobistream.ids import Contact, short
 from mobistream.protocol.codec import ProtocolError, printable
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason
+from mobistream.server import Server
 from mobistream.snapshot.channel import StreamChannel
 from mobistream.snapshot.frames import MAX_MEMBERS, Chosen, Fault, Join, Ready
-from mobistream.streams.server import Server
 
 REDIAL_AFTER = 0.5
 

@@ -13,9 +13,9 @@ from mobistream.peers.peer import Peer
 from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
+from mobistream.server import Server, Services
 from mobistream.settings import Settings
-from mobistream.streams.server import Server, Services
-from mobistream.streams.stream import Stream, Streams
+from mobistream.stream import Stream, Streams
 
 # A first window is not charged to the budget, so only this many accepted streams start with
 # `Settings.window`. The rest start small, and grow like any other.

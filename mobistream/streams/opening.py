@@ -14,7 +14,7 @@ from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
 from mobistream.settings import Settings
-from mobistream.streams.stream import Stream, Streams
+from mobistream.stream import Stream, Streams
 
 
 def check_findable(contact: Contact, name: str, *, has_nameserver: bool) -> None:

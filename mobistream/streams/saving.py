@@ -8,9 +8,9 @@ from mobistream.peers.driver import Allows, Driver
 from mobistream.peers.table import Table
 from mobistream.protocol.stream import StreamState
 from mobistream.saved import SavedChannel, SavedDriver, SavedRuntime
+from mobistream.stream import Stream
 from mobistream.streams.admission import Admission
 from mobistream.streams.opening import Opening
-from mobistream.streams.stream import Stream
 
 
 @dataclass(frozen=True)

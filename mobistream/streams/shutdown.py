@@ -6,7 +6,7 @@ import contextlib
 from mobistream.peers.channel import Channel
 from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.streams.stream import Streams
+from mobistream.stream import Streams
 
 # How long to stay only so that peers hear our `close`, beyond a few round trips.
 CLOSE_GRACE = 1.0

@@ -4,18 +4,18 @@ import asyncio
 import sys
 from dataclasses import dataclass
 
+from mobistream.bridge.forwarder import Forwarder
 from mobistream.discovery.client import Client
 from mobistream.discovery.directory import Directory
 from mobistream.ids import short
-from mobistream.links.control import Message
 from mobistream.links.manager import LinkManager
 from mobistream.peers.channel import Channel
 from mobistream.protocol.reasons import Reason
 from mobistream.redaction import redacted
-from mobistream.streams.forwarder import Forwarder
+from mobistream.server import Services
+from mobistream.stream import State, Stream, Streams
 from mobistream.streams.opening import Opening
-from mobistream.streams.server import Services
-from mobistream.streams.stream import State, Stream, Streams
+from mobistream.system.control import Message
 
 STREAMS_PER_TURN = 200  # of the loop, so that looking at many streams doesn't stall them
 

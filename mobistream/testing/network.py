@@ -9,14 +9,15 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
+from typing import cast
 
-from mobistream.links.control import Answerer
-from mobistream.links.host import DialOptions, Host, Listener
-from mobistream.links.instances import Origin
-from mobistream.links.interfaces import LocalAddress, Uplink
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import TOKEN_SIZE
+from mobistream.system.control import Answerer
+from mobistream.system.host import DialOptions, Host, Listener
+from mobistream.system.instances import Origin
+from mobistream.system.interfaces import LocalAddress, Uplink
 from mobistream.testing.pipe import PipeEnd, Wire, os_error
 
 HEADERS = 40  # of IPv4 and TCP
@@ -74,7 +75,7 @@ class Machine(Host):
         self.dials_on: Counter[str] = Counter()  # by uplink
         self.connections: dict[PipeEnd, None] = {}
         self._public: dict[str, str] = {}  # how the network sees each of `ips`
-        self._listeners: dict[int, Callable[[], Link]] = {}
+        self._listeners: dict[int, Callable[[], asyncio.BaseProtocol]] = {}
         self._watchers: list[tuple[Callable[[], None], Callable[[], None]]] = []
         self._remembered: dict[str, list[str]] = {}
         self._claims: set[str] = set()
@@ -215,7 +216,9 @@ class Machine(Host):
     async def serve_status(self, answer: Answerer) -> None:
         """Nothing of a simulated machine shows on the real one."""
 
-    async def listen(self, address: Address, accept: Callable[[], Link]) -> Listener:
+    async def listen(
+        self, address: Address, accept: Callable[[], asyncio.BaseProtocol]
+    ) -> Listener:
         port = address.port or next(self._ports)
         if port in self._listeners:
             raise os_error(errno.EADDRINUSE)
@@ -223,7 +226,7 @@ class Machine(Host):
         return Listener(Address(address.host, port), lambda: self._listeners.__delitem__(port))
 
     async def connect(
-        self, address: Address, link: Link, options: DialOptions | None = None
+        self, address: Address, link: asyncio.BaseProtocol, options: DialOptions | None = None
     ) -> None:
         self.dials += 1
         network, target = self.network, self.portal or address
@@ -253,8 +256,8 @@ class Machine(Host):
         fits = min(self.mtu or inf, other.mtu or inf) - HEADERS
         largest_write = inf if (options.segment_size or inf) <= fits else fits
         wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write)
-        port, their_link = next(self._ports) % 40000 + 20000, accept()
-        ours = PipeEnd(link, Address(ip, port), address, wire, self.connections.pop)
+        port, their_link = next(self._ports) % 40000 + 20000, cast(Link, accept())
+        ours = PipeEnd(cast(Link, link), Address(ip, port), address, wire, self.connections.pop)
         theirs = PipeEnd(their_link, target, Address(public, port), wire, other.connections.pop)
         ours.other, theirs.other = theirs, ours
         ours.meter = theirs.meter = meter

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from mobistream.access import ANYONE
 from mobistream.endpoint import Endpoint
 from mobistream.identity import Identity
 from mobistream.ids import KEY_SIZE
 from mobistream.settings import Settings
-from mobistream.streams.access import ANYONE
-from mobistream.streams.protocols import Handler
-from mobistream.streams.stream import Stream
+from mobistream.stream import Stream
+from mobistream.streams.readwrite import Handler
 from mobistream.testing.network import Machine, Network
 from nameserver.daemon import Nameserver
 

@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import ANYONE, Endpoint, Identity, Reason, StreamLost
 from mobistream.config import Home
-from mobistream.streams import owner
+from mobistream.system import owner
 from nameserver.daemon import Nameserver
 from tests.cli.processes import Command, contact_of, echo_server, echoes, serving_peer, until
 from tests.loopback import contact

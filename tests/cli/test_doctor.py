@@ -14,10 +14,10 @@ from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.ids import Contact
 from mobistream.links.link import Link
-from mobistream.links.locks import runtime_folder
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import SESSION
+from mobistream.system.locks import runtime_folder
 from mobistream.testing import World
 from tests.loopback import contact, endpoint
 

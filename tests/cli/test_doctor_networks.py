@@ -15,7 +15,7 @@ from mobistream import ANYONE, Identity
 from mobistream.cli.doctor import examine, network
 from mobistream.config import Home
 from mobistream.ids import Contact
-from mobistream.links.host import Host
+from mobistream.system.host import Host
 from mobistream.testing import World
 from nameserver.daemon import Nameserver
 from tests.cli.test_doctor import STRANGER, Site, invoke, says, virtual

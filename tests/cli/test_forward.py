@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import Reason, StreamLost
 from mobistream.config import Home
-from mobistream.streams import local
+from mobistream.system import local
 from tests.cli.processes import Command, contact_of, echo_server, echoes, serving_peer, until
 
 pytestmark = pytest.mark.one_loop

@@ -18,8 +18,8 @@ from mobistream.cli import status
 from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.ids import Contact
-from mobistream.links import control, locks
-from mobistream.links.host import Host
+from mobistream.system import control, locks
+from mobistream.system.host import Host
 from nameserver.daemon import Nameserver
 from tests.loopback import Wire, connect, connected, contact, endpoint
 

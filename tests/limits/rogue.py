@@ -13,12 +13,12 @@ from mobistream import ANYONE, Identity
 from mobistream.discovery import messages as m
 from mobistream.links import manager
 from mobistream.links.link import Link
-from mobistream.links.tasks import Waiters
 from mobistream.links.tls import TlsContext
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.stream import FIRST_CREDIT
+from mobistream.tasks import Waiters
 
 KIB, MIB = 1 << 10, 1 << 20
 

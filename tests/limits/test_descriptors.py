@@ -8,9 +8,9 @@ import pytest
 
 from mobistream import PeerRefused, Reason
 from mobistream.links.acceptor import FAILURE_RATE
-from mobistream.links.host import Host
 from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import Address, AddressUpdate
+from mobistream.system.host import Host
 from tests import loopback, needs
 from tests.limits.limited import limited_server
 from tests.limits.rogue import Rogue, contact, echo_time, now

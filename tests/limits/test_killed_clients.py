@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from mobistream import PeerRefused, Reason, Settings, StreamLost
-from mobistream.links.host import Host
-from mobistream.links.limits import BACKGROUND_ROUNDS
+from mobistream.links.manager import BACKGROUND_ROUNDS
 from mobistream.peers.inquiry import INQUIRE_AFTER
 from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.frames import MAX_QUERY
 from mobistream.protocol.rates import SLOW_DELAY
+from mobistream.system.host import Host
 from mobistream.testing import World
 from tests import loopback
 from tests.limits.rogue import Rogue, contact, echo_time, serve

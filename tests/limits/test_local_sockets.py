@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from mobistream import ANYONE, PeerRefused
-from mobistream.links import limits
-from mobistream.links.host import Host
+from mobistream.system import limits
+from mobistream.system.host import Host
 from tests.cli.processes import MODULE, Command, serving_peer, until
 from tests.cli.test_status import output_of
 from tests.loopback import contact, endpoint

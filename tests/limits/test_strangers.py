@@ -9,11 +9,11 @@ import pytest
 from mobistream import Reason, log
 from mobistream.discovery import messages as m
 from mobistream.links.acceptor import FAILURE_RATE
-from mobistream.links.limits import max_strangers
 from mobistream.links.link import HANDSHAKE_TIMEOUT
 from mobistream.peers import endings
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as mux
+from mobistream.system.limits import max_strangers
 from tests.limits.rogue import (
     MIB,
     Rogue,

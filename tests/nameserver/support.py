@@ -6,10 +6,10 @@ import contextlib
 from mobistream import ANYONE, Identity, testing
 from mobistream.discovery import messages as m
 from mobistream.ids import Contact
-from mobistream.links.host import Host
 from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address, AddressUpdate
+from mobistream.system.host import Host
 from nameserver.limits import Limits
 
 INSTANCE = bytes(16)

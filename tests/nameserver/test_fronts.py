@@ -9,11 +9,11 @@ from click.testing import CliRunner
 from mobistream import Identity, log
 from mobistream.discovery import messages as m
 from mobistream.links.acceptor import FAILURE_RATE
-from mobistream.links.limits import max_strangers
 from mobistream.links.link import HANDSHAKE_TIMEOUT
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import Ping, Pong
+from mobistream.system.limits import max_strangers
 from nameserver.fronts import HEADER_TIMEOUT, Fronts
 from nameserver.main import main
 from tests.fuzz.proxy_protocol import LOCAL, UNKNOWN, v1, v2

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mobistream import ANYONE, Identity
 from mobistream.discovery import messages as m
-from mobistream.links import control
 from mobistream.protocol.addresses import Address
+from mobistream.system import control
 from nameserver import admin, metrics
 from nameserver.daemon import Nameserver
 from nameserver.main import main

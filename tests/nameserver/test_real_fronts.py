@@ -11,9 +11,9 @@ import ssl
 import pytest
 
 from mobistream import ANYONE, Endpoint, Identity
-from mobistream.links.host import Host
-from mobistream.links.link import reset_on_close
 from mobistream.links.routes import Path
+from mobistream.system.host import Host
+from mobistream.system.tcp import reset_on_close
 from nameserver.daemon import Nameserver
 from tests.fuzz.proxy_protocol import LOCAL
 from tests.nameserver import front_servers

@@ -21,7 +21,7 @@ asyncio.run(main())
 """
 READER = """
 import dataclasses, json, psutil, sys
-from mobistream.links import interfaces
+from mobistream.system import interfaces
 sys.platform = sys.argv[1]
 print(json.dumps([dataclasses.astuple(address) for address in interfaces.addresses()]))
 """

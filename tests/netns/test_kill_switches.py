@@ -18,7 +18,7 @@ OWN = {4: "100.85.0.1/24", 6: "fdeb::1/64"}
 LIST_BACKUPS = """
 import asyncio, sys
 from mobistream import Identity
-from mobistream.links.host import Host
+from mobistream.system.host import Host
 from mobistream.links.manager import LinkManager
 
 async def main():

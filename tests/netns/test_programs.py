@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from mobistream.streams.local import WIDE_BUFFER
+from mobistream.system.local import WIDE_BUFFER
 from tests import needs
 from tests.needs import slow
 from tests.netns import flood

@@ -14,7 +14,7 @@ from tests.netns.test_roaming import IPV6_ONLY, RATE
 
 RELAYED = {"nat": True}
 LIST_UPLINKS = """
-from mobistream.links.interfaces import uplinks
+from mobistream.system.interfaces import uplinks
 print(*sorted({uplink.interface for uplink in uplinks()}))
 """
 

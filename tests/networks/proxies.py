@@ -7,9 +7,9 @@ import socket
 import tempfile
 
 from mobistream import ANYONE, Identity
-from mobistream.links.host import Host
-from mobistream.links.link import reset_on_close
 from mobistream.protocol.addresses import LOOPBACK
+from mobistream.system.host import Host
+from mobistream.system.tcp import reset_on_close
 from mobistream.testing.pipe import os_error
 from nameserver.daemon import Nameserver
 from tests import needs

@@ -12,12 +12,12 @@ import pytest
 
 from mobistream import Identity, PeerUnreachable, Settings, blocking
 from mobistream.cli import status
-from mobistream.links.host import DialOptions, Host
 from mobistream.links.link import Link
-from mobistream.links.proxy import Proxy, ProxyError, ProxyLoginError
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import SESSION
+from mobistream.system.host import DialOptions, Host
+from mobistream.system.proxy import Proxy, ProxyError, ProxyLoginError
 from tests.cli.processes import Command, until
 from tests.cli.test_status import output_of, seen
 from tests.loopback import contact, endpoint

@@ -2,9 +2,9 @@ import traceback
 
 import pytest
 
-from mobistream.links.proxy import VARIABLES, Proxy, ProxySettings
 from mobistream.protocol.addresses import Address
 from mobistream.redaction import redacted
+from mobistream.system.proxy import VARIABLES, Proxy, ProxySettings
 from tests.loopback import endpoint
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from mobistream import PeerUnreachable
 from mobistream.links.fallbacks import LONGEST_HOLD
-from mobistream.links.host import Host
+from mobistream.system.host import Host
 from tests.needs import slow
 from tests.networks.robots import any_path, either_end, start
 from tests.roaming.support import HOUR, MINUTE, ROUND_TRIP, now

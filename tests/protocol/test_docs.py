@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from mobistream.ids import id_of
-from mobistream.links import instances
 from mobistream.links.link import HANDSHAKE_TIMEOUT
 from mobistream.peers.driver import IDLE_TIMEOUT
 from mobistream.peers.endings import MAX_REMEMBERED
@@ -24,6 +23,7 @@ from mobistream.protocol.resume import MAX_BACKOFF
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import LARGEST_STEP, Budget, Share, Window
 from mobistream.settings import DAY, KIB, Settings
+from mobistream.system import instances
 
 PAGE = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text(encoding="utf-8")
 SETTINGS = Settings()

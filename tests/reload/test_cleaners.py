@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import Endpoint
 from mobistream.config import Home
-from mobistream.links import control, locks, upkeep
+from mobistream.system import control, locks, upkeep
 from tests import needs
 from tests.cli.processes import Command, until
 from tests.needs import slow

@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import StreamLost
 from mobistream.config import Home
-from mobistream.links import locks
+from mobistream.system import locks
 from tests import needs
 from tests.cli.processes import until
 from tests.needs import slow

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from mobistream import Reason, StreamLost
-from mobistream.streams import local
+from mobistream.system import local
 from tests.needs import slow
 from tests.reload.in_process import rigged, until
 from tests.traffic import payload

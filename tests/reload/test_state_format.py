@@ -9,7 +9,7 @@ import msgpack
 import pytest
 
 from mobistream.saved import FORMAT
-from mobistream.streams import local
+from mobistream.system import local
 from tests.reload.in_process import rigged
 from tests.reload.states import decode, encode
 from tests.traffic import payload

@@ -13,10 +13,10 @@ from mobistream.fleet import joining
 from mobistream.ids import short
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
-from mobistream.links.proxy import ProxyError
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, Hello
+from mobistream.system.proxy import ProxyError
 from nameserver.limits import Limits
 from tests.fleet.conftest import syncs  # noqa: F401
 from tests.fleet.support import Site

@@ -7,7 +7,8 @@ import logging
 import pytest
 
 from mobistream import ANYONE, Reason, Settings, State, StreamLost
-from mobistream.links import events, tls
+from mobistream.links import tls
+from mobistream.system import events
 from tests.roaming.support import (
     DAY,
     HOUR,

@@ -5,7 +5,7 @@ import errno
 
 import pytest
 
-from mobistream.links import events
+from mobistream.system import events
 from tests.roaming.support import now
 
 pytestmark = pytest.mark.virtual

@@ -13,11 +13,10 @@ import time
 import pytest
 
 from mobistream import ANYONE
-from mobistream.links import handover
+from mobistream.bridge.bridge import Bridge
 from mobistream.places import parse_place
 from mobistream.saved import Descriptor
-from mobistream.streams import local, owner
-from mobistream.streams.bridge import Bridge
+from mobistream.system import handover, local, owner
 from tests.cli.test_defaults import socket_of_another_user
 from tests.cli.test_status import output_of, seen
 from tests.loopback import contact

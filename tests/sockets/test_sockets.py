@@ -13,9 +13,10 @@ import trio
 import trio.testing
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, StreamLost
-from mobistream.links.flow import TCP_NOTSENT_LOWAT
+from mobistream.bridge import bridge
 from mobistream.places import parse_place
-from mobistream.streams import bridge, local
+from mobistream.system import local
+from mobistream.system.tcp import TCP_NOTSENT_LOWAT
 from tests.loopback import Wire, contact, endpoint
 from tests.needs import slow
 from tests.traffic import echo, echoed, payload, round_trip, small, stream_of, until

@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from mobistream import ANYONE, Reason, Settings, State, StreamLost
-from mobistream.links.host import Host
+from mobistream.system.host import Host
 from tests.loopback import Wire, connect, connected, contact, endpoint
 from tests.traffic import payload, send, settle, small, stream_of, until
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from mobistream import Identity, Reason, State, StreamLost
-from mobistream.links.host import Host
 from mobistream.protocol.addresses import Address
+from mobistream.system.host import Host
 from tests.loopback import DOWN, UP, Wire, connected, contact, endpoint
 from tests.needs import IN_CI
 from tests.traffic import echo, echoed, payload, round_trip, send, small, stream_of, until

@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 
 from mobistream.identity import Identity
-from mobistream.links.host import Host
 from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import SESSION, Ping
+from mobistream.system.host import Host
 
 
 async def closing_of(link):

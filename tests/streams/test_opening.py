@@ -10,12 +10,12 @@ import mobistream
 from mobistream import ANYONE, Endpoint, Identity, PeerRefused, PeerUnreachable, Reason, Settings
 from mobistream.config import Home
 from mobistream.ids import Contact
-from mobistream.links.host import Host
 from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, Hello
 from mobistream.protocol.frames import SESSION, Close
+from mobistream.system.host import Host
 from tests.loopback import connect, contact, endpoint
 from tests.traffic import echo, round_trip, settle, stream_of, until
 

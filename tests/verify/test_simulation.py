@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from mobistream.links.tasks import Timer
 from mobistream.peers.resumer import Resumer
 from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.mux_frames import MuxParser
-from mobistream.streams.protocols import ReaderProtocol, Writer
+from mobistream.streams.readwrite import ReaderProtocol, Writer
+from mobistream.tasks import Timer
 from mobistream.testing import Machine
 from tests.verify.simulation.run import simulate
 

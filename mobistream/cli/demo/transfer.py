@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from mobistream.streams.stream import State, Stream
+from mobistream.stream import State, Stream
 
 T = TypeVar("T")
 

@@ -14,12 +14,12 @@ from mobistream.cli.doctor.probe import Probe
 from mobistream.cli.doctor.routes import check_records, check_routes
 from mobistream.cli.options import proxy_option
 from mobistream.config import Config, Home
-from mobistream.links.host import Host
 from mobistream.links.manager import LinkManager
-from mobistream.links.proxy import ProxySettings
 from mobistream.process import run
 from mobistream.protocol.codec import printable
 from mobistream.protocol.mux_frames import check_service
+from mobistream.system.host import Host
+from mobistream.system.proxy import ProxySettings
 
 COLOURS = {Verdict.OK: "green", Verdict.WARN: "yellow", Verdict.FAIL: "red"}
 STEP_WIDTH, LONGEST_TEXT = 14, 2000

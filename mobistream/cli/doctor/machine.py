@@ -9,9 +9,9 @@ from mobistream.cli.doctor.checks import Finding, Report, Verdict
 from mobistream.config import Config, Home
 from mobistream.files import Fault
 from mobistream.identity import Identity
-from mobistream.links.host import Host
-from mobistream.links.locks import runtime_folder
 from mobistream.protocol.addresses import Address, candidates
+from mobistream.system.host import Host
+from mobistream.system.locks import runtime_folder
 
 
 def check_folder(home: Home, report: Report) -> bool:

@@ -6,10 +6,10 @@ from pathlib import Path
 from mobistream.cli.doctor.checks import Check, Finding, Report, Verdict, report_checks
 from mobistream.cli.doctor.probe import Probe
 from mobistream.links.advertised import advertised_in_environment
-from mobistream.links.host import FAR_AWAY
 from mobistream.links.manager import LinkManager
 from mobistream.links.monitor import NetworkMonitor
 from mobistream.protocol.addresses import Address
+from mobistream.system.host import FAR_AWAY
 
 LOOK_UP_TIME = 3.5
 IPV4_SETTINGS = Path("/proc/sys/net/ipv4/conf")

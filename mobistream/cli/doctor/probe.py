@@ -5,14 +5,14 @@ import contextlib
 
 from mobistream.cli.doctor.checks import Check
 from mobistream.identity import Identity
-from mobistream.links.host import Host
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
-from mobistream.links.proxy import ProxySettings
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import MAX_CANDIDATES
 from mobistream.protocol.codec import Codec
 from mobistream.serial.lines import Lines
+from mobistream.system.host import Host
+from mobistream.system.proxy import ProxySettings
 
 
 class _Links(LinkManager):

@@ -10,9 +10,9 @@ from mobistream.cli.doctor.checks import Check, Finding, Report, Verdict, label,
 from mobistream.cli.doctor.probe import Probe
 from mobistream.links.fallbacks import on_backups, through_proxy
 from mobistream.links.link import Link
-from mobistream.links.proxy import ProxyError, ProxyLoginError
 from mobistream.links.routes import Path, Route
 from mobistream.protocol.addresses import LineAddress
+from mobistream.system.proxy import ProxyError, ProxyLoginError
 
 TIME_LIMIT = 3.5
 BACKUP_DELAY = 1.0  # a backup uplink may be metered

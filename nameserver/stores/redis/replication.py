@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from redis.asyncio import Connection
 
 from mobistream import log
-from mobistream.links.tasks import Tasks
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
+from mobistream.tasks import Tasks
 from nameserver.store import TOKEN_SIZE, Replica
 from nameserver.stores.memory import Changes, Key, Row
 from nameserver.stores.redis import layout

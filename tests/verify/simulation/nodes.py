@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from mobistream import ANYONE, Endpoint, PeerRefused, PeerUnreachable, StreamLost
-from mobistream.streams.server import Server
+from mobistream.server import Server
 from nameserver.daemon import Nameserver
 from tests.verify.simulation.application import End
 from tests.verify.simulation.machines import Computer, Line

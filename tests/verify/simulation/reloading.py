@@ -10,12 +10,12 @@ import dataclasses
 import functools
 from unittest import mock
 
-from mobistream.links.tasks import Tasks
 from mobistream.protocol.mux import Mux
 from mobistream.protocol.stream import StreamState
 from mobistream.saved import SavedState
 from mobistream.streams import admission, opening, saving
 from mobistream.streams.shutdown import SHUTDOWN
+from mobistream.tasks import Tasks
 from tests.reload.states import handed_over
 
 

@@ -4,17 +4,16 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 from collections.abc import AsyncIterator
 
 from mobistream import log
+from mobistream.bridge.bridges import Bridges, Opener
 from mobistream.errors import describe
-from mobistream.links.host import BACKLOG
-from mobistream.links.tasks import Timer
 from mobistream.places import Place
 from mobistream.protocol.addresses import Address
-from mobistream.streams import local, owner
-from mobistream.streams.bridges import Bridges, Opener
+from mobistream.system import local, owner, tcp
+from mobistream.system.host import BACKLOG
+from mobistream.tasks import Timer
 
 RETRY_ACCEPT_AFTER = 0.25
 
@@ -108,4 +107,4 @@ class Forwarder:
 def _can_tell_users(listener: socket.socket) -> bool:
     """A Unix socket's mode does that, and any other address was chosen to let others in."""
     is_tcp = listener.family != socket.AF_UNIX
-    return sys.platform == "linux" and is_tcp and Address(*listener.getsockname()[:2]).is_loopback
+    return tcp.IS_LINUX and is_tcp and Address(*listener.getsockname()[:2]).is_loopback

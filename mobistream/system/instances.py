@@ -18,7 +18,7 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mobistream.links import handover, locks, machine
+from mobistream.system import handover, locks, machine
 
 Release = Callable[[], None]
 

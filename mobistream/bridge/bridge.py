@@ -12,14 +12,13 @@ import weakref
 from collections.abc import Callable
 from typing import cast
 
-from mobistream.links.flow import TCP_NOTSENT_LOWAT
-from mobistream.links.link import STEP, reset_on_close
-from mobistream.links.tasks import Timer
+from mobistream.links.link import STEP
 from mobistream.protocol.codec import Chunks
 from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedBridge
-from mobistream.streams import local
-from mobistream.streams.transport import Intermediary, StreamTransport
+from mobistream.system import local, tcp
+from mobistream.tasks import Timer
+from mobistream.transport import Intermediary, StreamTransport
 
 HIGH_WATER = 1 << 14
 # A socket that we neither read nor write can't wake us when it is reset.
@@ -147,7 +146,7 @@ class Bridge(Intermediary):
     def _finish_output(self) -> None:
         if self.sock and self.sock.family != socket.AF_UNIX and not self.ended:
             # Writable now means that all has left, so that a reset of ours can't destroy any.
-            self.sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1)
+            tcp.limit_unsent(self.sock, 1)
         elif not self.sock:
             self._end(reset=True)
         self._update()
@@ -307,7 +306,7 @@ class Bridge(Intermediary):
         self._unsent.clear()
         if self.sock:
             self._watch(read=False, write=False)
-            reset_on_close(self.sock, reset)
+            tcp.reset_on_close(self.sock, reset)
             self.sock.close()
         self._on_end(self)
 

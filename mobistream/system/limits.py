@@ -1,17 +1,10 @@
 """An endpoint's file descriptors: how many may go to dials, and keeping some for resuming."""
 
-import asyncio
-import contextlib
 import os
 import resource
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from math import inf
 
-from mobistream.links.link import HANDSHAKE_TIMEOUT
-from mobistream.protocol.rates import TokenBucket
-
-CONTESTED_TIMEOUT = 3.0  # for an attempt while others wait
-BACKGROUND_ROUNDS = 20  # a second, after the first of each need
 COUNT_EVERY, COUNT_WHEN_FULL = 1.0, 0.05
 
 
@@ -23,36 +16,6 @@ def max_dials() -> int:
 def max_strangers() -> int:
     """Incoming links that are not yet known to be for a stream, as every resume is at first."""
     return min(2 * max_dials(), 256)
-
-
-class DialLimit:
-    def __init__(self, rounds_a_second: float = inf) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._free = asyncio.Semaphore(max_dials())
-        self._unhurried: dict[asyncio.Timeout, float] = {}  # each with its start
-        self._rounds = TokenBucket(rounds_a_second, burst=100)
-
-    def next_round(self) -> float:
-        """When the caller's next round may start."""
-        now = self._loop.time()
-        return now + self._rounds.take(1, now)
-
-    @contextlib.asynccontextmanager
-    async def attempt(self) -> AsyncIterator[None]:
-        """Wait for a place, and limit the time for which it is held."""
-        while self._free.locked() and self._unhurried:
-            timeout, start = self._unhurried.popitem()
-            if not timeout.expired():
-                timeout.reschedule(start + CONTESTED_TIMEOUT)
-        async with self._free, asyncio.timeout(HANDSHAKE_TIMEOUT) as timeout:
-            if self._free.locked():
-                timeout.reschedule(self._loop.time() + CONTESTED_TIMEOUT)
-            else:
-                self._unhurried[timeout] = self._loop.time()
-            try:
-                yield
-            finally:
-                self._unhurried.pop(timeout, None)
 
 
 class Descriptors:

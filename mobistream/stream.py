@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mobistream.links.routes import Path
 from mobistream.peers.channel import Channel
 from mobistream.peers.driver import Period
-from mobistream.streams.transport import StreamTransport
+from mobistream.transport import StreamTransport
 
 
 class State(enum.StrEnum):

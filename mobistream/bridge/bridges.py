@@ -11,16 +11,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
 from mobistream import log
+from mobistream.bridge.bridge import Bridge
 from mobistream.errors import describe
-from mobistream.links.host import Host
-from mobistream.links.tasks import Tasks
 from mobistream.places import Place
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedBridge
-from mobistream.streams import local
-from mobistream.streams.bridge import Bridge
-from mobistream.streams.stream import Stream
+from mobistream.stream import Stream
+from mobistream.system import local
+from mobistream.system.host import Host
+from mobistream.tasks import Tasks
 
 
 class Opener(Protocol):

@@ -16,8 +16,8 @@ from typing import Any
 import msgpack
 
 from mobistream import log
-from mobistream.links import handover, locks, upkeep
-from mobistream.links.tasks import Tasks
+from mobistream.system import handover, locks, upkeep
+from mobistream.tasks import Tasks
 
 VERSION = 1
 MAX_REQUEST = 1024

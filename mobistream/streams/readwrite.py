@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import cast
 
 from mobistream.errors import StreamLost
-from mobistream.links.tasks import Tasks
 from mobistream.protocol.reasons import Reason
 from mobistream.streams.reader import Reader
-from mobistream.streams.transport import Intermediary, StreamTransport
+from mobistream.tasks import Tasks
+from mobistream.transport import Intermediary, StreamTransport
 
 DEFAULT_LIMIT = 1 << 16
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mobistream.discovery.directory import Directory
 from mobistream.links.manager import LinkManager
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
-from mobistream.streams.stream import Stream
+from mobistream.stream import Stream
 
 
 class Server(asyncio.AbstractServer):

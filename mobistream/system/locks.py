@@ -6,8 +6,8 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-from mobistream.links import handover
-from mobistream.links.upkeep import Upkeep
+from mobistream.system import handover
+from mobistream.system.upkeep import Upkeep
 
 
 def runtime_folder() -> Path:

@@ -12,11 +12,11 @@ import termios
 from collections.abc import Iterator
 
 from mobistream.errors import describe
-from mobistream.links import dns, handover
-from mobistream.links.host import BACKLOG, SocketAddress, socket_address
-from mobistream.links.link import reset_on_close
 from mobistream.places import Place
 from mobistream.protocol.addresses import Address
+from mobistream.system import dns, handover
+from mobistream.system.host import BACKLOG, SocketAddress, socket_address
+from mobistream.system.tcp import reset_on_close
 
 PAIR_TIMEOUT = 5.0
 FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1

@@ -10,15 +10,14 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from mobistream.links import control, dns, handover, instances, interfaces, locks
-from mobistream.links.device import open_device
-from mobistream.links.events import Watcher
-from mobistream.links.interfaces import LocalAddress, Uplink
-from mobistream.links.limits import Descriptors
-from mobistream.links.link import Link
-from mobistream.links.proxy import Proxy
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.frames import TOKEN_SIZE
+from mobistream.system import control, dns, handover, instances, interfaces, locks
+from mobistream.system.device import open_device
+from mobistream.system.events import Watcher
+from mobistream.system.interfaces import LocalAddress, Uplink
+from mobistream.system.limits import Descriptors
+from mobistream.system.proxy import Proxy
 
 BACKLOG = 1024
 SO_BINDTODEVICE = 25  # only Linux has it, and only there do we find uplinks
@@ -62,7 +61,7 @@ class Host:
         return random.random()
 
     async def connect(
-        self, address: Address, link: Link, options: DialOptions | None = None
+        self, address: Address, link: asyncio.BaseProtocol, options: DialOptions | None = None
     ) -> None:
         """`address` must be an IP address, unless it is behind a proxy that has one."""
         loop, options = asyncio.get_running_loop(), options or DialOptions()
@@ -79,7 +78,9 @@ class Host:
         # A link that has been given up closes its transport when it gets it.
         await asyncio.shield(loop.create_connection(lambda: link, sock=sock))
 
-    async def listen(self, address: Address, accept: Callable[[], Link]) -> Listener:
+    async def listen(
+        self, address: Address, accept: Callable[[], asyncio.BaseProtocol]
+    ) -> Listener:
         sock = await self.bind(address)
         _send_promptly(sock)  # accepted sockets inherit it
         host, port = sock.getsockname()[:2]

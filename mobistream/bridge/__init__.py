@@ -1,0 +1,1 @@
+"""Streams as real sockets, for `forward`, `expose` and `open_socket`."""

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 from mobistream import log
 from mobistream.access import Allow, predicate_of
-from mobistream.bridge.bridges import Opener
+from mobistream.bridge.bridges import OpenStream
 from mobistream.bridge.forwarder import Forwarder
 from mobistream.config import Config, Home, is_nickname
 from mobistream.errors import PeerRefused, PeerUnreachable
@@ -21,24 +21,21 @@ from mobistream.fleet.storage import add_members
 from mobistream.identity import Identity
 from mobistream.ids import Contact
 from mobistream.links.advertised import Advertised, advertised_in_environment
+from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
+from mobistream.links.monitor import NetworkEvent
+from mobistream.peers.candidates import Target
 from mobistream.places import parse_place, parse_target
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason
+from mobistream.reader import DEFAULT_LIMIT, Handler, HandlerReader, Reader, Writer
 from mobistream.runtime import Runtime
 from mobistream.saved import SavedState
 from mobistream.serial.lines import Lines
 from mobistream.server import Server
 from mobistream.settings import Settings
 from mobistream.stream import State, Stream
-from mobistream.streams.readwrite import (
-    DEFAULT_LIMIT,
-    Handler,
-    HandlerProtocol,
-    ReaderProtocol,
-    Writer,
-)
 from mobistream.system.host import Host
 from mobistream.system.proxy import ProxySettings
 
@@ -134,7 +131,7 @@ class Endpoint:
 
     @property
     def streams(self) -> list[Stream]:
-        streams = self._runtime.streams.values() if self._runtime else ()
+        streams = self._runtime.table.streams.values() if self._runtime else ()
         return [stream for stream in streams if stream.state is not State.OPENING]
 
     async def open_connection(
@@ -145,8 +142,8 @@ class Endpoint:
         Without `wait` it returns at once, and the first bytes go right behind the request, which
         saves a round trip. If the stream can't be opened, reads and writes raise the error.
         """
-        await (await self._opener(peer, service))(protocol := ReaderProtocol(limit), wait=wait)
-        return protocol.reader, Writer(protocol.transport, protocol)
+        await (await self._opener(peer, service))(reader := Reader(limit), wait=wait)
+        return reader, Writer(reader)
 
     async def create_connection(
         self, protocol_factory: Callable[[], P], peer: str, service: str
@@ -158,10 +155,8 @@ class Endpoint:
         self, handler: Handler, service: str, *, allow: Allow, limit: int = DEFAULT_LIMIT
     ) -> Server:
         """Call `handler(reader, writer)` for each stream that an allowed peer opens."""
-        handlers = self._running().handlers
-        return await self.create_server(
-            lambda: HandlerProtocol(limit, handler, handlers), service, allow=allow
-        )
+        factory = functools.partial(HandlerReader, handler, self._running().handlers, limit)
+        return await self.create_server(factory, service, allow=allow)
 
     async def create_server(
         self, protocol_factory: Callable[[], asyncio.BaseProtocol], service: str, *, allow: Allow
@@ -223,8 +218,7 @@ class Endpoint:
 
     def on_roster_change(self, callback: Callable[[], None]) -> None:
         """Call `callback` whenever the fleet's members or grants may have changed."""
-        if membership := self._running().membership:
-            membership.on_change.append(lambda _: asyncio.get_running_loop().call_soon(callback))
+        self._running().roster_subscribers.append(callback)
 
     async def migrate(self, to: str | None = None) -> None:
         """Drop every link as a move would, and with `to="host:port"` change the local address.
@@ -239,12 +233,18 @@ class Endpoint:
         if self._proxies.fault:
             log.warning("proxy ignored", cause=self._proxies.fault)
         saved = self._saved.runtime if self._saved else None
+        runtime, early = None, []
+
+        def on_event(event: NetworkEvent | Link) -> None:
+            """A peer may dial before we have started, as after a reload."""
+            if runtime:
+                runtime.on_network_event(event)
+            elif isinstance(event, Link):
+                early.append(event)
+
+        instance = saved.instance if saved else None
         links = LinkManager(
-            self._host,
-            self.identity,
-            self._proxies,
-            self._advertised,
-            saved.instance if saved else None,
+            self._host, self.identity, self._proxies, self._advertised, instance, on_event
         )
         lines = Lines(links, self._saved.reloads if self._saved else 0)
         try:
@@ -258,7 +258,10 @@ class Endpoint:
             await links.aclose()
             await lines.aclose()
             raise
-        self._runtime = Runtime(self.identity, links, lines, self.config, self.settings)
+        self._runtime = runtime = Runtime(self.identity, links, lines, self.config, self.settings)
+        while early:
+            if not (link := early.pop(0)).error:
+                runtime.on_network_event(link)
         self._leaving = False
         return self
 
@@ -278,16 +281,31 @@ class Endpoint:
     def __repr__(self) -> str:
         return f"<Endpoint {self.id}>"
 
-    async def _opener(self, peer: str, service: str) -> Opener:
+    async def _opener(self, peer: str, service: str) -> OpenStream:
         """Check the arguments now. A member's name is looked up again for each stream."""
-        opening, service = self._running().opening, check_service(service)
-        await self._hear_of(peer, only_if_unknown=True)
-        contact = self.config.contact(peer)
-        opening.check_findable(contact, self.config.name_of(contact.id))
+        runtime, service = self._running(), check_service(service)
+        if runtime.membership:
+            await self._hear_of(peer, only_if_unknown=True)
+        checked = self.config.contact(peer)
+        if not (checked.address or checked.line or runtime.directory.clients):
+            raise cannot_find(self.config.name_of(checked.id))
 
         async def open(protocol: asyncio.BaseProtocol, *, wait: bool = True) -> Stream:
-            await self._hear_of(peer, only_if_unknown="@" in peer)
-            return await opening.open(self._contact_now(peer), service, protocol, wait=wait)
+            contact = checked
+            if runtime.membership:
+                await self._hear_of(peer, only_if_unknown="@" in peer)
+                contact = self._contact_now(peer)
+            is_only_way = not (contact.address or runtime.directory.clients)
+            line = contact.line and await runtime.lines.open(contact.line, required=is_only_way)
+            stream = runtime.table.open(Target(contact.id, None, service, contact.address, line))
+            try:
+                if wait and (error := await stream.answer()):
+                    raise error
+            except BaseException:
+                stream.lose(Reason.ABORTED)
+                raise
+            stream.transport.start(lambda: protocol)
+            return stream
 
         return open
 
@@ -316,6 +334,10 @@ class Endpoint:
         if self._runtime is None or self._leaving:
             raise RuntimeError("this endpoint is not running: use it inside `async with`")
         return self._runtime
+
+
+def cannot_find(name: str) -> PeerUnreachable:
+    return PeerUnreachable(f"cannot find {name}: give its address as ID@HOST, or add a nameserver")
 
 
 def _listed(one_or_more: str | Sequence[str]) -> Sequence[str]:

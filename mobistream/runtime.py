@@ -1,36 +1,37 @@
-"""The parts of a running endpoint: the order in which they start, and in which they stop."""
+"""The parts of a running endpoint: how they are joined, and the order in which they stop."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+import contextlib
+from collections.abc import Callable
 
 from mobistream.bridge.bridges import Bridges
 from mobistream.bridge.forwarder import Forwarder
 from mobistream.config import Config
 from mobistream.discovery.directory import Directory
-from mobistream.fleet.enforcement import Enforcement
+from mobistream.fleet import entries as e
 from mobistream.fleet.membership import Membership
 from mobistream.fleet.storage import StoredRoster
 from mobistream.identity import Identity
+from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
-from mobistream.peers.channel import Channel
-from mobistream.peers.driver import Allows
-from mobistream.peers.finder import Network
-from mobistream.peers.table import Table
-from mobistream.protocol.reasons import Loss
-from mobistream.saved import SavedRuntime
+from mobistream.links.monitor import NetworkEvent
+from mobistream.peers.finder import Ways
+from mobistream.peers.table import Table, never_raised
+from mobistream.protocol.reasons import Loss, Reason
 from mobistream.serial.lines import Lines
 from mobistream.server import Services
 from mobistream.settings import Settings
-from mobistream.stream import Stream, Streams
-from mobistream.streams.admission import Admission
-from mobistream.streams.opening import Opening
-from mobistream.streams.saving import Saving
-from mobistream.streams.shutdown import SHUTDOWN, Shutdown
-from mobistream.streams.status import Status
+from mobistream.status import Status
+from mobistream.stream import Stream
 from mobistream.tasks import Tasks
+
+# We stay this many seconds, and a few round trips, only so that peers hear our `close`.
+CLOSE_GRACE, LONGEST_CLOSE_GRACE = 1.0, 15.0
+SHUTDOWN = Loss(Reason.SHUTDOWN, by_peer=False)
 
 
 class Runtime:
-    """Built on links that have started. To stop it, `leave` and then `aclose`."""
+    """Owns every part of a running endpoint. To stop it, `leave` and then `aclose`."""
 
     def __init__(
         self,
@@ -40,92 +41,128 @@ class Runtime:
         config: Config,
         settings: Settings,
     ) -> None:
-        own_id = identity.id
-        self.links, self.lines, self._own_id = links, lines, own_id
-        self.streams: Streams = {}
+        self.links, self.lines = links, lines
         self.handlers = Tasks()
         self.bridges = Bridges(links.host)
         self.forwarders: list[Forwarder] = []
-        self._directory = directory = Directory(links, config.nameservers, settings.heartbeat)
-        network = Network(links, lines, directory)
-        self.services = Services(own_id, links, directory)
+        self.roster_subscribers: list[Callable[[], None]] = []
+        self._own_id, self._config, self._linger = identity.id, config, settings.linger
+        self._loop = asyncio.get_running_loop()
+        self.directory = directory = Directory(links, settings.heartbeat, self._consents_to_relay)
         roster = config.members if isinstance(config.members, StoredRoster) else None
-        describe = roster.describe if roster else str
-        admission = Admission(links, self.services, self.streams, settings, describe)
-
-        def why_refused(id: str, service: str) -> str:
-            return roster.why_refused(id, own_id, service) if roster else ""
-
-        # A member gets a relay even without a grant, so that it can be told so.
-        directory.consents = lambda id: (
-            id in directory.watched
-            or bool(roster and id in roster.members)
-            or admission.serves_any_to(id)
-        )
-        self.membership = Membership(roster, identity, config, links, directory) if roster else None
-        exchange = self.membership.exchange if self.membership else None
-        self._table = Table(
-            network, settings, config.name_of, admission.on_open, why_refused, exchange
-        )
-        if self.membership:
-            enforcement = Enforcement(
-                own_id, self.membership.roster, config, self._table, self.streams
+        self.membership = None
+        if roster:
+            self.membership = Membership(
+                roster, identity, config, links, directory, self._on_roster_change
             )
-            self.membership.on_change.append(enforcement.on_change)
-        self.opening = Opening(own_id, network, self._table, self.streams, settings)
-        self._shutdown = Shutdown(self._table, self.streams, settings.linger)
-        self.opening.on_loss = self._shutdown.note_loss
-        self._saving = Saving(self._table, admission, self.opening)
-        status = Status(
-            links, directory, self.services, self.streams, self.opening, self.forwarders
-        )
+        else:
+            directory.use(config.nameservers)
+        self.services = Services(identity.id, links, directory, self.bridges, settings, roster)
+        ways = Ways(links, lines, directory)
+        exchange = self.membership.exchange if self.membership else None
+        self.table = Table(identity.id, ways, settings, config.name_of, self.services, exchange)
+        status = Status(self.table, self.services, self.forwarders)
         links.tasks.start(links.host.serve_status(status.answer))
 
+    def on_network_event(self, event: NetworkEvent | Link) -> None:
+        if isinstance(event, NetworkEvent):
+            self.directory.on_network_event(event)
+        self.table.on_network_event(event)
+
+    # Access
+
     def check_access(self) -> None:
-        self._table.check_access()
+        for driver in self.table.drivers.values():
+            driver.check_access()
 
-    def save(self, channels: Sequence[Channel]) -> SavedRuntime:
-        """It holds only until the loop's next turn, when a link may send or receive again."""
-        moves, lines = self.links.monitor.address_update.moves, tuple(self.lines.addresses)
-        drivers, saved_channels = self._saving.save(channels)
-        return SavedRuntime(
-            self._own_id,
-            self.links.instance,
-            moves,
-            self._directory.serial,
-            lines,
-            drivers,
-            self._table.endings.save(),
-            saved_channels,
-            tuple(self._table.endings.unconfirmed),
-        )
+    def _consents_to_relay(self, id: str) -> bool:
+        """A member gets a relay even without a grant, so that it can be told so."""
+        is_member = self.membership and id in self.membership.roster.members
+        return bool(is_member) or self.services.serves_any_to(id)
 
-    def restore(self, saved: SavedRuntime, allows: Callable[[str], Allows]) -> list[Stream]:
-        """Call this before the loop's next turn, or peers hear that their streams are lost."""
-        self._directory.serial = saved.serial
-        return self._saving.restore(saved, allows)
+    def _on_roster_change(self, gained: list[e.Entry]) -> None:
+        assert self.membership
+        self.check_access()
+        named = {entry.change.id for entry in gained if isinstance(entry.change, e.Remove)}
+        removed = set(filter(self.membership.roster.was_removed, named))
+        nicknamed = map(self._config.nickname, self._config.peers)
+        removed -= {peer.id for peer in nicknamed if peer} - {self._own_id}
+        for stream in list(self.table.streams.values()) if removed else ():
+            link = stream.driver and stream.driver.link
+            # A stolen device would not end our streams to it by itself. And once we are removed,
+            # the relay may be gone before it has carried our peer's refusal.
+            is_cut_off = self._own_id in removed and (not link or link.outer)
+            if stream.core.opener and (stream.peer_id in removed or is_cut_off):
+                stream.lose(Reason.NOT_ALLOWED, "that id was removed from the fleet")
+        for subscriber in self.roster_subscribers:
+            self._loop.call_soon(subscriber)
 
-    def abandon(self, loss: Loss) -> None:
-        """End the sessions of a `restore` that has failed."""
-        self._table.abandon(loss)
+    # Leaving
 
     async def leave(self, *, in_good_order: bool) -> None:
         """End every stream while the network still works, so that streams can resume meanwhile."""
         try:
             self.services.stop_serving()
             if in_good_order:
-                await self.bridges.wind_down()  # first, as it writes to the streams
-                await self._shutdown.deliver()
+                # The bridges go first, as they write to the streams.
+                await self.bridges.wind_down()
+                await self._deliver()
                 if self.membership:
                     await self.membership.exchange.finish()
         finally:
-            await self._shutdown.close_sessions()
+            await self._close_sessions()
 
     async def aclose(self) -> None:
         """The network goes first, so that nothing new reaches the application's tasks."""
-        self._table.give_up(SHUTDOWN)
-        self._directory.close()
+        self.table.give_up(SHUTDOWN)
+        self.directory.close()
         await self.links.aclose()
         await self.lines.aclose()
         await self.bridges.aclose()
         await self.handlers.aclose()
+
+    async def _deliver(self) -> None:
+        """No kernel sends our leftovers after exit, so we stay until the peers hold them.
+
+        A program that writes, closes and leaves must still hear that its bytes were lost.
+        """
+        streams = list(self.table.streams.values())
+        closing = [stream for stream in streams if stream.transport.end_with_endpoint()]
+        await asyncio.gather(*map(self._linger_on, closing))
+        lost = [stream.error for stream in closing if stream.undelivered and stream.error]
+        if errors := never_raised(lost + self.table.unseen_losses):
+            raise errors[0]
+
+    async def _linger_on(self, stream: Stream) -> None:
+        core = stream.core
+        core.watched = True
+
+        def has_progressed() -> bool:
+            return core.over or (core.sent, core.delivered) != before
+
+        while not core.over:
+            before = core.sent, core.delivered
+            try:
+                async with asyncio.timeout(self._linger):
+                    await stream.waiters.until(has_progressed)
+            except TimeoutError:
+                stream.lose(Reason.LINGER)
+
+    async def _close_sessions(self) -> None:
+        """Abort whatever is left, and give the peers a moment to hear of it."""
+        drivers = self.table.drivers.values()
+        for stream in list(self.table.streams.values()):
+            stream.transport.fail(Reason.SHUTDOWN)
+        slowest = max((driver.session.round_trip.smoothed for driver in drivers), default=0)
+        await self._close_within(min(CLOSE_GRACE + 4 * slowest, LONGEST_CLOSE_GRACE))
+        for driver in drivers:
+            driver.connection.stop_draining(SHUTDOWN, LONGEST_CLOSE_GRACE, self._loop.time())
+        await self._close_within(LONGEST_CLOSE_GRACE)
+
+    async def _close_within(self, seconds: float) -> None:
+        for driver in list(self.table.drivers.values()):
+            driver.connection.close(SHUTDOWN, self._loop.time())
+            driver.run()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.table.waiters.until(lambda: not self.table.drivers)

@@ -15,8 +15,7 @@ from mobistream.protocol import codec
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.codec import Chunk, Chunks
 from mobistream.protocol.message import message, values_of
-from mobistream.protocol.reasons import Reason
-from mobistream.protocol.saved import SavedMux, SavedSession, SavedStream
+from mobistream.protocol.saved import SavedEnding, SavedMux, SavedSession, SavedStream
 
 # Format 2 reads like 1. It keeps out programs that would not take the filter off a `forward`.
 FORMAT = 2
@@ -45,18 +44,6 @@ class SavedDriver:
     session: SavedSession
     mux: SavedMux
     candidates: SavedCandidates | None  # None for a stranger's
-
-
-@message
-class SavedEnding:
-    """A session that has ended, and what a late link for it is told."""
-
-    peer_id: str
-    instance: bytes
-    session: bytes
-    initiator: bool
-    reason: Reason
-    stranger: bool = False
 
 
 @message

@@ -1,14 +1,27 @@
-"""The services that an endpoint offers."""
+"""The services that an endpoint offers: who may have a stream, and how many."""
 
 import asyncio
 import contextvars
 import errno
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 
+from mobistream import log
+from mobistream.bridge.bridges import Bridges
 from mobistream.discovery.directory import Directory
+from mobistream.fleet.roster import Roster
 from mobistream.links.manager import LinkManager
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
+from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.stream import FIRST_CREDIT, StreamState
+from mobistream.settings import Settings
 from mobistream.stream import Stream
+
+# A first window is not charged to the budget, so only this many accepted streams start with
+# `Settings.window`. The rest start small, and grow like any other.
+MAX_ROOMY, MAX_ROOMY_PER_PEER = 1024, 512
+
+Allows = Callable[[str], bool]
 
 
 class Server(asyncio.AbstractServer):
@@ -18,13 +31,14 @@ class Server(asyncio.AbstractServer):
         self,
         service: str,
         factory: Callable[[], asyncio.BaseProtocol],
-        allows: Callable[[str], bool],
+        allows: Allows,
         on_close: Callable[["Server"], None],
     ) -> None:
         self.service = service
         self.factory = factory
-        self.context = contextvars.copy_context()  # of whoever started it, as in asyncio
-        self.allows: Callable[[str], bool] = lambda id: self.context.copy().run(allows, id)
+        # As in asyncio, callbacks run in the context of whoever started the server.
+        self.context = contextvars.copy_context()
+        self.allows: Allows = lambda id: self.context.copy().run(allows, id)
         self.sockets = ()
         self.streams: dict[Stream, None] = {}
         self._on_close = on_close
@@ -68,38 +82,48 @@ class Server(asyncio.AbstractServer):
 
     def check_access(self) -> None:
         """Ask `allow` again now, and end the streams of the peers that it no longer lets in."""
-        for driver in {stream.transport.channel.driver: None for stream in self.streams}:
+        for driver in dict.fromkeys(stream.driver for stream in self.streams):
             if driver:
                 driver.check_access()
-                driver.pump()
 
 
 class Services:
-    """On one machine, an identity serves a name only once."""
+    """Owns an endpoint's servers, and the places of the streams that they have accepted."""
 
-    def __init__(self, own_id: str, links: LinkManager, directory: Directory) -> None:
+    def __init__(
+        self,
+        own_id: str,
+        links: LinkManager,
+        directory: Directory,
+        bridges: Bridges,
+        settings: Settings,
+        roster: Roster | None,
+    ) -> None:
         self.servers: dict[str, Server] = {}
-        self.own_id = own_id
-        self._links = links
-        self._directory = directory
-        self._releases: dict[str, Callable[[], None]] = {}
+        self._own_id, self._links, self._directory = own_id, links, directory
+        self._bridges, self._settings, self._roster = bridges, settings, roster
+        self._claims: dict[str, Callable[[], None]] = {}
         self._withdrawing = False
+        self._admitted: dict[Stream, tuple[Allows, Server | None]] = {}
+        self._places_by_peer: dict[str, int] = {}
+        self._roomy: set[Stream] = set()
+        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
+
+    # Names
 
     def add(
-        self,
-        service: str,
-        factory: Callable[[], asyncio.BaseProtocol],
-        allows: Callable[[str], bool],
+        self, service: str, factory: Callable[[], asyncio.BaseProtocol], allows: Allows
     ) -> Server:
+        """On one machine, an identity serves a name only once."""
         check_service(service)
         if len(self.servers) >= MAX_SERVICES:
             raise ValueError(f"an endpoint serves at most {MAX_SERVICES} names")
-        if (release := self._links.host.claim(f"{self.own_id}-{service}")) is None:
+        if (release := self._links.host.claim(f"{self._own_id}-{service}")) is None:
             raise OSError(
                 errno.EADDRINUSE,
                 f"address in use: this identity already serves {service!r} on this machine",
             )
-        self._releases[service] = release
+        self._claims[service] = release
         self.servers[service] = server = Server(service, factory, allows, self._remove)
         self._directory.offer(self.servers)
         return server
@@ -110,7 +134,7 @@ class Services:
 
     def _remove(self, server: Server) -> None:
         del self.servers[server.service]
-        self._releases.pop(server.service)()
+        self._claims.pop(server.service)()
         # Servers that close together are withdrawn together. The nameserver remembers the last
         # services that it heard of, and would otherwise keep only the last to close.
         if not self._withdrawing:
@@ -120,3 +144,86 @@ class Services:
     def _withdraw(self) -> None:
         self._withdrawing = False
         self._directory.offer(self.servers)
+
+    # Access
+
+    def server_for(self, peer_id: str, service: str) -> Server | Loss:
+        """The server that takes a new stream, or else the refusal."""
+        settings, server = self._settings, self.servers.get(service)
+        if server is None:
+            return Loss(Reason.NO_SERVICE, False, repr(service))
+        if not server.allows(peer_id):
+            self._log_refusal(peer_id, service=service)
+            return self._refusal(peer_id, service)
+        if len(self._admitted) >= settings.max_streams:
+            return Loss(Reason.BUSY, by_peer=False)
+        if self._places_by_peer.get(peer_id, 0) >= settings.max_streams_per_peer:
+            return Loss(Reason.BUSY, False, "for one identity")
+        if not self._bridges.has_descriptors():
+            return Loss(Reason.BUSY, False, "it has too few file descriptors left")
+        return server
+
+    def serves_any_to(self, peer_id: str) -> bool:
+        if any(server.allows(peer_id) for server in self.servers.values()):
+            return True
+        if self.servers:
+            self._log_refusal(peer_id)
+        return False
+
+    def revoked(self, streams: Iterable[Stream]) -> dict[StreamState, Loss]:
+        """Those of these streams that their peer may no longer use, each with its refusal."""
+        ask = functools.cache(lambda allows, peer_id: allows(peer_id))
+        return {
+            stream.core: self._refusal(stream.peer_id, stream.service)
+            for stream in streams
+            if stream in self._admitted and not ask(self._admitted[stream][0], stream.peer_id)
+        }
+
+    def _refusal(self, peer_id: str, service: str) -> Loss:
+        why = self._roster.why_refused(peer_id, self._own_id, service) if self._roster else ""
+        return Loss(Reason.NOT_ALLOWED, False, why)
+
+    def _log_refusal(self, peer_id: str, **about: str) -> None:
+        if self._log_limiter.allows(peer_id):
+            name = self._roster.describe(peer_id) if self._roster else peer_id
+            log.warning("peer refused", peer=name, **about)
+
+    # Places
+
+    def first_window(self, peer_id: str) -> int:
+        places = self._places_by_peer.get(peer_id, 0)
+        is_roomy = len(self._roomy) < MAX_ROOMY and places < MAX_ROOMY_PER_PEER
+        return self._settings.window if is_roomy else min(self._settings.window, FIRST_CREDIT)
+
+    def admit(self, stream: Stream, allows: Allows, server: Server | None = None) -> None:
+        """Give an accepted stream its place. One from before a reload has no server."""
+        self._admitted[stream] = allows, server
+        self._places_by_peer[stream.peer_id] = self._places_by_peer.get(stream.peer_id, 0) + 1
+        if stream.core.window.floor >= self._settings.window:
+            self._roomy.add(stream)
+        if server:
+            server.streams[stream] = None
+
+    def on_over(self, stream: Stream) -> None:
+        if server := self._admitted[stream][1]:
+            del server.streams[stream]
+        if stream.core.unread:
+            self._links.tasks.start(self._release_once_read(stream))
+        else:
+            self._release(stream)
+
+    async def _release_once_read(self, stream: Stream) -> None:
+        """A stream that is over still counts while we hold its bytes, or a peer could pile up."""
+        core, window = stream.core, stream.core.window
+        window.share.charge(held := max(core.received - core.consumed - window.floor, 0))
+        try:
+            await stream.waiters.until(lambda: not core.unread)
+        finally:
+            window.share.charge(-held)
+            self._release(stream)
+
+    def _release(self, stream: Stream) -> None:
+        del self._admitted[stream]
+        self._roomy.discard(stream)
+        if places := self._places_by_peer.pop(stream.peer_id) - 1:
+            self._places_by_peer[stream.peer_id] = places

@@ -76,20 +76,20 @@ class Timer:
 class Waiters:
     """Tasks that each wait for a condition. Their owner calls `check` after every change."""
 
-    __slots__ = ("_waiting",)
+    __slots__ = ("waiting",)
 
     def __init__(self) -> None:
-        self._waiting: dict[asyncio.Future[None], Callable[[], object]] = {}
+        self.waiting: dict[asyncio.Future[None], Callable[[], object]] = {}
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            self._waiting[future := asyncio.get_running_loop().create_future()] = condition
+            self.waiting[future := asyncio.get_running_loop().create_future()] = condition
             try:
                 await future
             finally:
-                del self._waiting[future]
+                del self.waiting[future]
 
     def check(self) -> None:
-        for future, condition in self._waiting.items():
+        for future, condition in self.waiting.items():
             if not future.done() and condition():
                 future.set_result(None)

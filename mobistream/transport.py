@@ -3,93 +3,92 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from mobistream.errors import StreamLost
 from mobistream.links.link import STEP
-from mobistream.peers.channel import Channel
 from mobistream.protocol.reasons import Reason
+
+if TYPE_CHECKING:
+    from mobistream.stream import Stream
 
 HIGH_WATER = 1 << 16
 
 Buffer = bytes | bytearray | memoryview
 
 
-class Intermediary(asyncio.Protocol):
-    """A protocol of the library's own. It can say how the application behind it meets a loss."""
+class OwnProtocol(asyncio.Protocol):
+    """A protocol of the library's, which finds a failed write without `connection_lost`."""
 
-    finds_write_errors = False  # by itself, so it need not wait for `connection_lost`
-    reads_after_close = False  # what had arrived by then
-    finished = False  # its handler has returned
+    wants_data = True
 
-    def wants_data(self) -> bool:
-        return True
+    def before_close(self) -> None:
+        """What has not been delivered when this returns is thrown away."""
 
     def may_miss_a_loss(self) -> bool:
+        """Could the application behind it fail to hear that its bytes were lost?"""
         return False
 
 
-_PLAIN = Intermediary()  # what holds for an application's own protocol
+# This stands in where the protocol is the application's own.
+_PLAIN = OwnProtocol()
 
 
 class StreamTransport(asyncio.Transport):
-    def __init__(
-        self, channel: Channel, stream: object, on_loss: Callable[[OSError], None] | None
-    ) -> None:
-        self.channel = channel
-        self._stream = stream
-        self._on_loss = on_loss
-        self._state = channel.state
-        self._loop = channel.loop
-        self._protocol: Any = _PLAIN
-        self._intermediary = _PLAIN
-        self._context = contextvars.copy_context()  # of the protocol's callbacks
+    """Owns a stream's asyncio protocol, and makes every call to it."""
+
+    def __init__(self, stream: "Stream") -> None:
+        self.stream = stream
+        self._core = stream.core
+        self._protocol: Any = None
+        self._own = _PLAIN
+        self._context = contextvars.copy_context()
         self._in_callback = False
-        # Writing
         self.writing_paused = False
-        self._batch: list[bytes] | None = None  # later writes of this turn of the loop
+        # Writes that follow another in one turn of the event loop gather here.
+        self._batch: list[bytes] | None = None
         self._batched = 0
         self._high, self._low = HIGH_WATER, HIGH_WATER // 4
-        # Reading
-        self.at_eof = False  # the protocol has had the end of file
-        self._leftover: Buffer = b""  # that a buffered protocol had no room for
+        self.gave_eof = False
+        # A buffered protocol may have had no room for all of a piece.
+        self._leftover: Buffer = b""
         self._reading = True
         self._delivering = False
-        self._cut_short: StreamLost | None = None  # reading was ended early, with no loss
-        # Ending. Each of these implies those before it.
-        self._sealed = False  # it takes no more writes
-        self.closing = False  # it delivers no more
-        self._lost = False  # `connection_lost` is on its way
+        self._cut_short: StreamLost | None = None
+        self.handler_returned = False
+        # It ends in three steps: it takes no writes, it delivers nothing, and it says so.
+        self._sealed = self.closing = self._said_lost = False
 
     def start(self, factory: Callable[[], asyncio.BaseProtocol]) -> None:
-        self._use(self._call(factory) or _PLAIN)
-        self._call(self._protocol.connection_made, self)
-        self.channel.on_change = self._catch_up
-        self._catch_up()
+        protocol = self._call(factory) or _PLAIN
+        self._use(protocol)
+        self._call(protocol.connection_made, self)
+        self.catch_up()
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         if name in ("sockname", "peername"):
-            address = self.channel.first_addresses[name == "peername"]
+            address = self.stream.first_addresses.get(name)
             return (address.host, address.port) if address else ("0.0.0.0", 0)
-        return {"stream": self._stream, "socket": None}.get(name, default)
+        return {"stream": self.stream, "socket": None}.get(name, default)
 
     def get_protocol(self) -> asyncio.BaseProtocol:
-        return self._protocol  # type: ignore[no-any-return]
+        return self._protocol or _PLAIN
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         self._use(protocol)
-        self._loop.call_soon(self._catch_up)
+        self.stream.loop.call_soon(self.catch_up)
 
     def _use(self, protocol: asyncio.BaseProtocol) -> None:
         self._protocol = protocol
-        self._intermediary = protocol if isinstance(protocol, Intermediary) else _PLAIN
+        self._own = protocol if isinstance(protocol, OwnProtocol) else _PLAIN
 
     # Writing
 
     def write(self, data: Buffer) -> None:
         """A lone write leaves at once. Those that follow it leave together, as the turn ends."""
         if type(data) is not bytes:
-            data = bytes(memoryview(data))  # the caller may reuse its buffer
+            # The caller may use its buffer again.
+            data = bytes(memoryview(data))
         if self._batch is not None:
             self._batch.append(data)
             self._batched += len(data)
@@ -98,9 +97,9 @@ class StreamTransport(asyncio.Transport):
         elif self._sealed:
             if not self.closing:
                 raise RuntimeError("Cannot call write() after write_eof()")
-        elif (driver := self.channel.driver) and not driver.eager and len(data) < STEP:
+        elif (driver := self.stream.driver) and not driver.eager and len(data) < STEP:
             self._batch, self._batched = [data], len(data)
-            driver.defer(self._end_batch)
+            driver.wake(self._end_batch)
         else:
             self._send(data)
 
@@ -113,14 +112,15 @@ class StreamTransport(asyncio.Transport):
     def write_eof(self) -> None:
         if not self._sealed:
             self._seal()
-            self.channel.write_eof()
+            self._core.write_eof()
+            self.stream.on_change()
 
     def send_batch(self) -> None:
         if self._batch:
             self._send(self._take_batch())
 
     def get_write_buffer_size(self) -> int:
-        return self._state.unsent + self._batched
+        return self._core.unsent + self._batched
 
     def get_write_buffer_limits(self) -> tuple[int, int]:
         return self._low, self._high
@@ -133,7 +133,7 @@ class StreamTransport(asyncio.Transport):
         if not high >= low >= 0:
             raise ValueError(f"high ({high!r}) must be >= low ({low!r}) must be >= 0")
         self._high, self._low = high, low
-        self._review()
+        self._tell_of_writes()
 
     @property
     def _sendfile_compatible(self) -> NoReturn:
@@ -141,9 +141,7 @@ class StreamTransport(asyncio.Transport):
         raise NotImplementedError("a stream has no sendfile: read the file and write it")
 
     def _take_batch(self) -> bytes:
-        if not self._batch:
-            return b""
-        data, self._batch, self._batched = b"".join(self._batch), [], 0
+        data, self._batch, self._batched = b"".join(self._batch or ()), [], 0
         return data
 
     def _end_batch(self) -> None:
@@ -152,17 +150,19 @@ class StreamTransport(asyncio.Transport):
             self._send(data)
 
     def _seal(self) -> None:
-        if not self._sealed:
-            self._sealed = True
-            self._state.write(self._take_batch())
-            self._batch = None
+        if self._batch:
+            self._core.write(self._take_batch())
+        self._sealed, self._batch = True, None
 
     def _send(self, data: bytes) -> None:
-        self.channel.write(data)
-        if self._state.abandoned:
-            self.note_loss()
-            self.channel.notify()
-        elif not self.writing_paused and self._state.unsent > self._high:
+        core, stream = self._core, self.stream
+        core.write(data)
+        if stream.driver:
+            stream.driver.wrote(core)
+        if core.abandoned:
+            stream.note_loss()
+            stream.on_news()
+        elif core.written - core.sent > self._high and not self.writing_paused:
             self._pause_writing()
 
     # Reading
@@ -172,53 +172,55 @@ class StreamTransport(asyncio.Transport):
 
     def pause_reading(self) -> None:
         self._reading = False
-        if self.writing_paused and self._state.abandoned:
-            self._loop.call_soon(self._review)
+        if self.writing_paused and self._core.abandoned:
+            self.stream.loop.call_soon(self._tell_of_writes)
 
     def resume_reading(self) -> None:
         if not self._reading:
             self._reading = True
-            self._loop.call_soon(self._catch_up)
+            self.stream.loop.call_soon(self.catch_up)
 
     def stop_reading(self, taken: int | None = None) -> None:
-        """For a protocol that confirms its input: say how much of it has reached its goal."""
+        """A protocol that confirms its input says how much of it has reached its goal."""
         self._leftover = b""
-        self.channel.stop(taken)
+        self._core.stop(taken)
+        self.stream.on_change()
 
-    def deliver(self) -> None:
-        """An intermediary wants data again."""
-        state = self._state
-        if state.has_unread or state.heard_eof or state.loss:
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        state = self._state
-        if state.has_unread or self._leftover or (state.heard_eof and not self.at_eof):
-            self._deliver()
-        self._review()
-
-    def _deliver(self, *, regardless: bool = False) -> None:
-        if self._delivering:
+    def deliver(self, *, regardless: bool = False) -> None:
+        """Give the protocol what has come, while it wants more or else `regardless`."""
+        if self._delivering or not self._protocol:
             return
-        self._delivering = True
-        while not self.closing and (
-            regardless or (self._reading and self._intermediary.wants_data())
-        ):
-            if data := self._leftover or self.channel.read():
-                self._call(self._feed, data)
+        self._delivering, core = True, self._core
+        while not self.closing and (regardless or (self._reading and self._own.wants_data)):
+            if self._leftover or core.unread:
+                self._feed(self._leftover or self._read())
                 continue
-            if self._state.heard_eof and not self.at_eof:
-                self.at_eof = True
+            if core.heard_eof and not self.gave_eof:
+                self.gave_eof = True
                 if not self._call(self._protocol.eof_received):
                     self.close()
             break
         self._delivering = False
 
+    def _read(self) -> bytes:
+        # A stream that was over before a reload has no session, and may still have bytes.
+        core, driver = self._core, self.stream.driver
+        round_trip = driver.session.round_trip.latest if driver else 1.0
+        data = core.read(self.stream.loop.time(), round_trip)
+        if core.over:
+            self.stream.waiters.check()
+        elif driver and core.owes_credit:
+            driver.changed(core)
+        return data
+
     def _feed(self, data: Buffer) -> None:
         self._leftover = b""
-        if not isinstance(self._protocol, asyncio.BufferedProtocol):
-            self._protocol.data_received(bytes(data))
-            return
+        if isinstance(self._protocol, asyncio.BufferedProtocol):
+            self._call(self._fill_buffer, data)
+        else:
+            self._call(self._protocol.data_received, bytes(data))
+
+    def _fill_buffer(self, data: Buffer) -> None:
         with memoryview(self._protocol.get_buffer(len(data))) as view, view.cast("B") as buffer:
             if not (count := min(len(buffer), len(data))):
                 raise RuntimeError("get_buffer() returned an empty buffer")
@@ -234,19 +236,20 @@ class StreamTransport(asyncio.Transport):
     def close(self) -> None:
         if not self.closing:
             self._stop_delivering()
-            self._state.write_eof()
-            self.channel.stop()
+            self._core.write_eof()
+            self.stop_reading()
 
     def end_with_endpoint(self) -> bool:
         """Close it if an end of file would be the truth. If not, abort it and give False."""
-        state = self._state
-        whole = state.opener or state.ending or self._intermediary.finished
-        if not (whole and (state.accepted or state.written or self._batched)):
+        core = self._core
+        whole = core.opener or core.ending or self.handler_returned
+        if not (whole and (core.accepted or core.written or self._batched)):
             self.fail(Reason.SHUTDOWN)
             return False
-        if not self.closing:  # the application did not ask, so its reader must see no end of file
-            message = f"the stream with {self.channel.peer_name} was closed with its endpoint"
-            self._cut_short = StreamLost(message, Reason.SHUTDOWN, state.delivered)
+        if not self.closing:
+            # The application did not ask for this, so its reader must see no end of file.
+            message = f"the stream with {self.stream.peer_name} was closed with its endpoint"
+            self._cut_short = StreamLost(message, Reason.SHUTDOWN, core.delivered)
             self.close()
         return True
 
@@ -255,74 +258,77 @@ class StreamTransport(asyncio.Transport):
 
     def fail(self, reason: Reason, detail: str = "") -> None:
         self._stop_delivering()
-        self.channel.abort(reason, detail)
+        self.stream.lose(reason, detail)
 
     def _stop_delivering(self) -> None:
-        if self._intermediary.reads_after_close:
-            self._deliver(regardless=True)
+        self._own.before_close()
         self._seal()
         self.closing = True
-        self._state.discard()
+        self._core.unread.clear()
 
     @property
     def read_error(self) -> OSError | None:
-        """Once the connection is lost short of the end of file: why, unless it was `close()`."""
-        return self._cut_short or self.channel.error
+        """Why the connection was lost short of the end of file, unless it was by `close()`."""
+        return self._cut_short or self.stream.error
 
-    def note_loss(self) -> None:
-        """The stream is over. If bytes are lost and nobody may notice, leaving will raise that."""
-        channel = self.channel
-        if not channel.undelivered or not channel.error or channel.aborted_on_purpose:
-            return
-        if self._on_loss and self._intermediary.may_miss_a_loss():
-            self._on_loss(channel.error)
+    def may_miss_a_loss(self) -> bool:
+        return self._own.may_miss_a_loss()
 
     # Telling the protocol
 
-    def _review(self) -> None:
-        """Tell the protocol of whatever has changed, other than input."""
-        state = self._state
-        if state.abandoned:
-            self._review_ending()
+    def catch_up(self) -> None:
+        """Make each call that the protocol is owed."""
+        core = self._core
+        if core.unread or self._leftover or (core.heard_eof and not self.gave_eof):
+            self.deliver()
+        if core.abandoned or self.writing_paused or core.written - core.sent > self._high:
+            self._tell_of_writes()
+
+    def _tell_of_writes(self) -> None:
+        core = self._core
+        if not self._protocol or self._said_lost:
+            return
+        if core.abandoned:
+            self._tell_of_ending()
         elif not self.writing_paused:
-            if state.written - state.sent > self._high:
+            if core.written - core.sent > self._high:
                 self._pause_writing()
-        elif state.written - state.sent <= self._low:
+        elif core.written - core.sent <= self._low:
             self.writing_paused = False
             self._call(self._protocol.resume_writing)
 
     def _pause_writing(self) -> None:
-        self.writing_paused = True
+        self.writing_paused = self._core.watched = True
         self._call(self._protocol.pause_writing)
 
-    def _review_ending(self) -> None:
-        state, error = self._state, self.channel.error
-        if self._lost:
-            return
-        if error and self.channel.undelivered > self._high and not self.writing_paused:
+    def _tell_of_ending(self) -> None:
+        core, error = self._core, self.stream.error
+        if error and self.stream.undelivered > self._high and not self.writing_paused:
             self._pause_writing()
-        paused_both_ways = self.writing_paused and not self._reading
-        if error and paused_both_ways and not self._intermediary.finds_write_errors:
+        if error and self.writing_paused and not self._reading and self._own is _PLAIN:
             # It would wait for ever to hear that its writes are failing.
-            if not (state.heard_eof or state.over):
-                self.channel.abort(Reason.PEER_CLOSED)
-            self._deliver(regardless=True)
-        nothing_to_read = self.at_eof or not (self._leftover or state.has_unread or state.heard_eof)
-        if state.over and not self._lost and (self.closing or (error and nothing_to_read)):
+            if not (core.heard_eof or core.over):
+                self.stream.lose(Reason.PEER_CLOSED)
+            self.deliver(regardless=True)
+        nothing_to_read = self.gave_eof or not (self._leftover or core.unread or core.heard_eof)
+        if core.over and not self._said_lost and (self.closing or (error and nothing_to_read)):
             self._seal()
-            self._lost = self.closing = True
-            self._loop.call_soon(self._say_lost)
+            self._said_lost = self.closing = True
+            self.stream.loop.call_soon(self._say_lost)
 
     def _say_lost(self) -> None:
-        error = None if self.channel.aborted_on_purpose else self.channel.error
+        error = self.stream.error
+        if error and self.stream.aborted_on_purpose:
+            error = None
         self._context.run(self._protocol.connection_lost, error)
 
     def _call(self, callback: Callable[..., Any], *arguments: object) -> Any:
         nested, self._in_callback = self._in_callback, True
         try:
             return callback(*arguments) if nested else self._context.run(callback, *arguments)
-        except (Exception, asyncio.CancelledError) as error:  # a cancelled future's `result()`
-            self._loop.call_exception_handler(
+        # A callback raises the latter if it asks a cancelled future for its result.
+        except (Exception, asyncio.CancelledError) as error:
+            self.stream.loop.call_exception_handler(
                 {"message": "A protocol's callback failed", "exception": error, "transport": self}
             )
             self.fail(Reason.HANDLER_FAILED)

@@ -12,7 +12,7 @@ from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
 from mobistream.protocol.codec import ProtocolError
-from mobistream.protocol.parameters import milliseconds
+from mobistream.protocol.handshake import milliseconds
 from mobistream.tasks import Tasks, Timer, Waiters
 from nameserver.limits import Account, Refusal
 from nameserver.metrics import Totals

@@ -18,7 +18,7 @@ from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedBridge
 from mobistream.system import local, tcp
 from mobistream.tasks import Timer
-from mobistream.transport import Intermediary, StreamTransport
+from mobistream.transport import OwnProtocol, StreamTransport
 
 HIGH_WATER = 1 << 14
 # A socket that we neither read nor write can't wake us when it is reset.
@@ -30,15 +30,13 @@ POLLS_BEFORE_RESET, BYTES_BEFORE_RESET = 30, 16 << 20
 LAP = 1 << 20
 
 
-class Bridge(Intermediary):
+class Bridge(OwnProtocol):
     """The socket (`plug`) and the stream (`connection_made`) may come in either order."""
-
-    finds_write_errors = True
 
     def __init__(self, on_end: Callable[["Bridge"], None]) -> None:
         self.target = self.peer = self.service = ""  # what it is for, in case of a reload
         self.sock: socket.socket | None = None
-        self.stream: StreamTransport | None = None
+        self.transport: StreamTransport | None = None
         self.lent: weakref.ref[socket.socket] | None = None  # the application's end of `sock`
         self.bytes_read = 0
         self.input_over = asyncio.Event()  # no more will be read from the socket
@@ -64,8 +62,8 @@ class Bridge(Intermediary):
         sock.setblocking(False)
         if self.ended:
             sock.close()
-        elif self.stream:
-            self.stream.resume_reading()
+        elif self.transport:
+            self.transport.resume_reading()
         self._update()
 
     def lend(self) -> socket.socket:
@@ -82,8 +80,8 @@ class Bridge(Intermediary):
     def abort(self, reason: Reason = Reason.ABORTED, detail: str = "") -> None:
         """Reset the socket, and abort the stream."""
         self._end(reset=True)
-        if self.stream:
-            self.stream.fail(reason, detail)
+        if self.transport:
+            self.transport.fail(reason, detail)
 
     def save(self, channel: int | None) -> SavedBridge:
         """Whether the stream is over is told again by the stream."""
@@ -116,20 +114,20 @@ class Bridge(Intermediary):
     # From the stream to the socket
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.stream = cast(StreamTransport, transport)
-        self.stream.set_write_buffer_limits(HIGH_WATER)
-        self.stream.channel.state.confirms = True
+        self.transport = cast(StreamTransport, transport)
+        self.transport.set_write_buffer_limits(HIGH_WATER)
+        self.transport.stream.core.confirms = True
         if self.ended:
             self.abort()
         elif self._unsent or not self.sock:
-            self.stream.pause_reading()
+            self.transport.pause_reading()
         self._update()
 
     def data_received(self, data: bytes) -> None:
         sent = 0 if self._unsent else self._send(data)
-        if sent < len(data) and self.stream and not self._output_over:
+        if sent < len(data) and self.transport and not self._output_over:
             self._unsent += memoryview(data)[sent:]
-            self.stream.pause_reading()
+            self.transport.pause_reading()
             self._update()
 
     def eof_received(self) -> bool:
@@ -138,8 +136,8 @@ class Bridge(Intermediary):
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        assert self.stream
-        self._stream_over, self._stream_failed = True, self.stream.channel.error is not None
+        assert self.transport
+        self._stream_over, self._stream_failed = True, self.transport.stream.error is not None
         self._stream_failed |= not self._peer_ended
         self._finish_output()
 
@@ -152,12 +150,12 @@ class Bridge(Intermediary):
         self._update()
 
     def _on_writable(self) -> None:
-        assert self.sock and self.stream
+        assert self.sock and self.transport
         self._idle_polls = self._dropped = 0
         if self._unsent:
             del self._unsent[: self._send(self._unsent)]
             if not self._unsent:
-                self.stream.resume_reading()
+                self.transport.resume_reading()
         else:
             if self._peer_ended:
                 with contextlib.suppress(OSError):  # a read or a poll will say what happened
@@ -189,10 +187,10 @@ class Bridge(Intermediary):
 
     @property
     def _cannot_write(self) -> bool:
-        return bool(self.stream and self.stream.channel.error)
+        return bool(self.transport and self.transport.stream.error)
 
     def _on_readable(self) -> None:
-        assert self.sock and self.stream
+        assert self.sock and self.transport
         try:
             data = self.sock.recv(self._read_size)
         except BlockingIOError:
@@ -210,10 +208,10 @@ class Bridge(Intermediary):
             self.bytes_read += len(data)
             if self.bytes_read >= self._lap_end:
                 self._widen_if_fast()
-            self.stream.write(data)
+            self.transport.write(data)
         else:
             self.input_over.set()
-            self.stream.write_eof()
+            self.transport.write_eof()
             self._update()
 
     def _widen_if_fast(self) -> None:
@@ -238,10 +236,10 @@ class Bridge(Intermediary):
             self.abort(detail="its local connection was reset")
 
     def _confirm(self) -> None:
-        if self.sock and self.stream and not self._confirmed:
+        if self.sock and self.transport and not self._confirmed:
             self._confirmed = True
-            self.stream.stop_reading(self._passed - self._unacknowledged())
-            self.stream.resume_reading()
+            self.transport.stop_reading(self._passed - self._unacknowledged())
+            self.transport.resume_reading()
 
     def _unacknowledged(self) -> int:
         """Of the bytes passed to the socket. TCP counts our end of file as one more."""
@@ -266,7 +264,7 @@ class Bridge(Intermediary):
             return
         input_over = self.input_over.is_set()
         self._watch(
-            read=bool(self.stream)
+            read=bool(self.transport)
             and not input_over
             and (self._cannot_write or not self._stream_full),
             write=not self._output_over
@@ -281,8 +279,8 @@ class Bridge(Intermediary):
                 self._timer.set(self._loop.time() + self._confirm_wait)
             else:
                 self._confirm()
-        if self.stream and input_over and self._confirmed:
-            self.stream.close()
+        if self.transport and input_over and self._confirmed:
+            self.transport.close()
 
     def _watch(self, *, read: bool, write: bool) -> None:
         assert self.sock

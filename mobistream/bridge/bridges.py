@@ -23,7 +23,7 @@ from mobistream.system.host import Host
 from mobistream.tasks import Tasks
 
 
-class Opener(Protocol):
+class OpenStream(Protocol):
     def __call__(
         self, protocol: asyncio.BaseProtocol, *, wait: bool = True
     ) -> Awaitable[Stream]: ...
@@ -40,18 +40,23 @@ class Bridges:
         self._host = host
         self._tasks = Tasks()
         self._all: dict[Bridge, asyncio.Task[None] | None] = {}  # each with its set-up
-        host.descriptors.promised = lambda: sum(not bridge.sock for bridge in self._all)
         _everyone.add(self)
+
+    def has_descriptors(self) -> bool:
+        return self._host.has_descriptors(self._count_promised)
+
+    def _count_promised(self) -> int:
+        return sum(not bridge.sock for bridge in self._all)
 
     def check_room(self) -> None:
         """Raise if one more bridge would take descriptors that links need to resume.
 
         The first is exempt, or a program that holds many as our own clients would wait for ever.
         """
-        if self._all and not self._host.has_descriptors():
+        if self._all and not self.has_descriptors():
             raise OSError(errno.EMFILE, "too few file descriptors are left: raise `ulimit -n`")
 
-    async def open_socket(self, open: Opener) -> socket.socket:
+    async def open_socket(self, open: OpenStream) -> socket.socket:
         self.check_room()
         bridge = self._new()
         try:
@@ -62,7 +67,7 @@ class Bridges:
             raise
 
     def forward(
-        self, sock: socket.socket, open: Opener, peer: str, service: str, input_complete: bool
+        self, sock: socket.socket, open: OpenStream, peer: str, service: str, input_complete: bool
     ) -> None:
         """Carry a connection that a local program has made."""
         bridge = self._new()
@@ -81,8 +86,8 @@ class Bridges:
         """Likewise, with a socket that the application is given."""
 
         async def hand_over() -> None:
-            assert bridge.stream
-            work = on_socket(bridge.lend(), bridge.stream.channel.peer_id)
+            assert bridge.transport
+            work = on_socket(bridge.lend(), bridge.transport.stream.peer_id)
             if inspect.isawaitable(work):
                 self._tasks.start(_handle(work, bridge))  # unlike a set-up, it outlives the bridge
 
@@ -93,13 +98,13 @@ class Bridges:
     def __iter__(self) -> Iterator[Bridge]:
         return iter(self._all)
 
-    def restore(self, saved: SavedBridge, stream: Stream | None, open: Opener) -> None:
+    def restore(self, saved: SavedBridge, stream: Stream | None, open: OpenStream) -> None:
         """`open` is for one that had yet to ask for its stream."""
         (bridge := self._new()).restore(saved)
         if not bridge.sock:
             target = saved.target  # not as a user typed it, so a path is taken as it is
             self._connect(bridge, target if "/" in target else Address.parse(target))
-        elif not (stream and stream.transport.channel.state.accepted):
+        elif not (stream and stream.core.accepted):
             self._request(bridge, open)
         if stream:
             stream.transport.start(lambda: bridge)
@@ -123,12 +128,12 @@ class Bridges:
         self._all[bridge := Bridge(self._forget)] = None
         return bridge
 
-    def _request(self, bridge: Bridge, open: Opener) -> None:
+    def _request(self, bridge: Bridge, open: OpenStream) -> None:
         async def request() -> None:
-            if not bridge.stream:
+            if not bridge.transport:
                 await open(bridge, wait=False)  # so that its first bytes follow at once
-            assert bridge.stream
-            if error := await bridge.stream.channel.answer():
+            assert bridge.transport
+            if error := await bridge.transport.stream.answer():
                 log.warning("cannot forward", cause=describe(error))
 
         self._set_up(bridge, request, "cannot forward")
@@ -156,16 +161,16 @@ class Bridges:
         self._all[bridge] = self._tasks.start(run())
 
     async def _wind_down(self, bridge: Bridge) -> None:
-        if bridge.stream and bridge.sock:
+        if bridge.transport and bridge.sock:
             await self._take_leftovers(bridge)
         if not bridge.input_over.is_set() and not bridge.lent:
             bridge.abort(Reason.SHUTDOWN)  # another program's upload, which must not look whole
 
     async def _take_leftovers(self, bridge: Bridge) -> None:
-        assert bridge.stream
-        bridge.stream.set_write_buffer_limits(LEFTOVERS, LEFTOVERS)
+        assert bridge.transport
+        bridge.transport.set_write_buffer_limits(LEFTOVERS, LEFTOVERS)
         theirs = bridge.lent() if bridge.lent and not bridge.ended else None
-        if theirs and bridge.stream.channel.state.opener:
+        if theirs and bridge.transport.stream.core.opener:
             with contextlib.suppress(OSError):
                 theirs.shutdown(socket.SHUT_WR)
         before, enough = -1, bridge.bytes_read + LEFTOVERS

@@ -7,7 +7,7 @@ import socket
 from collections.abc import AsyncIterator
 
 from mobistream import log
-from mobistream.bridge.bridges import Bridges, Opener
+from mobistream.bridge.bridges import Bridges, OpenStream
 from mobistream.errors import describe
 from mobistream.places import Place
 from mobistream.protocol.addresses import Address
@@ -24,7 +24,7 @@ class Forwarder:
     Other clients wait in the kernel's queue, which takes none of our descriptors.
     """
 
-    def __init__(self, bridges: Bridges, open: Opener, peer: str, service: str) -> None:
+    def __init__(self, bridges: Bridges, open: OpenStream, peer: str, service: str) -> None:
         self.service = service
         self.address = ""
         self.problem: str | None = None  # It says why clients wait, until none is left waiting.

@@ -8,11 +8,11 @@ import click
 
 from mobistream import log
 from mobistream.cli.options import Options, saved_state_option, with_options
+from mobistream.endpoint import cannot_find
 from mobistream.process import run_daemon
 from mobistream.protocol.addresses import Address
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.reload.reloader import Reloader
-from mobistream.streams.opening import check_findable
 
 EXAMPLES = """\b
 Examples:
@@ -56,8 +56,9 @@ async def _forward(
 ) -> None:
     def prepare(endpoint: ReloadableEndpoint) -> None:
         if reloader.is_check:  # or it would stop us after the old program has gone
-            contact, has_nameserver = endpoint.config.contact(peer), endpoint.config.nameservers
-            check_findable(contact, peer, has_nameserver=bool(has_nameserver))
+            contact = endpoint.config.contact(peer)
+            if not (contact.address or contact.line or endpoint.config.nameservers):
+                raise cannot_find(peer)
         reloader.prepare(endpoint)
 
     async with options.endpoint(prepare=prepare) as endpoint, contextlib.AsyncExitStack() as stack:

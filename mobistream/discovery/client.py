@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from mobistream import log
@@ -11,7 +11,7 @@ from mobistream.discovery.backoff import JitteredBackoff
 from mobistream.errors import describe
 from mobistream.ids import short
 from mobistream.links.budget import LINK
-from mobistream.links.dialler import Dialler
+from mobistream.links.dialler import Dialler, Goal
 from mobistream.links.fallbacks import head_start
 from mobistream.links.link import ANY_KEY, Link, wrong_key
 from mobistream.links.manager import LinkManager
@@ -36,14 +36,23 @@ class Subscriber(Protocol):
 
     def on_incoming(self, client: "Client", incoming: m.Incoming) -> None: ...
 
-    def on_roster_news(self, client: "Client", frame: m.Entries | m.Denied) -> None: ...
 
-    @property
-    def on_other_key(self) -> Callable[[Link], Awaitable[None]] | None:
-        """What to do with a link to another server at a nameserver's address, if anything."""
+class Follower(Protocol):
+    """Whoever follows a fleet's roster."""
+
+    def follow(self, client: "Client") -> m.Follow: ...
+
+    def on_entries(self, client: "Client", frame: m.Entries) -> None: ...
+
+    def on_denied(self, client: "Client", denied: m.Denied) -> None: ...
+
+    async def on_other_key(self, link: Link) -> None:
+        """The server that has answered at a nameserver's address may be its successor."""
 
 
-class Client:
+class Client(Goal):
+    """Owns the link to one nameserver, and the records that came on it."""
+
     def __init__(
         self,
         links: LinkManager,
@@ -51,7 +60,9 @@ class Client:
         addresses: Sequence[Address],
         heartbeat: float,
         subscriber: Subscriber,
+        follower: Follower | None,
     ) -> None:
+        self.follower = follower
         self.id = id
         self.addresses = addresses
         self.address = ",".join(map(str, addresses))  # for people
@@ -158,17 +169,12 @@ class Client:
             return False
         return self.link is None or self._liveness.probing
 
-    def is_urgent(self) -> bool:
-        return True  # others may be waiting to find us
-
     async def connect(self, route: Route) -> Link:
-        on_other_key = self._subscriber.on_other_key
+        follower = self.follower
         try:
-            link = await self._links.dial(
-                route, ANY_KEY if on_other_key else self.id, m.AS_ENDPOINT
-            )
-            if on_other_key and link.peer_id != self.id:
-                await on_other_key(link)
+            link = await self._links.dial(route, ANY_KEY if follower else self.id, m.AS_ENDPOINT)
+            if follower and link.peer_id != self.id:
+                await follower.on_other_key(link)
                 raise wrong_key(link.peer_id)
             return link
         except ConnectionResetError:
@@ -213,10 +219,11 @@ class Client:
                     self._subscriber.on_records(id)
                 case m.Incoming() if link.room:
                     self._subscriber.on_incoming(self, frame)
-                case m.Entries():
-                    self._subscriber.on_roster_news(self, frame)
+                case m.Entries() if self.follower:
+                    self.follower.on_entries(self, frame)
                 case m.Denied(detail):
-                    self._subscriber.on_roster_news(self, frame)
+                    if self.follower:
+                        self.follower.on_denied(self, frame)
                     self.attached = False  # so that it is reported, and the retries slow down
                     link.fail(ConnectionRefusedError(f"it refused us: {printable(detail)}"))
                     if not self.refused:

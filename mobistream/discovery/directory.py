@@ -1,23 +1,23 @@
 """All of an endpoint's nameservers as one. It is attached to each, so none is waited for."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from mobistream import log
 from mobistream.discovery import messages as m
-from mobistream.discovery.client import Client
+from mobistream.discovery.client import Client, Follower
 from mobistream.discovery.relay import splice
 from mobistream.errors import describe
 from mobistream.ids import Contact
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.manager import LinkManager
+from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.handshake import milliseconds
 from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
-from mobistream.protocol.parameters import milliseconds
 from mobistream.version import VERSION
 
 HEARTBEATS_TO_EXPIRY = 4
@@ -25,26 +25,18 @@ SHORTEST_TTL = 60.0
 MAX_ACCEPTING = 128
 
 
-class Follower(Protocol):
-    """Whoever follows a fleet's roster."""
-
-    def follow(self, client: Client) -> m.Follow: ...
-
-    def on_entries(self, client: Client, frame: m.Entries) -> None: ...
-
-    def on_denied(self, client: Client, denied: m.Denied) -> None: ...
-
-    async def on_other_key(self, link: Link) -> None:
-        """The server that has answered at a nameserver's address may be its successor."""
-
-
 class Directory:
+    """Owns an endpoint's nameserver clients, and who watches which id.
+
+    `consents` says whether we agree to being relayed to an id.
+    """
+
     def __init__(
-        self, links: LinkManager, nameservers: Sequence[Contact], heartbeat: float | None
+        self, links: LinkManager, heartbeat: float | None, consents: Callable[[str], bool]
     ) -> None:
-        self.consents: Callable[[str], bool] = lambda id: False  # to being relayed to that id
-        self.serial = 0  # of our last `Publish`
-        self.follower: Follower | None = None
+        # This numbers our `Publish` frames.
+        self.serial = 0
+        self._consents = consents
         self._links = links
         self._heartbeat = heartbeat or DEFAULT_HEARTBEAT
         self._services: tuple[str, ...] = ()
@@ -53,18 +45,14 @@ class Directory:
         self._records: dict[str, dict[bytes, m.Record]] = {}
         self._served_twice: dict[str, set[str]] = {}
         self.clients: list[Client] = []
-        self.use(nameservers)
-        links.monitor.on_moved.append(self._publish)
-        links.monitor.on_wake.append(self.probe)
-        links.monitor.on_event.append(self._hurry)
 
-    def use(self, nameservers: Sequence[Contact]) -> None:
+    def use(self, nameservers: Sequence[Contact], follower: Follower | None = None) -> None:
         """Attach to these from now on."""
         old = {(client.id, *client.addresses): client for client in self.clients}
         self.clients = [
             old.pop(key)
             if (key := (id, *addresses)) in old
-            else Client(self._links, id, addresses, self._heartbeat, self)
+            else Client(self._links, id, addresses, self._heartbeat, self, follower)
             for id, addresses in _addresses_by_id(nameservers).items()
         ]
         for client in old.values():
@@ -135,6 +123,16 @@ class Directory:
             log.warning("two machines hold one id", peer=name, service=service, cure=m.CLONE_CURE)
             self._served_twice.setdefault(id, set()).add(service)
 
+    def on_network_event(self, event: NetworkEvent) -> None:
+        match event:
+            case NetworkEvent.MOVED:
+                self._publish()
+            case NetworkEvent.WOKE:
+                self.probe()
+            case NetworkEvent.CHANGED:
+                for client in self.clients:
+                    client.hurry()
+
     def retry_now(self) -> None:
         for client in self.clients:
             client.retry_now()
@@ -161,7 +159,7 @@ class Directory:
         self.serial += 1
         ttl = milliseconds(max(HEARTBEATS_TO_EXPIRY * self._heartbeat, SHORTEST_TTL))
         update = self._links.monitor.address_update
-        fleet = (self.follower.follow(client), VERSION) if self.follower else (None, "")
+        fleet = (client.follower.follow(client), VERSION) if client.follower else (None, "")
         return m.Publish(self._links.instance, self.serial, self._services, update, ttl, *fleet)
 
     def on_records(self, id: str) -> None:
@@ -171,18 +169,10 @@ class Directory:
         for on_change in list(self._watchers.get(id, ())):
             on_change()
 
-    def on_roster_news(self, client: Client, frame: m.Entries | m.Denied) -> None:
-        if self.follower and isinstance(frame, m.Entries):
-            self.follower.on_entries(client, frame)
-        elif self.follower and isinstance(frame, m.Denied):
-            self.follower.on_denied(client, frame)
-
-    @property
-    def on_other_key(self) -> Callable[[Link], Awaitable[None]] | None:
-        return self.follower.on_other_key if self.follower else None
-
     def on_incoming(self, client: Client, incoming: m.Incoming) -> None:
-        if self._accepting < MAX_ACCEPTING and self.consents(incoming.id):
+        if self._accepting < MAX_ACCEPTING and (
+            incoming.id in self._watchers or self._consents(incoming.id)
+        ):
             self._accepting += 1
             self._links.tasks.start(self._accept(client, incoming))
         else:
@@ -198,13 +188,9 @@ class Directory:
             log.debug("relay failed", peer=incoming.id, cause=describe(error))
         else:
             if not link.error:
-                self._links.on_accepted(link)
+                self._links.on_event(link)
         finally:
             self._accepting -= 1
-
-    def _hurry(self) -> None:
-        for client in self.clients:
-            client.hurry()
 
     def _publish(self) -> None:
         for client in self.clients:

@@ -9,13 +9,12 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mobistream.driver import Driver, DriverEvent
 from mobistream.fleet.download import Download
 from mobistream.fleet.roster import Roster
-from mobistream.links.link import Link
-from mobistream.peers.driver import Driver
 from mobistream.protocol import frames as f
 from mobistream.protocol.codec import MAX_CONTROL
-from mobistream.protocol.session import Phase
+from mobistream.protocol.session import Phase, Resumed
 from mobistream.tasks import Timer, Waiters
 
 FRAME_ROOM = MAX_CONTROL - 100
@@ -26,7 +25,6 @@ FINISH_TIMEOUT = 3.0
 @dataclass
 class _Partner:
     download: Download
-    link: Link | None = None
     theirs: f.Summary | None = None
     # Our cursor and theirs at the time, so that a difference that stays is not worked on again.
     answered: tuple[f.Cursor, f.Cursor] | None = None
@@ -35,6 +33,8 @@ class _Partner:
 
 
 class Exchange:
+    """Owns what we know of each peer's roster."""
+
     def __init__(self, roster: Roster, on_gain: Callable[[], None]) -> None:
         self._roster, self._on_gain = roster, on_gain
         self._partners: dict[Driver, _Partner] = {}
@@ -55,30 +55,24 @@ class Exchange:
                     lambda: not any(each.is_sending and driver.link for driver, each in partners)
                 )
 
-    def on_links_changed(self, driver: Driver) -> None:
-        if driver.session.phase is Phase.CLOSED:
-            self._partners.pop(driver, None)
-            if not self._partners:
-                self._announcement.cancel()
-        elif f.ROSTER in driver.parameters.agreed and (link := driver.link):
-            partner = self._partner(driver)
-            if link is not partner.link:
-                partner.link, partner.answered, partner.offered = link, None, None
+    def on_event(self, driver: Driver, event: DriverEvent) -> None:
+        match event:
+            case Resumed() if f.ROSTER in driver.connection.parameters.agreed:
+                partner = self._partner(driver)
+                partner.answered = partner.offered = None
                 self._tell_if_apart(driver, partner)
+            case Phase.CLOSED:
+                self._partners.pop(driver, None)
+                if not self._partners:
+                    self._announcement.cancel()
+            # A roster that was lost must come from a nameserver, as a peer's may lack its removal.
+            case f.Summary() if self._roster.entries:
+                self._on_summary(driver, self._partner(driver), event)
+            case f.Entries() if self._roster.entries:
+                self._on_entries(driver, self._partner(driver), event)
+            case f.Next(cursor) if self._roster.entries:
+                self._send_entries(driver, self._partner(driver), cursor)
         self._waiters.check()
-
-    def on_notice(self, driver: Driver, notice: f.RosterNotice) -> bool:
-        # A roster that was lost must come from a nameserver, as a peer's may lack its own removal.
-        if not self._roster.entries:
-            return False
-        partner = self._partner(driver)
-        match notice:
-            case f.Summary():
-                return self._on_summary(driver, partner, notice)
-            case f.Entries():
-                return self._on_entries(driver, partner, notice)
-            case f.Next(cursor):
-                return self._send_entries(driver, partner, cursor)
 
     def _partner(self, driver: Driver) -> _Partner:
         if driver not in self._partners:
@@ -98,38 +92,37 @@ class Exchange:
     def _tell(self, driver: Driver) -> None:
         driver.notify(f.Summary(self._roster.cursor, self._roster.earlier_cursors))
 
-    def _on_summary(self, driver: Driver, partner: _Partner, theirs: f.Summary) -> bool:
+    def _on_summary(self, driver: Driver, partner: _Partner, theirs: f.Summary) -> None:
         partner.theirs, ours = theirs, self._roster.cursor
         if ours == theirs.cursor or (ours, theirs.cursor) == partner.answered:
-            return False
+            return
         partner.answered = ours, theirs.cursor
         if ours.count <= theirs.cursor.count:
             self._tell(driver)
-        return ours.count >= theirs.cursor.count and self._offer(driver, partner)
+        if ours.count >= theirs.cursor.count:
+            self._offer(driver, partner)
 
-    def _on_entries(self, driver: Driver, partner: _Partner, frame: f.Entries) -> bool:
+    def _on_entries(self, driver: Driver, partner: _Partner, frame: f.Entries) -> None:
         roster, download, before = self._roster, partner.download, self._roster.cursor
         if download.is_over_limit:
-            return False
+            return
         download.take(frame)
         if roster.cursor != before:
             self._on_gain()
             self._tell(driver)
         if frame.more:
             driver.notify(f.Next(frame.cursor))
-            return False
-        return self._offer(driver, partner)
+        else:
+            self._offer(driver, partner)
 
-    def _offer(self, driver: Driver, partner: _Partner) -> bool:
+    def _offer(self, driver: Driver, partner: _Partner) -> None:
         ours, theirs = self._roster.cursor, partner.theirs
         if not theirs or ours == theirs.cursor or (ours, theirs.cursor) == partner.offered:
-            return False
+            return
         partner.offered = ours, theirs.cursor
-        return self._send_entries(driver, partner, theirs.cursor, *theirs.earlier)
+        self._send_entries(driver, partner, theirs.cursor, *theirs.earlier)
 
-    def _send_entries(self, driver: Driver, partner: _Partner, *cursors: f.Cursor) -> bool:
+    def _send_entries(self, driver: Driver, partner: _Partner, *cursors: f.Cursor) -> None:
         frame = self._roster.entries_for(driver.peer_id, cursors, FRAME_ROOM)
         driver.notify(frame)
         partner.is_sending = frame.more
-        self._waiters.check()
-        return bool(frame.entries)

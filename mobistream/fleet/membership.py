@@ -31,6 +31,8 @@ POLL_INTERVAL = 1.0  # of the file, and of the wall clock, which a timer would n
 
 
 class Membership:
+    """Owns a running member's roster. `on_change` is given the entries that it gains, if any."""
+
     def __init__(
         self,
         roster: StoredRoster,
@@ -38,19 +40,20 @@ class Membership:
         config: Config,
         links: LinkManager,
         directory: Directory,
+        on_change: Callable[[list[Entry]], None],
     ) -> None:
         self.roster = roster
-        self.on_change: list[Callable[[list[Entry]], object]] = []  # given the new entries, if any
+        self._on_change = on_change
         self.exchange = Exchange(roster, self._catch_up)
         self._identity, self._config = identity, config
         self._links, self._directory = links, directory
         self._sources: dict[Client, Source] = {}
         self._acted_on = len(roster.entries)
-        self._is_current = not directory.clients  # or we have given up waiting
         self._waiters = Waiters()
         self._cannot_save = False
         self._use_nameservers()
-        directory.follower = self
+        # This becomes true once a nameserver has answered, or we have given up waiting.
+        self._is_current = not directory.clients
         links.tasks.start(self._poll())
 
     async def wait_for_news(self, name: str) -> None:
@@ -131,14 +134,13 @@ class Membership:
     def _act(self) -> None:
         gained, self._acted_on = self.roster.entries[self._acted_on :], len(self.roster.entries)
         if self.roster.end_grants() or gained:
-            for callback in self.on_change:
-                callback(gained)
+            self._on_change(gained)
         if any(entry.is_edit for entry in gained):
             self.exchange.announce_soon()
             self._use_nameservers()
 
     def _use_nameservers(self) -> None:
-        self._directory.use(self._config.use_fleet(self.roster).nameservers)
+        self._directory.use(self._config.use_fleet(self.roster).nameservers, self)
         self._sources = {
             client: self._sources.get(client)
             or Source(client, self.roster, self._identity, self._links)

@@ -194,6 +194,10 @@ class Budgets:
     def __init__(self) -> None:
         self._kept: dict[Hashable, tuple[DataBudget, float]] = {}  # the oldest first
 
+    def forget(self, destination: Hashable) -> None:
+        if self._kept and (kept := self._kept.pop(destination, None)):
+            kept[0].renew()
+
     def get(self, destination: Hashable, slots: FreeAt, now: float) -> DataBudget:
         budget, asked_at = self._kept.pop(destination, (None, now))
         if not budget or now - asked_at > FORGET_AFTER:

@@ -1,17 +1,17 @@
 """Racing every route to one destination, round after round, for as long as a link is wanted."""
 
+import abc
 import asyncio
 import contextlib
 import errno
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.budget import DataBudget, cost_of
-from mobistream.links.fallbacks import HoldDown, on_backups, through_proxy
+from mobistream.links.fallbacks import HoldDown, head_start, on_backups, through_proxy
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
@@ -27,27 +27,35 @@ LONGEST_REST = 60.0  # between fruitless handshakes on a narrow path
 HINT_BURST, HINT_RATE = 10, 1 / 600
 
 
-class Goal(Protocol):
-    """Whoever wants the link."""
+class Goal(abc.ABC):
+    """Whoever wants a link: which routes may lead to it, and what becomes of it."""
 
+    @abc.abstractmethod
     def routes(self) -> Mapping[Route, float] | None:
         """Each route to try, with how long the others get to go first. None if all is well."""
+
+    @abc.abstractmethod
+    async def connect(self, route: Route) -> Link: ...
+
+    @abc.abstractmethod
+    def use(self, link: Link, route: Route) -> None: ...
+
+    @abc.abstractmethod
+    def wants(self, route: Route) -> bool:
+        """Could a link on this route be used right now?"""
 
     @property
     def working_link(self) -> Link | None:
         """If there is one, only routes that outrank it are tried."""
+        return None
 
     def backup_delay(self) -> float | None:
         """How long the preferred uplink gets to go first. None leaves the others alone."""
+        return head_start(0.0)
 
-    def wants(self, route: Route) -> bool:
-        """Could a link on this route be used right now?"""
-
-    def is_urgent(self) -> bool: ...
-
-    async def connect(self, route: Route) -> Link: ...
-
-    def use(self, link: Link, route: Route) -> None: ...
+    def is_urgent(self) -> bool:
+        """Does somebody wait, so that rounds must stay frequent?"""
+        return True
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from mobistream.identity import Identity
 from mobistream.links.advertised import Advertised
 from mobistream.links.budget import FreeAt
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
-from mobistream.links.monitor import NetworkMonitor
+from mobistream.links.monitor import NetworkEvent, NetworkMonitor
 from mobistream.links.routes import Route
 from mobistream.links.segments import Hop, SegmentSizes
 from mobistream.links.tls import TlsContext
@@ -58,6 +58,11 @@ class DialLimit:
 
 
 class LinkManager:
+    """Owns an endpoint's listeners, its TLS context, and what all of its dials share.
+
+    `on_event` is told of each change of the network, and given each incoming link.
+    """
+
     def __init__(
         self,
         host: Host,
@@ -65,8 +70,9 @@ class LinkManager:
         proxies: ProxySettings | None = None,
         advertised: Advertised | None = None,
         instance: bytes | None = None,
+        on_event: Callable[[NetworkEvent | Link], None] = lambda event: None,
     ) -> None:
-        self.host = host
+        self.host, self.on_event = host, on_event
         self.proxies = proxies or ProxySettings()
         self.connections = 0  # that we have made on the preferred uplink
         self.needs_proxy = False  # for the last link that we dialled and used
@@ -74,13 +80,11 @@ class LinkManager:
         self.instance, self._unregister = host.register(instance)
         self.tls_context = TlsContext(identity, self.instance)
         self.tasks = Tasks()
-        self.monitor = NetworkMonitor(host, lambda: self.listening, self._advertised)
+        self.monitor = NetworkMonitor(host, lambda: self.listening, self._advertised, on_event)
         self.segments = SegmentSizes(self.tasks)
         self.dials, self.background_dials = DialLimit(), DialLimit(BACKGROUND_ROUNDS)
         self.dial_slots: FreeAt = {}
         self._observers: dict[Route, list[Callable[[], None]]] = {}
-        self._early: list[Link] = []  # a peer may be waiting already, as after a reload
-        self.on_accepted: Callable[[Link], None] = self._early.append
         self._listeners: list[Listener] = []
         self._source: Address | None = None
 
@@ -92,7 +96,7 @@ class LinkManager:
         for address in addresses:
             self._listeners.append(await self.host.listen(address, self.incoming))
         self.monitor.start(moves)
-        self.tasks.start(self._advertised.follow(self.host, self.monitor.review))
+        self.tasks.start(self._advertised.follow(self.host, self.monitor.reread))
 
     async def aclose(self) -> None:
         self._close_listeners()
@@ -100,12 +104,6 @@ class LinkManager:
         await self.tasks.aclose()
         self._unregister()
         await asyncio.sleep(0)  # transports close on the next turn of the loop
-
-    def accept_with(self, on_accepted: Callable[[Link], None]) -> None:
-        self.on_accepted = on_accepted
-        while self._early:
-            if not (link := self._early.pop(0)).error:
-                on_accepted(link)
 
     def is_dead(self, instance: bytes) -> bool:
         return self.host.is_dead(instance, self.instance)
@@ -185,4 +183,4 @@ class LinkManager:
 
     def _accepted(self, link: Link) -> None:
         self.monitor.track(link)
-        self.on_accepted(link)
+        self.on_event(link)

@@ -1,6 +1,7 @@
 """Noticing a move: which links it has broken, and where we can be dialled now."""
 
 import contextlib
+import enum
 import errno
 import functools
 import ipaddress
@@ -14,14 +15,25 @@ from mobistream.system.host import FAR_AWAY, Host
 from mobistream.system.interfaces import LocalAddress, Uplink
 
 
+class NetworkEvent(enum.Enum):
+    MOVED = "our `address_update` has changed"
+    CHANGED = "a dial that failed may work now"
+    WOKE = "any link may have died unseen"
+    LINE_ANSWERED = "a serial line has a new other end"
+
+
 class NetworkMonitor:
+    """Owns what we know of this machine's addresses and uplinks, and tracks every link."""
+
     def __init__(
-        self, host: Host, listening: Callable[[], list[Address]], advertised: Advertised
+        self,
+        host: Host,
+        listening: Callable[[], list[Address]],
+        advertised: Advertised,
+        on_event: Callable[[NetworkEvent], None],
     ) -> None:
         self.address_update = AddressUpdate(0, (), None)
-        self.on_moved: list[Callable[[], None]] = []  # `address_update` has changed
-        self.on_event: list[Callable[[], None]] = []  # a dial that failed may work now
-        self.on_wake: list[Callable[[], None]] = []  # any link may have died unseen
+        self._on_event = on_event
         self._host = host
         self._listening = listening
         self._advertised = advertised
@@ -31,7 +43,7 @@ class NetworkMonitor:
         self._stop_watching: Callable[[], None] = lambda: None
 
     def start(self, moves: int) -> None:
-        self._stop_watching = self._host.watch(self.review, self._on_wake)
+        self._stop_watching = self._host.watch(self.reread, self._on_wake)
         self._local, self._uplinks = self._read_local(), self._host.uplinks()
         self.address_update = self._locate(moves)
 
@@ -100,7 +112,7 @@ class NetworkMonitor:
     def _interface_of(self, ip: str | None) -> str | None:
         return self._local[ip].interface if ip in self._local else None
 
-    def review(self) -> None:
+    def reread(self) -> None:
         """The network, or an advertised address, may have changed."""
         try:
             local, self._uplinks = self._read_local(), self._host.uplinks()
@@ -121,8 +133,8 @@ class NetworkMonitor:
         if touched or changed:
             self.address_update = self._locate(self.address_update.moves + 1)
             log.debug("moved", addresses=list(map(str, self.address_update.addresses)))
-            _notify(self.on_moved)
-        _notify(self.on_event)
+            self._on_event(NetworkEvent.MOVED)
+        self._on_event(NetworkEvent.CHANGED)
 
     def _read_local(self) -> dict[str, LocalAddress]:
         return {address.ip: address for address in self._host.local_addresses()}
@@ -145,8 +157,8 @@ class NetworkMonitor:
         return touched
 
     def _on_wake(self) -> None:
-        self.review()
-        _notify(self.on_wake)
+        self.reread()
+        self._on_event(NetworkEvent.WOKE)
 
     def _locate(self, moves: int) -> AddressUpdate:
         bound = self._listening()
@@ -176,8 +188,3 @@ def _is_renewal(old: LocalAddress | None, new: LocalAddress | None) -> bool:
     subnet = ipaddress.IPv6Network((old.ip, 64), strict=False)
     succeeds = new.interface == old.interface and ipaddress.IPv6Address(new.ip) in subnet
     return old.deprecated or succeeds
-
-
-def _notify(callbacks: list[Callable[[], None]]) -> None:
-    for callback in callbacks:
-        callback()

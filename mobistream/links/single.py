@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from mobistream.ids import Contact
 from mobistream.links.budget import DataBudget
-from mobistream.links.dialler import Dialler
-from mobistream.links.fallbacks import head_start
+from mobistream.links.dialler import Dialler, Goal
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
@@ -22,7 +21,7 @@ async def dial_any(
     budget: DataBudget | None = None,
 ) -> Link:
     """Give a link to whichever answers first, or raise `ConnectionError` with what was tried."""
-    goal = _Goal(links, {each.address: each.id for each in contacts if each.address}, codec)
+    goal = _SingleLink(links, {each.address: each.id for each in contacts if each.address}, codec)
     dialler = Dialler(links, goal, budget=budget)
     dialler.update()
     try:
@@ -35,9 +34,7 @@ async def dial_any(
         dialler.update()
 
 
-class _Goal:
-    working_link = None
-
+class _SingleLink(Goal):
     def __init__(self, links: LinkManager, ids: Mapping[Address, str], codec: Codec) -> None:
         self.link: asyncio.Future[Link] = asyncio.get_running_loop().create_future()
         self._links, self._ids, self._codec = links, ids, codec
@@ -45,14 +42,8 @@ class _Goal:
     def routes(self) -> Mapping[Route, float] | None:
         return None if self.link.done() else dict.fromkeys(map(Route, self._ids), 0.0)
 
-    def backup_delay(self) -> float | None:
-        return head_start(0.0)
-
     def wants(self, route: Route) -> bool:
         return not self.link.done()
-
-    def is_urgent(self) -> bool:
-        return True
 
     async def connect(self, route: Route) -> Link:
         return await self._links.dial(route, self._ids[route.named], self._codec)

@@ -1,6 +1,6 @@
 """Where a peer may be, from all that we have heard, and which routes to it go first."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mobistream.discovery.directory import Directory
 from mobistream.discovery.messages import Record
@@ -18,8 +18,7 @@ SUCCESSOR_DELAY = 1.0
 MAX_OTHER_INSTANCES = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(NamedTuple):
     """An instance or, for opening a stream, whichever instance serves a name."""
 
     id: str
@@ -30,6 +29,8 @@ class Target:
 
 
 class Candidates:
+    """Owns all that we have heard of where one target is."""
+
     def __init__(self, target: Target, lines: Lines, directory: Directory) -> None:
         self.services = {target.service} if target.service else set()  # that we have opened there
         self.listed: Record | None = None  # by the nameservers
@@ -73,8 +74,16 @@ class Candidates:
             self._given = [target.address, *self._given][:MAX_CANDIDATES]
         self._line = target.line or self._line
 
-    def fits(self, target: Target) -> bool:
-        return target.address in (None, *self._given) and target.line in (None, self._line)
+    def serves(self, target: Target) -> bool:
+        """Is our instance known to serve that name, at any address that is given?"""
+        listed = self.listed.services if self.listed else ()
+        is_there = target.address in (*self._given, None) and target.line in (None, self._line)
+        return is_there and (target.service in self.services or target.service in listed)
+
+    def note_service(self, service: str, *, served: bool) -> None:
+        if served != (service in self.services):
+            self.services ^= {service}
+            self.reread()
 
     def reached(self, path: Path, route: Route | None) -> None:
         self._needed_relay = path is Path.RELAY

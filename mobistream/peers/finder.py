@@ -2,7 +2,6 @@
 
 import abc
 import asyncio
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mobistream import log
@@ -10,10 +9,11 @@ from mobistream.discovery.directory import Directory
 from mobistream.discovery.messages import Code, Relay
 from mobistream.discovery.relay import RelayDenied, splice
 from mobistream.links.budget import Budgets, DataBudget
-from mobistream.links.dialler import Dialler
+from mobistream.links.dialler import Dialler, Goal
 from mobistream.links.fallbacks import head_start
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
+from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import Route
 from mobistream.peers.candidates import Candidates, Target
 from mobistream.protocol.addresses import LineAddress
@@ -25,13 +25,13 @@ EXPLAIN_AFTER = 1.0  # seconds of waiting, within which most causes pass by them
 
 
 @dataclass(frozen=True)
-class Network:
+class Ways:
     """An endpoint's ways to its peers."""
 
     links: LinkManager
     lines: Lines
     directory: Directory
-    open_budgets: Budgets = field(default_factory=Budgets)  # by target
+    budgets_by_target: Budgets = field(default_factory=Budgets)
 
 
 async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -> Link:
@@ -43,24 +43,27 @@ async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -
     return await links.dial(route, peer_id, SESSION)
 
 
-class Finder(abc.ABC):
-    """The goal of a `Dialler`. A subclass says when links are wanted, and what becomes of them."""
+class Finder(Goal):
+    """Owns the search for one target: its candidates, its dialler, and what is logged of a wait.
+
+    A subclass says when links are wanted, and what becomes of them.
+    """
 
     def __init__(
         self,
         target: Target,
         name: str,
-        network: Network,
+        ways: Ways,
         *,
         background: bool = False,
         budget: DataBudget | None = None,
     ) -> None:
         self.target = target
-        self.candidates = Candidates(target, network.lines, network.directory)
-        self.dialler = Dialler(network.links, self, background=background, budget=budget)
+        self.candidates = Candidates(target, ways.lines, ways.directory)
+        self.dialler = Dialler(ways.links, self, background=background, budget=budget)
         self.refusal = ""  # the peer's latest, of those that are tried again
         self._name = name
-        self._links, self._lines, self._directory = network.links, network.lines, network.directory
+        self._links, self._lines, self._directory = ways.links, ways.lines, ways.directory
         self._explanation = Timer(self._explain)
         self._explained: set[str] = set()  # during this wait
         self._overdue = False  # this wait has lasted for EXPLAIN_AFTER
@@ -73,19 +76,11 @@ class Finder(abc.ABC):
         self._explanation.cancel()
         self.dialler.update()
 
-    def hurry(self) -> None:
-        """The network has changed."""
-        self.dialler.hurry()
-
-    def on_request(self) -> None:
-        """The application has asked for another stream."""
-        self.dialler.retry_now()
-        self._directory.retry_now()
-
-    def on_write(self) -> None:
-        """The application has written while there is no link."""
-        if self.dialler.reset_backoff():
-            self._directory.retry_now()
+    def on_network_event(self, event: NetworkEvent) -> None:
+        if event is NetworkEvent.CHANGED:
+            self.dialler.hurry()
+        elif event is NetworkEvent.LINE_ANSWERED:
+            self.dialler.update()
 
     def report(self) -> str:
         """What was tried, and what happened."""
@@ -97,13 +92,6 @@ class Finder(abc.ABC):
     @property
     @abc.abstractmethod
     def is_waiting(self) -> bool: ...
-
-    @abc.abstractmethod
-    def routes(self) -> Mapping[Route, float] | None: ...
-
-    @property
-    def working_link(self) -> Link | None:
-        return None
 
     @property
     def round_trip(self) -> float:
@@ -122,21 +110,12 @@ class Finder(abc.ABC):
             return None
         return head_start(self.round_trip)
 
-    @abc.abstractmethod
-    def wants(self, route: Route) -> bool: ...
-
-    @abc.abstractmethod
-    def is_urgent(self) -> bool: ...
-
     async def connect(self, route: Route) -> Link:
         try:
             return await follow(route, self.target.id, self._links, self._lines)
         except RelayDenied as error:
             self._relay_is_off |= error.code == Code.NOT_RELAYING
             raise
-
-    @abc.abstractmethod
-    def use(self, link: Link, route: Route) -> None: ...
 
     def _on_records(self) -> None:
         if self.is_waiting:

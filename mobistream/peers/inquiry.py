@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection
 
-from mobistream.peers.driver import Driver, Period
+from mobistream.driver import Driver
 from mobistream.protocol.frames import MAX_QUERY, Query
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.system.instances import Origin
@@ -13,33 +13,32 @@ INQUIRE_AFTER = 2.0  # seconds, within which most sessions resume by themselves
 
 
 class Inquiry:
-    """A new session is asked at once, and older ones a little after any link comes or goes."""
+    """Owns the list of one peer's sessions that have no link.
 
-    def __init__(self) -> None:
-        self._periods: dict[Driver, Period] = {}  # of all sessions, when we last looked
-        self._unreached: dict[bytes, dict[Driver, Origin]] = {}  # under each of their `_marks`
+    A new session is asked at once, and older ones a little after any link comes or goes.
+    """
+
+    def __init__(self, drivers: Collection[Driver]) -> None:
+        self._drivers = drivers
+        self._unreached_by_mark: dict[bytes, dict[Driver, Origin]] = {}
         self._timer = Timer(self._ask_all)
 
-    def review(self, driver: Driver) -> None:
-        period, before = driver.period, self._periods.get(driver)
-        if period is before:
-            return
-        self._periods[driver] = period
-        if period.connected:
-            self._unlist(driver)
-        else:
-            origin = Origin.of(driver.instance)
-            for mark in _marks(origin):
-                self._unreached.setdefault(mark, {})[driver] = origin
-        if period.connected and period.handshakes == 1:
-            self._ask(driver)
-        elif self._unreached and len(self._periods) > 1:
-            self._timer.set(driver.loop.time() + INQUIRE_AFTER)
-
-    def remove(self, driver: Driver) -> None:
-        self._periods.pop(driver, None)
+    def on_link_up(self, driver: Driver) -> None:
         self._unlist(driver)
-        if not self._unreached:
+        if driver.period.handshakes == 1:
+            self._ask(driver)
+        else:
+            self._ask_soon(driver)
+
+    def on_link_down(self, driver: Driver) -> None:
+        origin = Origin.of(driver.instance)
+        for mark in _marks(origin):
+            self._unreached_by_mark.setdefault(mark, {})[driver] = origin
+        self._ask_soon(driver)
+
+    def on_closed(self, driver: Driver) -> None:
+        self._unlist(driver)
+        if not self._unreached_by_mark:
             self._timer.cancel()
 
     def on_dead(self, witness: Driver, instances: Collection[bytes]) -> None:
@@ -49,8 +48,12 @@ class Inquiry:
         if dead:
             self._ask(witness)
 
+    def _ask_soon(self, driver: Driver) -> None:
+        if self._unreached_by_mark and len(self._drivers) > 1:
+            self._timer.set(driver.loop.time() + INQUIRE_AFTER)
+
     def _ask_all(self) -> None:
-        connected = (driver for driver in self._periods if driver.period.connected)
+        connected = (driver for driver in self._drivers if driver.period.connected)
         for witness in {Origin.of(driver.instance): driver for driver in connected}.values():
             self._ask(witness)
 
@@ -64,15 +67,15 @@ class Inquiry:
         suspects = (
             driver
             for mark in _marks(own)
-            for driver, origin in self._unreached.get(mark, {}).items()
+            for driver, origin in self._unreached_by_mark.get(mark, {}).items()
             if own.shares_machine_with(origin) and driver.instance != witness.instance
         )
         return dict.fromkeys(itertools.islice(suspects, MAX_QUERY))
 
     def _unlist(self, driver: Driver) -> None:
         for mark in _marks(Origin.of(driver.instance)):
-            if (listed := self._unreached.get(mark, {})).pop(driver, None) and not listed:
-                del self._unreached[mark]
+            if (listed := self._unreached_by_mark.get(mark, {})).pop(driver, None) and not listed:
+                del self._unreached_by_mark[mark]
 
 
 def _marks(origin: Origin) -> tuple[bytes, ...]:

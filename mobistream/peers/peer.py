@@ -1,205 +1,297 @@
 """One identity: our sessions with its instances, and the streams that are being opened to it."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from mobistream import log
+from mobistream.driver import Driver, DriverEvent, LinkDown, LinkUp
 from mobistream.ids import short
 from mobistream.links.link import Link
 from mobistream.links.routes import Route
 from mobistream.peers.candidates import Target
-from mobistream.peers.channel import Channel
-from mobistream.peers.driver import Driver
-from mobistream.peers.finder import Network
+from mobistream.peers.finder import Finder, Ways
 from mobistream.peers.inquiry import Inquiry
-from mobistream.peers.opener import Opener
 from mobistream.peers.resumer import Resumer
-from mobistream.protocol.addresses import AddressUpdate
-from mobistream.protocol.checkpoints import largest_window
-from mobistream.protocol.frames import ROSTER, Dead, Notice, Query, RosterNotice
-from mobistream.protocol.mux_frames import Open
-from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.connection import Use
+from mobistream.protocol.frames import Dead, Query
+from mobistream.protocol.rates import Backoff
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Phase
+from mobistream.protocol.session import Phase, Resumed
 from mobistream.protocol.windows import Budget, Share, Window
-from mobistream.saved import SavedDriver
 from mobistream.settings import Settings
+from mobistream.stream import Stream
+from mobistream.tasks import Timer
+
+# A session that fits an open, and only lacks its link, gets to go first for this many seconds.
+RESUME_HEAD_START = 1.0
 
 
-class RosterExchange(Protocol):
-    def on_links_changed(self, driver: Driver) -> None: ...
-
-    def on_notice(self, driver: Driver, notice: RosterNotice) -> bool:
-        """Return whether that has given the peer entries."""
-
-
-@dataclass(frozen=True)
-class Environment:
-    """What all of an endpoint's peers share."""
-
-    network: Network
+class PeerOwner(Protocol):
+    ways: Ways
     settings: Settings
     budget: Budget
-    on_open: Callable[["Peer", Driver, int, Open], None]
-    on_change: Callable[["Peer", Driver | None], None]
-    why_refused: Callable[[str, str], str]  # given an id and a service
     name_of: Callable[[str], str]
-    exchange: RosterExchange | None
+
+    def add_session(
+        self, peer: "Peer", instance: bytes, id: bytes, wrap: int, *, initiator: bool
+    ) -> Driver: ...
 
 
 class Peer:
-    def __init__(self, id: str, environment: Environment) -> None:
+    """Owns the sessions with one identity, and chooses the session for each stream of ours.
+
+    A stream goes straight onto a session that fits it. Only if there is none does it wait in an
+    `Opener`, which dials.
+    """
+
+    def __init__(self, id: str, owner: PeerOwner) -> None:
         self.id, self._name = id, short(id)
-        self.share = Share(environment.budget)
-        self.resumers: dict[Driver, Resumer | None] = {}  # a stranger's session is not resumed
+        self.share = Share(owner.budget)
+        # A stranger's session has no resumer.
+        self.drivers: dict[Driver, Resumer | None] = {}
         self.openers: dict[Target, Opener] = {}
-        self._environment = environment
-        self._network, self._links = environment.network, environment.network.links
-        self._inquiry = Inquiry()
+        self.inquiry = Inquiry(self.drivers)
+        self._owner, self._links = owner, owner.ways.links
 
     @property
     def name(self) -> str:
         """It follows a rename, and outlasts a removal."""
-        if (name := self._environment.name_of(self.id)) != short(self.id):
+        if (name := self._owner.name_of(self.id)) != short(self.id):
             self._name = name
         return self._name
 
     def window(self, size: int, ceiling: int | None = None) -> Window:
-        max_window, now = self._environment.settings.max_window, asyncio.get_running_loop().time()
+        max_window, now = self._owner.settings.max_window, asyncio.get_running_loop().time()
         return Window.create(size, min(ceiling or max_window, max_window), self.share, now)
 
-    def add_session(self, instance: bytes, id: bytes, wrap: int, *, initiator: bool) -> Driver:
-        settings = self._environment.settings
-        known = (ROSTER,) if self._environment.exchange else ()
-        parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat, known)
-        # A checkpoint frees bytes a round trip later than a stream's reader can.
-        window = self.window(2 * settings.window, largest_window(wrap))
-        self.resumers[driver := Driver(self.id, instance, parameters, window, self)] = None
-        return driver
+    def resumer(self, driver: Driver) -> Resumer:
+        if not (resumer := self.drivers[driver]):
+            ways, standby = self._owner.ways, self._owner.settings.standby
+            resumer = self.drivers[driver] = Resumer(driver, self.name, ways, standby=standby)
+        return resumer
 
-    def save(self, driver: Driver) -> SavedDriver:
-        resumer = self.resumers[driver]
-        candidates = resumer.candidates.save() if resumer else None
-        return SavedDriver(self.id, driver.instance, *driver.save(), candidates)
+    # Sessions
 
-    def add_saved(self, saved: SavedDriver) -> Driver:
-        """The caller goes on to give the driver its streams, and then to `carry_on`."""
-        session = saved.session
-        driver = self.add_session(
-            saved.instance, session.id, session.wrap, initiator=session.initiator
-        )
-        if saved.candidates:
-            driver.trusted = True
-            self._resumer(driver).candidates.restore(saved.candidates)
-        driver.restore(session)
-        return driver
+    def on_event(self, driver: Driver, event: DriverEvent) -> None:
+        match event:
+            case Use.BUSY:
+                self.resumer(driver)
+            case LinkUp(outage):
+                self.inquiry.on_link_up(driver)
+                if outage.handshakes and driver.link:
+                    after = round(driver.period.since - outage.since, 3)
+                    self._log("link up", driver, path=str(driver.link.path), after=after)
+            case LinkDown():
+                self.inquiry.on_link_down(driver)
+                self._log("link down", driver, cause=driver.problem)
+            case Query(instances):
+                driver.notify(Dead(tuple(filter(self._links.is_dead, instances))))
+            case Dead(instances):
+                self.inquiry.on_dead(driver, set(instances))
+            case Phase.CLOSED:
+                self.inquiry.on_closed(driver)
+                if resumer := self.drivers.pop(driver):
+                    resumer.close()
+        if resumer := self.drivers.get(driver):
+            resumer.on_event(event)
+        if isinstance(event, Phase | Resumed | Use):
+            for opener in list(self.openers.values()):
+                opener.place()
 
-    def open(self, target: Target, channel: Channel, on_answer: Callable[[], None]) -> Opener:
+    def _log(self, name: str, driver: Driver, **fields: object) -> None:
+        streams = driver.connection.streams
+        if streams and not driver.session.loss and log.logger.isEnabledFor(logging.INFO):
+            services = ",".join(sorted({stream.service for stream in streams}))
+            log.info(name, peer=self.name, service=services, **fields)
+
+    # Opening streams
+
+    def open(self, target: Target, stream: Stream) -> None:
         if target not in self.openers:
-            self.openers[target] = Opener(target, self.name, self._network, self)
-        (opener := self.openers[target]).add(channel, on_answer)
-        return opener
+            for driver in self.fitting(target):
+                if driver.connection.takes_streams:
+                    self.send(stream, driver)
+                    return
+        self._opener(target).add(stream)
 
-    # What openers ask
+    def reopen(self, target: Target, stream: Stream, loss: Loss) -> None:
+        driver, stream.driver = stream.driver, None
+        assert driver
+        if loss.reason is Reason.NO_SERVICE and (resumer := self.drivers.get(driver)):
+            resumer.candidates.note_service(stream.service, served=False)
+        self._opener(target).take_back(stream, driver, loss)
+
+    def on_answered(self, target: Target, stream: Stream) -> None:
+        """The stream has been accepted, or is over."""
+        if stream.core.accepted:
+            self._owner.ways.budgets_by_target.forget(target)
+        if self.openers and (opener := self.openers.get(target)) and not opener.remove(stream):
+            self.openers.pop(target).close()
+
+    def report(self, target: Target, stream: Stream) -> str:
+        """What an unanswered opening has tried, and what happened."""
+        if not (driver := stream.driver):
+            return self.openers[target].report()
+        if driver.connection.takes_streams:
+            return "no answer"
+        resumer = self.drivers.get(driver)
+        return (resumer and resumer.report()) or driver.problem
 
     def fitting(self, target: Target) -> list[Driver]:
-        """Rule 11. If both ends started a session at once, both prefer the lower instance's."""
+        """Rule 11: the sessions whose instance is known to serve `target`, the best first."""
         fitting = [
             driver
-            for driver, resumer in self.resumers.items()
-            if resumer and not driver.session.loss and resumer.serves(target)
+            for driver, resumer in self.drivers.items()
+            if resumer and not driver.session.loss and resumer.candidates.serves(target)
         ]
-        own = self._links.instance
-        return sorted(fitting, key=lambda driver: driver.initiator != (own <= driver.instance))
+        if len(fitting) > 1:
+            # If both ends started a session at once, both prefer the lower instance's.
+            own = self._links.instance
+            fitting.sort(key=lambda driver: driver.initiator != (own <= driver.instance))
+        return fitting
 
-    def connect(self, link: Link, route: Route, opener: Opener) -> None:
+    def send(self, stream: Stream, driver: Driver) -> None:
+        self.resumer(driver).candidates.note_service(stream.service, served=True)
+        stream.driver = driver
+        driver.connection.open(stream.core)
+        driver.wake()
+
+    def session_on(self, link: Link, route: Route, target: Target) -> Driver:
+        """Find or start a session with the instance that an opener has reached."""
         known = (
             driver
-            for driver, resumer in self.resumers.items()
+            for driver, resumer in self.drivers.items()
             if resumer and driver.instance == link.peer_instance and not driver.session.loss
-            if driver.takes_streams or driver.session.wants_link
+            if driver.connection.takes_streams or driver.session.wants_link
         )
-        wrap, token = self._environment.settings.wrap, self._links.host.token
-        driver = next(known, None) or self.add_session(
-            link.peer_instance, token(), wrap, initiator=True
-        )
-        resumer = self._resumer(driver)
-        resumer.candidates.add_given(opener.target)
-        if driver.takes_streams:
+        if not (driver := next(known, None)):
+            id, wrap = self._links.host.token(), self._owner.settings.wrap
+            driver = self._owner.add_session(self, link.peer_instance, id, wrap, initiator=True)
+            self.inquiry.on_link_down(driver)
+        resumer = self.resumer(driver)
+        resumer.candidates.add_given(target)
+        if driver.connection.takes_streams:
             link.drop()
         else:
             resumer.use(link, route)
-        opener.found(route, driver)
+        return driver
 
-    def served(self, driver: Driver, service: str, *, served: bool) -> None:
-        if resumer := self.resumers.get(driver):
-            resumer.note_service(service, served=served)
+    def _opener(self, target: Target) -> "Opener":
+        if target not in self.openers:
+            self.openers[target] = Opener(self, target, self._owner.ways)
+        return self.openers[target]
 
-    def dismiss(self, opener: Opener) -> None:
-        del self.openers[opener.target]
-        opener.close()
-        self._environment.on_change(self, None)
 
-    # What drivers report
+class Opener(Finder):
+    """Owns the streams to one target that found no session, until each has its answer."""
+
+    def __init__(self, peer: Peer, target: Target, ways: Ways) -> None:
+        self._loop = asyncio.get_running_loop()
+        budget = ways.budgets_by_target.get(target, ways.links.dial_slots, self._loop.time())
+        super().__init__(target, peer.name, ways, budget=budget)
+        self._peer = peer
+        self._unanswered: set[Stream] = set()
+        # These are the unanswered streams that are on no session.
+        self._waiting: dict[Stream, None] = {}
+        self._found: dict[Route, Driver] = {}
+        self._refusers: set[Driver] = set()
+        # It rests after an open has come back, so that retries don't spin.
+        self._resting = False
+        self._backoff = Backoff()
+        self._retry = Timer(self._try_again)
+        self._explain_soon()
+
+    def add(self, stream: Stream) -> None:
+        self._unanswered.add(stream)
+        self._waiting[stream] = None
+        self.dialler.retry_now()
+        self._directory.retry_now()
+        if self._refusers or self._resting:
+            self._backoff.reset(self._loop.time())
+            self._retry.set(self._backoff.due)
+        self.place()
+
+    def take_back(self, stream: Stream, driver: Driver, loss: Loss) -> None:
+        self._unanswered.add(stream)
+        self._waiting[stream] = None
+        if loss.reason is Reason.NO_SERVICE:
+            self.refusal = str(loss)
+            self._refusers.add(driver)
+            self._explain_soon()
+        else:
+            self._resting = True
+        if (now := self._loop.time()) >= self._backoff.due:
+            self._backoff.schedule(now, urgent=False, jitter=self._links.host.jitter())
+        self._retry.set(self._backoff.due)
+        self.place()
+
+    def remove(self, stream: Stream) -> bool:
+        """Return whether any other is left."""
+        self._unanswered.discard(stream)
+        self._waiting.pop(stream, None)
+        if stream.core.accepted:
+            self.refusal = ""
+        if stream.driver in self._refusers:
+            # This one was asking for all that wait.
+            self._refusers.remove(stream.driver)
+            self.place()
+        return self.is_waiting
+
+    def place(self) -> None:
+        """Send what is waiting, if there is a session for it."""
+        if not self._waiting:
+            return
+        found = self._found.items()
+        self._found = {route: each for route, each in found if each.connection.takes_streams}
+        for driver in [*self._peer.fitting(self.target), *self._found.values()]:
+            if driver.connection.takes_streams and not (self._resting or driver in self._refusers):
+                for stream in list(self._waiting):
+                    self._send(stream, driver)
+                break
+        self.dialler.update()
+
+    def close(self) -> None:
+        self._retry.cancel()
+        super().close()
 
     @property
-    def address_update(self) -> AddressUpdate:
-        return self._links.monitor.address_update
+    def is_waiting(self) -> bool:
+        return bool(self._unanswered)
 
-    def refusal(self, service: str) -> Loss:
-        return Loss(Reason.NOT_ALLOWED, False, self._environment.why_refused(self.id, service))
+    def routes(self) -> Mapping[Route, float] | None:
+        if not self._waiting:
+            return None
+        lag = RESUME_HEAD_START if self._peer.fitting(self.target) else 0.0
+        return {route: delay + lag for route, delay in self.candidates.routes().items()}
 
-    def review(self, driver: Driver) -> None:
-        if driver not in self.resumers:
-            return
-        if driver.session.phase is Phase.CLOSED:
-            self._remove(driver)
-        else:
-            self._inquiry.review(driver)
-            if driver.trusted:
-                self._resumer(driver).review()
-        if exchange := self._environment.exchange:
-            exchange.on_links_changed(driver)
-        self._environment.on_change(self, driver)
-        for opener in list(self.openers.values()):
-            opener.place()
+    def wants(self, route: Route) -> bool:
+        return bool(self._waiting) and not self._resting and route not in self._found
 
-    def on_write_in_outage(self, driver: Driver) -> None:
-        if resumer := self.resumers.get(driver):
-            resumer.on_write()
+    def use(self, link: Link, route: Route) -> None:
+        driver = self._found[route] = self._peer.session_on(link, route, self.target)
+        self._refusers.discard(driver)
+        self.place()
 
-    def on_open(self, driver: Driver, number: int, request: Open) -> None:
-        self._environment.on_open(self, driver, number, request)
+    def _send(self, stream: Stream, driver: Driver) -> None:
+        del self._waiting[stream]
+        self._peer.send(stream, driver)
 
-    def on_notice(self, driver: Driver, notice: Notice) -> None:
-        match notice:
-            case AddressUpdate() if (resumer := self.resumers.get(driver)) and driver.link:
-                resumer.candidates.told(notice, driver.link.remote)
-                resumer.dialler.update()
-            case Query(instances):
-                driver.notify(Dead(dead := tuple(filter(self._links.is_dead, instances))))
-                if dead:
-                    self._on_told_news(driver)
-            case Dead(instances):
-                self._inquiry.on_dead(driver, set(instances))
-            case _ if isinstance(notice, RosterNotice) and self._environment.exchange:
-                if self._environment.exchange.on_notice(driver, notice):
-                    self._on_told_news(driver)
+    def _try_again(self) -> None:
+        """One stream asks those that refused, for all that wait."""
+        self._resting = False
+        self.place()
+        self._refusers = {driver for driver in self._refusers if driver.connection.takes_streams}
+        refusers = (each for each in self._found.values() if each in self._refusers)
+        for stream, driver in zip(list(self._waiting), dict.fromkeys(refusers), strict=False):
+            self._send(stream, driver)
 
-    def _on_told_news(self, driver: Driver) -> None:
-        for opener in self.openers.values():
-            opener.on_told_news(driver)
-
-    def _resumer(self, driver: Driver) -> Resumer:
-        standby = self._environment.settings.standby
-        resumer = self.resumers[driver] or Resumer(
-            driver, self.name, self._network, standby=standby
-        )
-        self.resumers[driver] = resumer
-        return resumer
-
-    def _remove(self, driver: Driver) -> None:
-        self._inquiry.remove(driver)
-        if resumer := self.resumers.pop(driver):
-            resumer.close()
+    def _on_records(self) -> None:
+        self.candidates.reread()
+        super()._on_records()
+        self._directory.note_clones(self.target.id, self._name)
+        self._refusers.clear()
+        self.place()
+        if self.candidates.others:
+            self.dialler.take_news()

@@ -2,63 +2,64 @@
 
 from collections.abc import Mapping
 
+from mobistream.driver import Activity, Driver, DriverEvent
 from mobistream.links.link import Link
+from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import BEST, Route
 from mobistream.peers.candidates import Target
-from mobistream.peers.driver import Driver
-from mobistream.peers.finder import Finder, Network
-from mobistream.peers.standby import Standby
+from mobistream.peers.finder import Finder, Ways
+from mobistream.peers.standby import StandbyKeeper
+from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.frames import Dead, Ping, Query
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Phase
+from mobistream.protocol.session import ABSENT, Dropped, Interrupted, Phase, Resumed
 from mobistream.system.instances import Origin
 
 
 class Resumer(Finder):
-    def __init__(self, driver: Driver, name: str, network: Network, *, standby: bool) -> None:
+    """Owns the dialling for one session, and both ends' standby links."""
+
+    def __init__(self, driver: Driver, name: str, ways: Ways, *, standby: bool) -> None:
         target = Target(driver.peer_id, driver.instance)
         # Our clients dial us too, so dialling those that have vanished may take its time.
-        super().__init__(target, name, network, background=not driver.initiator)
-        self._driver = driver
-        self._session = driver.session
-        self._was_connected = True
-        self._link: Link | None = None  # the last that had its handshake
-        self._stalled: Link | None = None  # the last that went silent
+        super().__init__(target, name, ways, background=not driver.initiator)
+        self._driver, self._session = driver, driver.session
         self._dialled: tuple[Link, Route] | None = None
-        self.standby = Standby(driver, self, network.links, self._on_silence) if standby else None
-        self._from_standby: Link | None = None  # the last that we resumed on
+        self._standby = (
+            StandbyKeeper(driver, self, ways.links, self._on_silence) if standby else None
+        )
+        self._last_from_standby: Link | None = None
         self._peers_standby: Link | None = None
+        if driver.link:
+            self._on_new_link(driver.link)
 
-    def review(self) -> None:
-        """The session's links have changed."""
-        session, link = self._session, self._driver.link
-        was_connected, self._was_connected = self._was_connected, not self.is_waiting
-        if link and link is not self._link:
-            self._on_new_link(link)
-        if self._dialled and not session.is_dialling:
-            if not link and isinstance(self._dialled[0].error, ConnectionAbortedError):
-                self._links.segments.note_stall(self._dialled[0])  # we gave up on its answer
-            self.dialler.failures[self._dialled[1]] = self._driver.problem
-            self._dialled = None
-        if was_connected and session.wants_link:
-            self.dialler.restart()
-            self._explain_soon()
-        else:
+    def on_event(self, event: DriverEvent) -> None:
+        match event:
+            case Resumed(link):
+                self._on_new_link(link)
+            case Dropped(link) if self._dialled and link is self._dialled[0]:
+                self._on_dial_failed(*self._dialled)
+            case Interrupted():
+                self._on_interrupted()
+            case Phase.SILENT if self._driver.link:
+                self._links.segments.note_stall(self._driver.link)
+                self._directory.probe()
+            case Activity.WROTE if not self._driver.period.connected:
+                if self.dialler.reset_backoff():
+                    self._directory.retry_now()
+            case AddressUpdate() if self._driver.link:
+                self.candidates.told(event, self._driver.link.remote)
+        if isinstance(event, Resumed | Dropped | Phase | AddressUpdate):
             self.dialler.update()
-        if session.phase is Phase.SILENT:
-            if link and link is not self._stalled:
-                self._links.segments.note_stall(link)
-                self._stalled = link
-            self._directory.probe()
-        elif was_connected and session.wants_link and self._driver.streams:
-            self._directory.retry_now()
-            self._directory.check()
-        if was_connected and self._peers_standby and session.wants_link:
-            self._peers_standby.send([Ping()])
-        if self.standby:
-            if session.wants_link and session.phase is not Phase.PROBING:
-                self._resume_on_standby()
-            self.standby.review()
+        if self._standby:
+            self._standby.on_event(event)
+            if event in ABSENT:
+                self._driver.loop.call_soon(self._resume_if_absent)
+
+    def on_network_event(self, event: NetworkEvent) -> None:
+        super().on_network_event(event)
+        if self._standby and event is NetworkEvent.CHANGED:
+            self._standby.dialler.hurry()
 
     def hold(self, link: Link) -> None:
         """The peer has a new standby link."""
@@ -70,29 +71,12 @@ class Resumer(Finder):
         if link is self._peers_standby:
             self._peers_standby = None
 
-    def hurry(self) -> None:
-        super().hurry()
-        if self.standby:
-            self.standby.dialler.hurry()
-
     def close(self) -> None:
         if self._peers_standby:
             self._peers_standby.drop()
-        if self.standby:
-            self.standby.close()
+        if self._standby:
+            self._standby.close()
         super().close()
-
-    def serves(self, target: Target) -> bool:
-        """Is its instance known to serve that name, at any address that is given?"""
-        candidates = self.candidates
-        listed = candidates.listed.services if candidates.listed else ()
-        return candidates.fits(target) and target.service in (*candidates.services, *listed)
-
-    def note_service(self, service: str, *, served: bool) -> None:
-        services = self.candidates.services
-        if served != (service in services):
-            services.symmetric_difference_update([service])
-            self.candidates.reread()
 
     @property
     def is_waiting(self) -> bool:
@@ -125,7 +109,7 @@ class Resumer(Finder):
             # A nameserver's link would tell us when the preferred uplink is back.
             alone = not self._directory.proven_links
             return link.path.is_narrow or (link.rank.dialled_on_backup and alone)
-        streams = self._driver.streams
+        streams = self._driver.connection.streams
         return any(stream.written > stream.delivered or not stream.accepted for stream in streams)
 
     async def connect(self, route: Route) -> Link:
@@ -142,16 +126,22 @@ class Resumer(Finder):
     @property
     def _awaits_standby(self) -> bool:
         """The standby link may have died with the other, so a fresh link takes its place."""
-        return self._session.phase is Phase.RESUMING and self._session.link is self._from_standby
+        return (
+            self._session.phase is Phase.RESUMING and self._session.link is self._last_from_standby
+        )
 
     def _on_silence(self) -> None:
-        self._driver.cause = "silence"
+        self._driver.link_error = "silence"
         self._directory.probe()
         self._resume_on_standby()
 
+    def _resume_if_absent(self) -> None:
+        if self._session.wants_link and self._session.phase in ABSENT:
+            self._resume_on_standby()
+
     def _resume_on_standby(self) -> None:
-        if link := self.standby and self.standby.take():
-            self._from_standby = link
+        if link := self._standby and self._standby.take():
+            self._last_from_standby = link
             self._driver.dialled(link)
             self.dialler.restart()
 
@@ -168,15 +158,30 @@ class Resumer(Finder):
         raise ConnectionRefusedError(str(Loss(Reason.WRONG_INSTANCE, by_peer=True)))
 
     def _on_new_link(self, link: Link) -> None:
-        route = self._dialled[1] if self._dialled and self._dialled[0] is link else None
-        self._link, self._dialled = link, None if route else self._dialled
-        self._driver.cause = ""
+        route = None
+        if self._dialled and self._dialled[0] is link:
+            route, self._dialled = self._dialled[1], None
         self.candidates.reached(link.path, route)
-        self.dialler.renew_budget()  # a better route may have come back too
+        # A better route may have come back too.
+        self.dialler.renew_budget()
         self.dialler.succeeded(link)
+        self.dialler.update()
         self._end_wait()
-        if self.standby:
-            self.standby.dialler.restart()
+
+    def _on_dial_failed(self, link: Link, route: Route) -> None:
+        we_gave_up = isinstance(link.error, ConnectionAbortedError)
+        if we_gave_up and not self._driver.link:
+            self._links.segments.note_stall(link)
+        self.dialler.failures[route], self._dialled = self._driver.problem, None
+
+    def _on_interrupted(self) -> None:
+        self.dialler.restart()
+        self._explain_soon()
+        if self._session.phase is not Phase.SILENT and self._driver.connection.streams:
+            self._directory.retry_now()
+            self._directory.check()
+        if self._peers_standby:
+            self._peers_standby.send([Ping()])
 
     def _on_records(self) -> None:
         candidates = self.candidates
@@ -184,8 +189,8 @@ class Resumer(Finder):
         candidates.reread()
         record = candidates.listed
         super()._on_records()
-        if self.standby:
-            self.standby.dialler.update()
+        if self._standby:
+            self._standby.dialler.update()
         if candidates.others:
             self._directory.note_clones(self.target.id, self._name)
         if candidates.has_moved_since(before):

@@ -7,20 +7,21 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
 from math import inf
-from typing import Any
 
 from mobistream import log
+from mobistream.driver import Activity, Driver, DriverEvent
 from mobistream.errors import describe
-from mobistream.links.dialler import Dialler
+from mobistream.links.dialler import Dialler, Goal
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
-from mobistream.peers.driver import Driver
 from mobistream.peers.finder import Finder
 from mobistream.protocol import frames as f
 from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.connection import Use
 from mobistream.protocol.notices import NOTICE_BURST, NOTICE_RATE
 from mobistream.protocol.rates import TokenBucket
+from mobistream.protocol.session import Phase, Resumed
 from mobistream.tasks import Timer
 
 ANSWER_TIMEOUT = 5.0  # an idle modem has to wake first
@@ -30,10 +31,8 @@ PING_AFTER = 0.025
 SILENCE_MARGIN = 0.05  # beyond two round trips
 
 
-class Standby:
-    """The end that dials it. This is the goal of a `Dialler` of its own."""
-
-    working_link = None
+class StandbyKeeper(Goal):
+    """Owns one session's standby link, at the end that dials it."""
 
     def __init__(
         self, driver: Driver, finder: Finder, links: LinkManager, on_silence: Callable[[], None]
@@ -50,14 +49,18 @@ class Standby:
             self._release()
         return link
 
-    def review(self) -> None:
-        """The session's link or its streams have changed."""
-        main = self._driver.link
-        if self._kept and main and main.carrier.interface == self._kept[0].carrier.interface:
-            self.close()
-        if not self._driver.streams:
-            self.close()
-        self.dialler.update()
+    def on_event(self, event: DriverEvent) -> None:
+        match event:
+            case Activity() if self._driver.standby:
+                self._watchdog.alert()
+            case Resumed(main):
+                if self._kept and main.carrier.interface == self._kept[0].carrier.interface:
+                    self.close()
+                self.dialler.restart()
+            case Use.IDLE:
+                self.close()
+            case Use.BUSY | Phase():
+                self.dialler.update()
 
     def close(self) -> None:
         """Drop the link. Another is dialled if the session has a use for it."""
@@ -82,9 +85,6 @@ class Standby:
         interface = route.interface or self._links.monitor.interface_for(route.next_hop.host)
         return interface in self._other_uplinks()
 
-    def is_urgent(self) -> bool:
-        return True
-
     async def connect(self, route: Route) -> Link:
         return await self._finder.connect(route)
 
@@ -96,7 +96,7 @@ class Standby:
     def _other_uplinks(self) -> set[str]:
         main = self._finder.working_link
         hop = main and main.carrier.next_hop
-        if not (main and hop and self._driver.streams) or hop.is_loopback:
+        if not (main and hop and self._driver.connection.streams) or hop.is_loopback:
             return set()
         return self._links.monitor.uplinks - {main.carrier.interface}
 
@@ -105,12 +105,12 @@ class Standby:
         try:
             await self._ask(link, f.Standby(driver.id, driver.initiator))
             self._driver.standby = link
-            self._watchdog.start()
+            self._watchdog.alert()
             self.dialler.restart()  # so that the next one starts afresh
             log.debug("standby up", interface=link.carrier.interface, path=str(link.path))
             while True:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(driver.parameters.idle_time):
+                    async with asyncio.timeout(driver.connection.parameters.idle_time):
                         await self._until_pong(link)
                 await self._ask(link, f.Ping())
         except (OSError, ProtocolError) as error:
@@ -150,12 +150,8 @@ class Watchdog:
         self._until = -inf
         self._asked_at = inf
 
-    def start(self) -> None:
-        self._driver.on_traffic = self.alert
-        self.alert()
-
     def stop(self) -> None:
-        self._driver.on_traffic, self._asked_at = None, inf
+        self._asked_at = inf
         self._timer.cancel()
 
     def alert(self) -> None:
@@ -167,7 +163,7 @@ class Watchdog:
         driver, now = self._driver, self._driver.loop.time()
         if not (link := driver.link) or driver.session.loss:
             return
-        heard_at = max(driver.heard_at, now - link.carrier.quiet_for)
+        heard_at = max(driver.connection.heard_at, now - link.carrier.quiet_for)
         if heard_at >= self._asked_at:
             self._asked_at = inf
         if self._asked_at == inf and now > self._until:
@@ -184,15 +180,18 @@ class Watchdog:
             self._timer.set(min(silent_at, (heard_at if silent_at == inf else now) + PING_AFTER))
 
 
-async def hold_standby(link: Link, driver: Driver) -> Any:
-    """The other end. Answer pings, and give the first other frame, which should be a `resume`."""
+async def hold_standby(link: Link, driver: Driver) -> f.Resume:
+    """Keep a link that the peer has dialled, answering its pings until it resumes on it."""
     pings = TokenBucket(NOTICE_RATE, NOTICE_BURST)
     while not pings.take(1, driver.loop.time()):
         if link.room:
             link.send([f.Pong()])
         async with asyncio.timeout(
-            HEARTBEATS_TO_EXPIRY * driver.parameters.idle_time + ANSWER_TIMEOUT
+            HEARTBEATS_TO_EXPIRY * driver.connection.parameters.idle_time + ANSWER_TIMEOUT
         ):
-            if not isinstance(frame := await link.receive(), f.Ping):
-                return frame
+            frame = await link.receive()
+        if isinstance(frame, f.Resume):
+            return frame
+        if not isinstance(frame, f.Ping):
+            raise ProtocolError("expected resume")
     raise ProtocolError(f"more than {NOTICE_RATE} pings a second")

@@ -1,86 +1,101 @@
-"""An endpoint's peers and sessions, and what becomes of an incoming link."""
+"""All of an endpoint's peers, sessions and streams, and where each event and link goes."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from mobistream.driver import Driver, DriverEvent
+from mobistream.fleet.exchange import Exchange
 from mobistream.links.acceptor import Acceptor
 from mobistream.links.link import Link
-from mobistream.peers.driver import Driver
-from mobistream.peers.endings import Endings, Key
-from mobistream.peers.finder import Finder, Network
-from mobistream.peers.peer import Environment, Peer, RosterExchange
+from mobistream.links.monitor import NetworkEvent
+from mobistream.peers.candidates import Target
+from mobistream.peers.finder import Ways
+from mobistream.peers.peer import Peer
 from mobistream.peers.resumer import Resumer
 from mobistream.peers.standby import hold_standby
+from mobistream.protocol.checkpoints import largest_window
 from mobistream.protocol.codec import ProtocolError
-from mobistream.protocol.frames import Close, Dead, Query, Resume, Standby, Start
+from mobistream.protocol.connection import Accepted, Connection, Returned, Revoked, Use
+from mobistream.protocol.endings import Endings, Key
+from mobistream.protocol.frames import ROSTER, Close, Dead, Query, Resume, Standby, Start
+from mobistream.protocol.handshake import Parameters
+from mobistream.protocol.mux import Requested
 from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Phase
+from mobistream.protocol.session import Phase, Resumed
+from mobistream.protocol.stream import StreamState
 from mobistream.protocol.windows import Budget
+from mobistream.server import Server, Services
 from mobistream.settings import Settings
-from mobistream.tasks import Waiters
+from mobistream.stream import Stream
+from mobistream.tasks import Timer, Waiters
 
-MAX_WITHOUT_STREAMS = 4096  # sessions
+MAX_IDLE_SESSIONS = 4096
+MAX_UNSEEN_LOSSES = 16
 
 
 class Table:
+    """Owns an endpoint's peers and drivers, and each stream until it is over."""
+
     def __init__(
         self,
-        network: Network,
+        own_id: str,
+        ways: Ways,
         settings: Settings,
         name_of: Callable[[str], str],
-        on_open: Callable[[Peer, Driver, int, Open], None],
-        why_refused: Callable[[str, str], str],
-        exchange: RosterExchange | None,
+        services: Services,
+        exchange: Exchange | None,
     ) -> None:
+        self.own_id, self.ways, self.settings, self.name_of = own_id, ways, settings, name_of
+        self.budget = Budget(settings.window_budget)
+        self.peers: dict[str, Peer] = {}
         self.drivers: dict[Key, Driver] = {}
+        self.streams: dict[StreamState, Stream] = {}
+        # Each unanswered stream of ours has its target, and the time when it was asked for.
+        self.opening: dict[Stream, tuple[Target, float]] = {}
         self.endings = Endings()
-        self._links = links = network.links
-        budget = Budget(settings.window_budget)
-        self._environment = Environment(
-            network, settings, budget, on_open, self._review, why_refused, name_of, exchange
-        )
-        self._peers: dict[str, Peer] = {}
-        self._without_streams: dict[Driver, None] = {}
-        self._acceptor = Acceptor(links.tasks, self._on_greeting)
-        self._waiters = Waiters()
-        links.accept_with(self._acceptor.admit)
-        links.monitor.on_moved.append(lambda: self._for_each(Driver.tell_address))
-        links.monitor.on_wake.append(lambda: self._for_each(Driver.probe))
-        links.monitor.on_event.append(self._hurry)
-        network.lines.on_answer = self._reconsider
+        self.unseen_losses: list[OSError] = []
+        # These are checked whenever a session has closed.
+        self.waiters = Waiters()
+        self._loop = asyncio.get_running_loop()
+        self._links, self._services, self._exchange = ways.links, services, exchange
+        self._idle: dict[Driver, None] = {}
+        self._acceptor = Acceptor(ways.links.tasks, self._on_greeting)
+        self._open_timer = Timer(self._time_out)
 
     def peer(self, id: str) -> Peer:
-        """Give it a session or an opener at once, or else call `forget_if_unused`."""
-        if id not in self._peers:
-            self._peers[id] = Peer(id, self._environment)
-        return self._peers[id]
+        """Give it a session or a stream to open at once, or else call `forget_if_unused`."""
+        if id not in self.peers:
+            self.peers[id] = Peer(id, self)
+        return self.peers[id]
 
     def forget_if_unused(self, peer: Peer) -> None:
-        if not (peer.resumers or peer.openers):
-            self._peers.pop(peer.id, None)
-
-    def check_access(self) -> None:
-        self._for_each(Driver.check_access)
-        self._for_each(Driver.pump)
-
-    async def close(self, loss: Loss) -> None:
-        """Return once every peer has heard."""
-        self._for_each(lambda driver: driver.close(loss))
-        await self._waiters.until(lambda: not self.drivers)
+        if not (peer.drivers or peer.openers):
+            self.peers.pop(peer.id, None)
 
     def give_up(self, loss: Loss) -> None:
-        self._for_each(lambda driver: driver.give_up(loss))
+        self._open_timer.cancel()
+        for driver in list(self.drivers.values()):
+            driver.give_up(loss)
+            driver.run()
 
-    def abandon(self, loss: Loss) -> None:
-        """Restoring has failed, perhaps before some sessions got their place in `drivers`."""
-        for peer in list(self._peers.values()):
-            for driver in list(peer.resumers):
-                driver.abandon(loss)
-            self.forget_if_unused(peer)
+    # The network
 
-    # Incoming links
+    def on_network_event(self, event: NetworkEvent | Link) -> None:
+        if isinstance(event, Link):
+            self._acceptor.admit(event)
+            return
+        for driver in self.drivers.values():
+            if event is NetworkEvent.MOVED:
+                driver.connection.announce(self._links.monitor.address_update)
+                driver.wake()
+            elif event is NetworkEvent.WOKE:
+                driver.probe()
+        for peer in self.peers.values():
+            for finder in filter(None, [*peer.drivers.values(), *peer.openers.values()]):
+                finder.on_network_event(event)
 
     def _on_greeting(self, link: Link, greeting: Any) -> None:
         match greeting:
@@ -98,23 +113,19 @@ class Table:
         key = link.peer_id, link.peer_instance, greeting.session, we_initiated
         if driver := self.drivers.get(key):
             driver.accepted(link, greeting)
-        elif reason := self.endings.reason_for(key):
+        elif reason := self.endings.refusal(key, greeting):
             _answer(link, Close(reason))
-        elif isinstance(greeting, Resume) or self.endings.may_have_taken(greeting):
-            _answer(link, Close(Reason.UNKNOWN_STREAM))
-        elif link.spoke_at < self.endings.forgotten_until:
-            link.drop()  # Rule 20: its retry may have come and gone while this was on its way.
-        else:
-            peer = self.peer(link.peer_id)
-            driver = peer.add_session(
-                link.peer_instance, greeting.session, greeting.wrap, initiator=False
-            )
+        elif isinstance(greeting, Start) and not self.endings.may_be_overtaken(link.spoke_at):
+            peer, instance = self.peer(link.peer_id), link.peer_instance
+            driver = self.add_session(peer, instance, key[2], greeting.wrap, initiator=False)
             driver.accepted(link, greeting)
+        else:
+            link.drop()
 
     def _on_standby(self, link: Link, greeting: Standby) -> None:
         key = link.peer_id, link.peer_instance, greeting.session, not greeting.from_initiator
         driver = self.drivers.get(key)
-        if driver and (resumer := self._peers[driver.peer_id].resumers.get(driver)):
+        if driver and (resumer := self.peers[driver.peer_id].drivers[driver]):
             self._acceptor.release(link)
             resumer.hold(link)
             self._links.tasks.start(self._hold(link, driver, resumer))
@@ -124,62 +135,146 @@ class Table:
     async def _hold(self, link: Link, driver: Driver, resumer: Resumer) -> None:
         with contextlib.suppress(OSError, ProtocolError), link.dropped_on_error():
             greeting = await hold_standby(link, driver)
-            if not isinstance(greeting, Resume):
-                raise ProtocolError("expected resume")
             resumer.unhold(link)
             self._on_handshake(link, greeting)
 
-    # Keeping track
+    # Sessions
 
-    def _review(self, peer: Peer, driver: Driver | None) -> None:
-        if driver and driver.session.phase is Phase.CLOSED:
-            self._remove(driver)
-        elif driver:
-            self._keep(driver)
+    def add_session(
+        self, peer: Peer, instance: bytes, id: bytes, wrap: int, *, initiator: bool
+    ) -> Driver:
+        """The caller goes on to give it a link, or to restore it."""
+        settings, known = self.settings, (ROSTER,) if self._exchange else ()
+        parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat, known)
+        # A checkpoint frees bytes a round trip later than a stream's reader can.
+        window = peer.window(2 * settings.window, largest_window(wrap))
+        connection = Connection[Link](parameters, window, self._loop.time())
+        connection.announce(self._links.monitor.address_update)
+        driver = self.drivers[peer.id, instance, id, initiator] = Driver(
+            peer.id, instance, connection, self
+        )
+        peer.drivers[driver] = None
+        self._note_idle(driver)
+        return driver
+
+    def revoked(self, driver: Driver) -> Revoked:
+        streams = map(self.streams.get, driver.connection.streams)
+        return self._services.revoked(filter(None, streams))
+
+    def on_event(self, driver: Driver, event: DriverEvent) -> None:
+        match event:
+            case StreamState():
+                if stream := self.streams.get(event):
+                    stream.on_news()
+            case Requested(_, request):
+                self._on_request(driver, request)
+            case Accepted(core):
+                if stream := self.streams.get(core):
+                    stream.on_accepted()
+                    self._on_answered(stream)
+            case Returned(core, loss):
+                if stream := self.streams.get(core):
+                    self.peer(stream.peer_id).reopen(self.opening[stream][0], stream, loss)
+            case _ if (peer := self.peers.get(driver.peer_id)) and driver in peer.drivers:
+                self._on_session_event(peer, driver, event)
+
+    def _on_session_event(self, peer: Peer, driver: Driver, event: DriverEvent) -> None:
+        peer.on_event(driver, event)
+        if self._exchange:
+            self._exchange.on_event(driver, event)
+        match event:
+            case Use.BUSY | Resumed() if driver.connection.trusted:
+                if driver.connection.streams:
+                    self._idle.pop(driver, None)
+                if driver.link:
+                    self._acceptor.release(driver.link)
+            case Use.IDLE if not driver.connection.streams:
+                self._note_idle(driver)
+            case Phase.CLOSED:
+                key = driver.peer_id, driver.instance, driver.id, driver.initiator
+                del self.drivers[key]
+                self._idle.pop(driver, None)
+                self.endings.add(key, driver.connection, self._loop.time())
+                self.forget_if_unused(peer)
+                self.waiters.check()
+
+    def _note_idle(self, driver: Driver) -> None:
+        self._idle[driver] = None
+        if len(self._idle) > MAX_IDLE_SESSIONS:
+            del self._idle[oldest := next(iter(self._idle))]
+            if not oldest.connection.streams:
+                oldest.give_up(Loss(Reason.UNKNOWN_STREAM, by_peer=False))
+
+    # Streams
+
+    def add_stream(self, peer: Peer, core: StreamState) -> Stream:
+        stream = self.streams[core] = Stream(core, peer.id, peer.name, self)
+        return stream
+
+    def open(self, target: Target) -> Stream:
+        assert target.service
+        peer, id = self.peer(target.id), self._links.host.token()
+        core = StreamState(id, target.service, True, peer.window(self.settings.window))
+        stream = self.add_stream(peer, core)
+        self.await_answer(target, stream)
+        peer.open(target, stream)
+        return stream
+
+    def await_answer(self, target: Target, stream: Stream) -> None:
+        self.opening[stream] = target, (now := self._loop.time())
+        if timeout := self.settings.open_timeout:
+            self._open_timer.set(now + timeout)
+
+    def report(self, stream: Stream) -> str:
+        return self.peers[stream.peer_id].report(self.opening[stream][0], stream)
+
+    def on_over(self, stream: Stream) -> None:
+        del self.streams[stream.core]
+        if not stream.core.opener:
+            self._services.on_over(stream)
+        elif stream in self.opening:
+            self._on_answered(stream)
+
+    def on_unseen_loss(self, error: OSError) -> None:
+        unseen = never_raised(self.unseen_losses)[-MAX_UNSEEN_LOSSES:]
+        self.unseen_losses = list(dict.fromkeys([*unseen, error]))
+
+    def _on_request(self, driver: Driver, request: Open) -> None:
+        server = self._services.server_for(driver.peer_id, request.service)
+        if isinstance(server, Loss):
+            driver.connection.refuse(server, self._loop.time())
+        else:
+            server.context.copy().run(self._accept, driver, request, server)
+
+    def _accept(self, driver: Driver, request: Open, server: Server) -> None:
+        peer = self.peers[driver.peer_id]
+        window = peer.window(self._services.first_window(peer.id))
+        stream = self.add_stream(peer, StreamState(request.id, request.service, False, window))
+        self._services.admit(stream, server.allows, server)
+        stream.driver = driver
+        driver.connection.accept(stream.core, self._loop.time())
+        stream.on_accepted()
+        stream.transport.start(server.factory)
+
+    def _on_answered(self, stream: Stream) -> None:
+        peer = self.peers[stream.peer_id]
+        peer.on_answered(self.opening.pop(stream)[0], stream)
         self.forget_if_unused(peer)
 
-    def _keep(self, driver: Driver) -> None:
-        self.drivers[_key_of(driver)] = driver
-        if driver.trusted and driver.link:
-            self._acceptor.release(driver.link)
-        if driver.streams:
-            self._without_streams.pop(driver, None)
-        else:
-            self._without_streams[driver] = None
-            if len(self._without_streams) > MAX_WITHOUT_STREAMS:
-                next(iter(self._without_streams)).give_up(Loss(Reason.UNKNOWN_STREAM, False))
+    def _time_out(self) -> None:
+        """Every open waits equally long, so one timer serves them all, oldest first."""
+        while self.opening and (timeout := self.settings.open_timeout):
+            stream, (_, asked_at) = next(iter(self.opening.items()))
+            if self._loop.time() < asked_at + timeout:
+                self._open_timer.set(asked_at + timeout)
+                return
+            stream.time_out(timeout, self.report(stream))
 
-    def _remove(self, driver: Driver) -> None:
-        key, loss = _key_of(driver), driver.session.loss
-        self._without_streams.pop(driver, None)
-        self.drivers.pop(key, None)
-        reason = loss.reason if loss and not loss.by_peer else Reason.UNKNOWN_STREAM
-        self.endings.add(
-            key, reason, stranger=not driver.trusted, unconfirmed=driver.is_unconfirmed
-        )
-        self._waiters.check()
 
-    def _finders(self) -> Iterator[Finder]:
-        for peer in self._peers.values():
-            yield from filter(None, [*peer.resumers.values(), *peer.openers.values()])
-
-    def _hurry(self) -> None:
-        for finder in self._finders():
-            finder.hurry()
-
-    def _reconsider(self) -> None:
-        for finder in self._finders():
-            finder.dialler.update()
-
-    def _for_each(self, action: Callable[[Driver], None]) -> None:
-        for driver in list(self.drivers.values()):
-            action(driver)
+def never_raised(errors: list[OSError]) -> list[OSError]:
+    return [error for error in errors if error.__traceback__ is None]
 
 
 def _answer(link: Link, frame: Close | Dead) -> None:
     link.send([frame])
     link.finish()
-
-
-def _key_of(driver: Driver) -> Key:
-    return driver.peer_id, driver.instance, driver.id, driver.initiator

@@ -2,19 +2,21 @@
 
 The caller owns the pipe and the clock. It gives any of these inputs:
 
-    from the application   open, accept, refuse, and after changing a stream, wrote or review
-    from the pipe          receive, cancel, acknowledge, close
+    from the application   open, accept, refuse, wrote, changed
+    from the pipe          receive and then next_request, cancel, acknowledge, close
     from the clock         expire
 
-and then writes `transmit()` to the pipe while that has room, tells the application of `news()`,
-and calls `expire()` at `deadline`. Streams keep their bytes until it is their turn.
+and then writes `transmit()` to the pipe while that has room, takes `news` and `cancels`, and
+calls `expire()` at `open_at` and `release_at`. Streams keep their bytes until it is their turn.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
 from math import inf
 
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.codec import LARGE, MAX_DATA, Chunk, ProtocolError
+from mobistream.protocol.message import message
 from mobistream.protocol.rates import TokenBucket
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedMux
@@ -30,18 +32,30 @@ SHORT = 1024  # a stream with no more than this to send goes before the others
 Streams = dict[StreamState, None]  # a set that keeps its order
 
 
+@message
+class Requested:
+    """The peer asks for a stream. Nothing that follows is read until this is answered."""
+
+    number: int
+    open: m.Open
+
+
 class Mux:
+    """Owns the streams of one session, and the order in which they send."""
+
     def __init__(self, initiator: bool) -> None:
         self.overhead = 0  # the cost of the frames received, in bytes. The caller resets it
         # Rule 19: the streams that we have cancelled, each with how much of what is yet to be
         # transmitted may belong to it. The caller takes them.
         self.cancels: dict[int, int] = {}
+        # The peer or the pipe has changed these streams. The caller takes them.
+        self.news: Streams = {}
+        self.backlog: deque[tuple[int, m.Control | bytes]] = deque()
         self._streams: dict[int, StreamState] = {}
         self._cancelled: set[int] = set()  # by the peer, until their `reset` comes
         self._next_number = 1 if initiator else 2
         self._their_highest = 0
         self._parser = m.MuxParser()
-        self._news: Streams = {}
         # Opening
         self._waiting: Streams = {}  # for one of the unanswered to be answered
         self._unanswered: set[int] = set()
@@ -49,7 +63,7 @@ class Mux:
         self._waste = TokenBucket(WASTE_RATE, WASTE_BURST)
         # We stay well within the peer's limit, even if all that are unanswered come to nothing.
         self._own_waste = TokenBucket(WASTE_RATE / 2, MAX_UNANSWERED)
-        self._open_at = inf  # when opening may go on, while it is paused
+        self.open_at = inf  # when opening may go on, while it is paused
         # Sending, in this order
         self._control = bytearray()
         self._releases: Streams = {}
@@ -58,7 +72,7 @@ class Mux:
         self._long: Streams = {}
         self._unacknowledged: Streams = {}
         self._surplus: dict[StreamState, int] = {}  # with much credit, and what each had sent
-        self._release_at = inf
+        self.release_at = inf
 
     # Inputs from the application
 
@@ -72,9 +86,10 @@ class Mux:
         self._waiting[stream] = None
         self._send_opens()
 
-    def accept(self, number: int, request: m.Open, stream: StreamState) -> None:
+    def accept(self, request: Requested, stream: StreamState) -> None:
+        number = request.number
         stream.number, stream.accepted, stream.granted = number, True, FIRST_CREDIT
-        stream.credit = stream.first_credit = request.credit
+        stream.credit = stream.first_credit = request.open.credit
         self._streams[number] = stream
         self._control += m.encode(number, m.Accept(stream.grant()))
 
@@ -89,17 +104,16 @@ class Mux:
             self._short.pop(stream, None)
             queue[stream] = None
 
-    def review(self, stream: StreamState) -> None:
-        """Say whatever the stream now has to say."""
+    def changed(self, stream: StreamState) -> None:
+        """The stream has been read or ended, and may have something to say."""
         number, loss = stream.number, stream.loss
         if number not in self._streams:
             if loss and stream in self._waiting:
                 del self._waiting[stream]
-                self._news[stream] = None
+                self.news[stream] = None
             return
         if stream.stopped_at is not None and not stream.said_stop and not loss:
-            stream.said_stop = True
-            self._control += m.encode(number, m.Stop(stream.stopped_at))
+            self._control += m.encode(number, m.Stop(stream.say_stop()))
         if loss and not loss.by_peer:
             if stream.is_under_way:
                 self.cancels[number] = 0 if stream.accepted else len(self._control)
@@ -113,26 +127,31 @@ class Mux:
 
     # Inputs from the pipe
 
-    def receive(self, data: bytes, now: float, round_trip: float) -> Iterator[tuple[int, m.Open]]:
-        """Give each request for a stream. Accept or refuse it before taking the next."""
+    def receive(self, data: bytes) -> None:
         frames = self._parser.feed(data)
         self.overhead += DATA_COST * len(frames)
-        for number, frame in frames:
+        self.backlog += frames
+
+    def next_request(self, now: float, round_trip: float) -> Requested | None:
+        """Work through the backlog, up to the next request for a stream."""
+        while self.backlog:
+            number, frame = self.backlog.popleft()
             if number in self._cancelled and self._skip(number, frame, now):
                 continue
             stream = self._streams.get(number)
             if stream and isinstance(frame, bytes):
                 stream.on_data(frame)
-                self._news[stream] = self._unacknowledged[stream] = None
+                self.news[stream] = self._unacknowledged[stream] = None
                 continue
             self.overhead += CONTROL_COST
             if isinstance(frame, m.Open):
                 self._on_open(number)
-                yield number, frame
-                continue
+                return Requested(number, frame)
             if stream and not isinstance(frame, bytes):
                 self._on_control(stream, frame, now, round_trip)
-            self._on_any(number, frame, now)
+            if not stream or isinstance(frame, m.Accept | m.Refuse):
+                self._on_any(number, frame, now)
+        return None
 
     def cancel(self, numbers: Iterable[int]) -> None:
         """Rule 19: the peer has reset these streams, further on in the pipe."""
@@ -151,23 +170,20 @@ class Mux:
     def close(self, loss: Loss) -> None:
         """The pipe has ended."""
         for stream in [*self._streams.values(), *self._waiting]:
-            if stream.accepted:
-                stream.lose(loss)
-            else:
-                stream.loss = loss  # which keeps its bytes, as it may be opened elsewhere
+            stream.lose(loss)
             self._forget(stream)
         self._control.clear()
-        self._open_at = self._release_at = inf
+        self.open_at = self.release_at = inf
 
     # Input from the clock
 
     def expire(self, now: float, round_trip: float) -> None:
-        if now >= self._open_at:
-            self._open_at = inf
+        if now >= self.open_at:
+            self.open_at = inf
             self._send_opens()
-        if now >= self._release_at:
+        if now >= self.release_at:
             self._release_idle()
-            self._release_at = now + idle_time(round_trip) if self._surplus else inf
+            self.release_at = now + idle_time(round_trip) if self._surplus else inf
 
     def _release_idle(self) -> None:
         """Rule 12: streams that have sent little since last time give back their surplus."""
@@ -180,17 +196,8 @@ class Mux:
     # Outputs
 
     @property
-    def deadline(self) -> float:
-        return min(self._open_at, self._release_at)
-
-    @property
     def has_output(self) -> bool:
         return bool(self._short or self._long or self._control or self._updates or self._releases)
-
-    def news(self) -> Streams:
-        """The streams that have changed since the last call, other than by the application."""
-        news, self._news = self._news, {}
-        return news
 
     def transmit(self, room: int) -> list[Chunk]:
         """Rule 16: all control frames, and about `room` bytes of data from the streams in turn."""
@@ -231,7 +238,7 @@ class Mux:
             if stream.received:
                 self._unacknowledged[stream] = self._updates[stream] = None
             self._note_surplus(stream, now, 0.0)
-            self.review(stream)
+            self.changed(stream)
         self._send_opens()
 
     # Sending
@@ -241,21 +248,23 @@ class Mux:
         while queue and room > 0:
             del queue[stream := next(iter(queue))]
             before = stream.sent
-            if taken := stream.has_output and stream.take(min(room, MAX_DATA)):
+            if taken := stream.take(min(room, MAX_DATA)):
                 small += m.HEADER.pack(stream.sent - before, stream.number)
                 room -= stream.sent - before
-            for data in taken or ():
+            for data in taken:
                 if len(data) < LARGE:
                     small += data
                 else:
                     chunks += (bytes(small), data) if small else (data,)
                     small.clear()
             room -= m.HEADER.size
-            if stream.has_output and stream.sent == stream.written:
+            if stream.ending and stream.sent == stream.written and stream.has_output:
                 stream.said_eof = True
                 small += m.encode(stream.number, m.Eof())
-            self.wrote(stream)
-            self._news[stream] = None
+            if stream.sent < stream.written:
+                self.wrote(stream)
+            if stream.watched:
+                self.news[stream] = None
         return room
 
     def _encode_releases(self) -> None:
@@ -273,14 +282,14 @@ class Mux:
         self._updates.clear()
 
     def _send_opens(self) -> None:
-        while self._waiting and len(self._unanswered) < MAX_UNANSWERED and self._open_at == inf:
+        while self._waiting and len(self._unanswered) < MAX_UNANSWERED and self.open_at == inf:
             del self._waiting[stream := next(iter(self._waiting))]
             self._streams[stream.number] = stream
             self._unanswered.add(stream.number)
             stream.credit = stream.first_credit = FIRST_CREDIT
             request = m.Open(stream.service, stream.grant(), stream.id)
             self._control += m.encode(stream.number, request)
-            self.review(stream)
+            self.changed(stream)
 
     # Receiving
 
@@ -307,16 +316,16 @@ class Mux:
         self, stream: StreamState, frame: m.Control, now: float, round_trip: float
     ) -> None:
         stream.on_control(frame)
-        self._news[stream] = None
+        self.news[stream] = None
         self._note_surplus(stream, now, round_trip)
         if isinstance(frame, m.Reset) and stream.number in self._answered:
             self._count_waste(now)
-        self.review(stream)
+        self.changed(stream)
 
     def _note_surplus(self, stream: StreamState, now: float, round_trip: float) -> None:
         if stream.credit > stream.first_credit and stream not in self._surplus:
             self._surplus[stream] = stream.sent
-            self._release_at = min(self._release_at, now + idle_time(round_trip))
+            self.release_at = min(self.release_at, now + idle_time(round_trip))
 
     def _on_any(self, number: int, frame: m.Control | bytes, now: float) -> None:
         """Rule 15: this holds even if the stream has ended here, as frames may have crossed."""
@@ -328,7 +337,7 @@ class Mux:
                 raise ProtocolError(f"an answer for stream {number}, which awaits none")
             self._unanswered.remove(number)
             if number not in self._streams and (wait := self._own_waste.take(1, now)):
-                self._open_at = now + wait
+                self.open_at = now + wait
             self._send_opens()
 
     def _count_waste(self, now: float) -> None:
@@ -342,6 +351,6 @@ class Mux:
             group.pop(stream, None)
         self._releases.pop(stream, None)
         self._surplus.pop(stream, None)
-        self._news[stream] = None
+        self.news[stream] = None
         if stream.accepted:
             stream.window.close()

@@ -7,7 +7,7 @@ and relative. These fields are a stored format: see `mobistream/saved.py` before
 from mobistream.protocol.codec import Chunks
 from mobistream.protocol.frames import Checkpoint
 from mobistream.protocol.message import message
-from mobistream.protocol.reasons import Loss
+from mobistream.protocol.reasons import Loss, Reason
 
 
 @message
@@ -80,3 +80,15 @@ class SavedStream:
     confirms: bool
     stopped_at: int | None
     said_stop: bool
+
+
+@message
+class SavedEnding:
+    """A session that has ended, and what a late link for it is told."""
+
+    peer_id: str
+    instance: bytes
+    session: bytes
+    initiator: bool
+    reason: Reason
+    stranger: bool = False

@@ -24,11 +24,10 @@ from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.codec import MAX_ARRAY, MAX_DATA, Chunk, ProtocolError
+from mobistream.protocol.handshake import Links, LinkT, Parameters
 from mobistream.protocol.liveness import Liveness, RoundTrip
 from mobistream.protocol.notices import Notices
-from mobistream.protocol.parameters import Parameters
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.resume import Link, Links
 from mobistream.protocol.saved import SavedCancel, SavedSession
 from mobistream.protocol.windows import Window, idle_time
 
@@ -36,7 +35,7 @@ from mobistream.protocol.windows import Window, idle_time
 EARLY_DATA = 1 << 15
 
 
-class State(enum.IntEnum):
+class Lifecycle(enum.IntEnum):
     """A session only moves down this list. A link may break in any state, and changes none."""
 
     OPEN = enum.auto()
@@ -56,18 +55,23 @@ class Phase(enum.Enum):
     CLOSED = enum.auto()
 
 
+LINKED = Phase.CONNECTED, Phase.PROBING
+PRESENT = *LINKED, Phase.RESUMING
+ABSENT = Phase.SILENT, Phase.DISCONNECTED
+
+
 @dataclass(frozen=True, slots=True)
-class Resumed(Generic[Link]):
+class Resumed:
     """A handshake made this link the current one."""
 
-    link: Link
+    link: Any
 
 
 @dataclass(frozen=True, slots=True)
-class Dropped(Generic[Link]):
+class Dropped:
     """This link is of no more use, and is to be closed."""
 
-    link: Link
+    link: Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,13 +81,21 @@ class Cancelled:
     streams: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Interrupted:
+    """The link was working, and now another is wanted. The new phase follows."""
+
+
+LinkEvent = Resumed | Dropped | Interrupted | Phase
 # Bytes are the peer's data.
-Event = bytes | Cancelled | f.Notice | Resumed[Any] | Dropped[Any] | Phase
+SessionEvent = bytes | Cancelled | f.Notice | LinkEvent
 
 
-class Session(Generic[Link]):
+class Session(Generic[LinkT]):
+    """Owns the unfreed bytes, the checkpoints, and the choice of the link that carries them."""
+
     def __init__(self, parameters: Parameters, window: Window) -> None:
-        self.state = State.OPEN
+        self.state = Lifecycle.OPEN
         self.phase = Phase.DISCONNECTED
         self.loss: Loss | None = None  # why it is no longer OPEN
         self.handshakes = 0
@@ -91,11 +103,12 @@ class Session(Generic[Link]):
         self._window = window  # of bytes that are sent and not yet freed
         self._checkpoints = Checkpoints(parameters.initiator, parameters.wrap)
         self._buffer = self._checkpoints.buffer
-        self._links = Links[Link](parameters.initiator)
-        self._liveness = Liveness(parameters.idle_time, RoundTrip())
+        self._links = Links[LinkT](parameters.initiator)
+        self.round_trip = RoundTrip()
+        self._liveness = Liveness(parameters.idle_time, self.round_trip)
         self._notices = Notices()
         self._cancelled: dict[int, int] = {}  # streams, each with the position where it ends
-        self._events: list[Event] = []
+        self._events: list[SessionEvent] = []
         self._early_limit = 0  # the position up to which we may send on an unanswered link
         self._sent_early: int | None = None  # and how far we have, once its `seek` has left
         self._owes_seek = self._said_close = False  # on this link
@@ -130,20 +143,20 @@ class Session(Generic[Link]):
     def close(self, loss: Loss, *, drain: bool = False, by: float = inf) -> None:
         """End the session, and try to tell the peer until `by` or the end of our patience."""
         self._close_by = min(self._close_by, by)
-        self._end(loss, State.DRAINING if drain else State.CLOSING)
+        self._end(loss, Lifecycle.DRAINING if drain else Lifecycle.CLOSING)
 
     def give_up(self, loss: Loss) -> None:
         """End it without waiting to be heard."""
-        self._end(loss, State.CLOSED)
+        self._end(loss, Lifecycle.CLOSED)
 
     # Inputs from the network
 
-    def dialled(self, link: Link, now: float, round_trip: float) -> f.Start | f.Resume:
+    def dialled(self, link: LinkT, now: float, round_trip: float) -> f.Start | f.Resume:
         """Rule 4: we made a link to the peer's instance. Send this frame on it first."""
         self._links.dial(link, now, RoundTrip.first(round_trip).timeout)
         self._notices.waiting.clear()
         self._checkpoints.forget_link()
-        if self.state < State.CLOSING:
+        if self.state < Lifecycle.CLOSING:
             self._checkpoints.roll_back()
             limit = self._buffer.cursor + EARLY_DATA
             # If what the peer may have would fill that, nothing new could arrive sooner.
@@ -156,7 +169,7 @@ class Session(Generic[Link]):
         return f.Start(parameters.id, parameters.wrap, state)
 
     def accepted(
-        self, link: Link, greeting: f.Start | f.Resume, now: float, round_trip: float
+        self, link: LinkT, greeting: f.Start | f.Resume, now: float, round_trip: float
     ) -> None:
         """The peer made a link, and named this session in its first frame."""
         try:
@@ -165,7 +178,7 @@ class Session(Generic[Link]):
             self.close(Loss.of_error(error))
         self._update(now)
 
-    def received(self, link: Link, frames: Sequence[f.Frame], now: float) -> None:
+    def received(self, link: LinkT, frames: Sequence[f.Frame], now: float) -> None:
         """Bytes came in. They are a sign of life even if they complete no frame."""
         links = self._links
         for frame in frames:
@@ -183,7 +196,7 @@ class Session(Generic[Link]):
         if self.phase is not Phase.CONNECTED or links.dropped:
             self._update(now)
 
-    def broke(self, link: Link, now: float) -> None:
+    def broke(self, link: LinkT, now: float) -> None:
         if link in (self._links.current, self._links.dialled):
             self._links.drop(link)
             self._update(now)
@@ -208,14 +221,19 @@ class Session(Generic[Link]):
 
     # Outputs
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[SessionEvent]:
         events, self._events = self._events, []
         return events
 
     @property
-    def link(self) -> Link | None:
+    def link(self) -> LinkT | None:
         """The link to send on."""
         return self._links.sending
+
+    @property
+    def current_link(self) -> LinkT | None:
+        """The link that has had its handshake."""
+        return None if self.phase is Phase.CLOSED else self._links.current
 
     @property
     def is_dialling(self) -> bool:
@@ -256,17 +274,15 @@ class Session(Generic[Link]):
         return self._checkpoints.acked.id
 
     @property
-    def round_trip(self) -> RoundTrip:
-        return self._liveness.round_trip
-
-    @property
     def room(self) -> int:
         """How many more bytes could leave now. Whatever is written beyond that has to wait."""
-        return max(self._send_limit - self._buffer.written, 0) if self.state is State.OPEN else 0
+        return (
+            max(self._send_limit - self._buffer.written, 0) if self.state is Lifecycle.OPEN else 0
+        )
 
     @property
     def deadline(self) -> float:
-        if self.state is State.CLOSED:
+        if self.state is Lifecycle.CLOSED:
             return inf
         deadline = min(
             self._give_up_at, self._links.answer_by, self._trim_at, self._notices.paused_until
@@ -291,7 +307,7 @@ class Session(Generic[Link]):
         may_notify = notices.paused_until == inf
         if notices.waiting and may_notify and self.phase is not Phase.SILENT:
             self._send_notices(frames, now)  # First, as they may bear on an open or its answer.
-        if sends_data := self.state < State.CLOSING and (may_notify or not self._owes_seek):
+        if sends_data := self.state < Lifecycle.CLOSING and (may_notify or not self._owes_seek):
             self._send_data(frames, now, room)
         if links.current is None:
             return frames
@@ -346,8 +362,9 @@ class Session(Generic[Link]):
         self._buffer.restore(saved.acked.sent, saved.furthest, saved.unfreed)
         self._absent_since, self._close_by = now - saved.absent_for, now + saved.close_within
         self._cancelled = {each.number: each.end for each in saved.cancelled}
-        self.state = State(saved.state)
-        if self.state < State.CLOSING:  # kept bytes stay charged
+        self._events += Interrupted(), self.phase
+        self.state = Lifecycle(saved.state)
+        if self.state < Lifecycle.CLOSING:  # kept bytes stay charged
             self._window.restore(saved.furthest - saved.acked.sent, saved.acked.sent)
 
     # Sending
@@ -394,10 +411,10 @@ class Session(Generic[Link]):
             checkpoints.start_timer(now)
 
     def _send_close(self, frames: list[f.Frame], loss: Loss) -> None:
-        drained = self.state > State.DRAINING or self._buffer.cursor == self._buffer.written
+        drained = self.state > Lifecycle.DRAINING or self._buffer.cursor == self._buffer.written
         if drained and not self._said_close:
             self._said_close = True
-            self._liveness.owes_ping = self.state < State.CLOSED  # to notice if it goes unheard
+            self._liveness.owes_ping = self.state < Lifecycle.CLOSED  # to notice if it goes unheard
             frames.append(f.Close(loss.reason, loss.detail))
 
     def _resume_state(self) -> f.ResumeState:
@@ -408,7 +425,7 @@ class Session(Generic[Link]):
 
     # Receiving
 
-    def _on_answer(self, link: Link, frame: f.Frame, now: float) -> None:
+    def _on_answer(self, link: LinkT, frame: f.Frame, now: float) -> None:
         links = self._links
         if isinstance(frame, f.ResumeOk):
             answered_at = min(now, links.answer_by)  # any later, and we were not running
@@ -422,8 +439,8 @@ class Session(Generic[Link]):
         elif links.current is None:
             self.give_up(Loss.told(frame.reason, frame.detail))
 
-    def _shake_hands(self, link: Link, peer: f.ResumeState, now: float, round_trip: float) -> None:
-        if not self._links.is_fresh(peer.number) or self.state is State.CLOSED:
+    def _shake_hands(self, link: LinkT, peer: f.ResumeState, now: float, round_trip: float) -> None:
+        if not self._links.is_fresh(peer.number) or self.state is Lifecycle.CLOSED:
             self._links.drop(link)
             return
         # The peer may count what we sent early, even if another link has carried us meanwhile.
@@ -432,11 +449,12 @@ class Session(Generic[Link]):
         self.handshakes += 1
         self._events.append(Resumed(link))
         self._parameters.settle(peer)
-        self._liveness = Liveness(self._parameters.idle_time, RoundTrip.first(round_trip))
+        self.round_trip = RoundTrip.first(round_trip)
+        self._liveness = Liveness(self._parameters.idle_time, self.round_trip)
         self._liveness.heard(now)
         self._said_close = False
         self._checkpoints.forget_link()
-        if self.state < State.CLOSING:
+        if self.state < Lifecycle.CLOSING:
             self._checkpoints.take_state(peer, at_least=sent_early or 0)
             self._owes_seek = self._buffer.cursor != sent_early or bool(self._cancelled_ahead())
             self._on_commit(now)
@@ -446,13 +464,13 @@ class Session(Generic[Link]):
     def _on_frame(self, frame: f.Frame, now: float) -> None:
         checkpoints = self._checkpoints
         match frame:
-            case bytes() if frame and self.state < State.CLOSING:
+            case bytes() if frame and self.state < Lifecycle.CLOSING:
                 self._liveness.receiving(now)
-                if (data := checkpoints.on_data(frame)) and self.state is State.OPEN:
+                if (data := checkpoints.on_data(frame)) and self.state is Lifecycle.OPEN:
                     self._events.append(data)
             case f.Close(reason, detail):
                 self.give_up(Loss.told(reason, detail))
-            case _ if self.state >= State.CLOSING:
+            case _ if self.state >= Lifecycle.CLOSING:
                 self._liveness.owes_pong |= isinstance(frame, f.Ping)
             case f.Request(checkpoint):
                 checkpoints.on_request(checkpoint)
@@ -510,18 +528,18 @@ class Session(Generic[Link]):
 
     @property
     def _link_holds_given_up_bytes(self) -> bool:
-        given_up = self.has_cancelled or (self.state >= State.CLOSING and not self.is_settled)
+        given_up = self.has_cancelled or (self.state >= Lifecycle.CLOSING and not self.is_settled)
         return given_up and self._buffer.cursor > self._buffer.freed
 
-    def _end(self, loss: Loss, state: State) -> None:
+    def _end(self, loss: Loss, state: Lifecycle) -> None:
         if state <= self.state:
             return
         self.state, self.loss = state, self.loss or loss
-        if state >= State.CLOSING:
+        if state >= Lifecycle.CLOSING:
             self._buffer.discard()
             self._checkpoints.forget_link()
             self._window.close()
-        if state is State.CLOSED:
+        if state is Lifecycle.CLOSED:
             self._links.drop(self._links.dialled)
             self._enter(Phase.CLOSED)
 
@@ -529,7 +547,7 @@ class Session(Generic[Link]):
         links, liveness = self._links, self._liveness
         if liveness.silent and self._link_holds_given_up_bytes:
             links.drop(links.current)  # Rule 19: TCP would deliver them when the path is back.
-        if self.state is State.CLOSED:
+        if self.state is Lifecycle.CLOSED:
             phase = Phase.CLOSED
         elif links.current is None:
             phase = Phase.DISCONNECTED if links.dialled is None else Phase.RESUMING
@@ -537,8 +555,9 @@ class Session(Generic[Link]):
             phase = Phase.SILENT if liveness.silent else Phase.PROBING
         else:
             phase = Phase.CONNECTED
-        present = phase in (Phase.CONNECTED, Phase.PROBING)
-        self._absent_since = inf if present else min(self._absent_since, now)
+        self._absent_since = inf if phase in LINKED else min(self._absent_since, now)
+        if self.phase is Phase.CONNECTED and (phase is Phase.PROBING or phase in ABSENT):
+            self._events.append(Interrupted())
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:

@@ -31,6 +31,11 @@ class StreamState:
     number: int = 0
     accepted: bool = False
     loss: Loss | None = None
+    # It is abandoned once it sends no more, and over once it receives no more either.
+    abandoned: bool = False
+    over: bool = False
+    # If it is watched, then it is news whenever any of its bytes leave.
+    watched: bool = False
     # Sending
     written: int = 0
     sent: int = 0
@@ -49,17 +54,8 @@ class StreamState:
     stopped_at: int | None = None
     said_stop: bool = False
     _unsent: deque[Chunk] = field(default_factory=deque)
-    _unread: deque[Chunk] = field(default_factory=deque)
+    unread: deque[Chunk] = field(default_factory=deque)
     _early: tuple[Chunk, ...] = ()  # sent before the answer, and kept in case of a refusal
-
-    @property
-    def over(self) -> bool:
-        return self.loss is not None or (self.said_stop and self.heard_stop)
-
-    @property
-    def abandoned(self) -> bool:
-        """Does it send no more?"""
-        return self.heard_stop or self.loss is not None
 
     @property
     def is_under_way(self) -> bool:
@@ -73,16 +69,12 @@ class StreamState:
 
     @property
     def has_output(self) -> bool:
-        if self.heard_stop or self.loss:
+        if self.abandoned:
             return False
         return self.credit > 0 if self._unsent else self.ending and not self.said_eof
 
-    @property
-    def has_unread(self) -> bool:
-        return bool(self._unread)
-
     def save(self) -> SavedStream:
-        buffers = (Chunks(tuple(chunks)) for chunks in (self._unsent, self._unread, self._early))
+        buffers = (Chunks(tuple(chunks)) for chunks in (self._unsent, self.unread, self._early))
         values: tuple[Any, ...] = (self.window.floor, self.window.size, *buffers)
         saved = SavedStream(*values, *(getattr(self, name) for name in _SAVED_AS_THEY_ARE))
         if max(self.credit, self.first_credit) <= MAX_INT:
@@ -98,9 +90,10 @@ class StreamState:
         # In pieces, or a stalled reader would take it all at once and the peer get new credit.
         # They are views, as the allocator would keep the memory that a copy left behind.
         unread = memoryview(b"".join(saved.unread.chunks))
-        stream._unread += (unread[at : at + LARGE] for at in range(0, len(unread), LARGE))
+        stream.unread += (unread[at : at + LARGE] for at in range(0, len(unread), LARGE))
         stream._early = saved.early.chunks
         window.restore(saved.window_size, saved.consumed)
+        stream._note_ending()
         if stream.over:
             window.close()
         return stream
@@ -117,9 +110,9 @@ class StreamState:
 
     def read(self, now: float, round_trip: float) -> bytes:
         """The next piece, or nothing if none is waiting."""
-        if not self._unread:
+        if not self.unread:
             return b""
-        data = bytes(self._unread.popleft())
+        data = bytes(self.unread.popleft())
         self.consumed += len(data)
         if self.heard_eof:
             self._shrink_to_unread()
@@ -129,24 +122,21 @@ class StreamState:
 
     def stop(self, taken: int | None = None) -> None:
         """Throw away what is unread or still to come. The peer hears that `taken` were taken."""
-        self.discard()
+        self.unread.clear()
         self.window.close()
         self._stop_at(self.received if taken is None else taken)
-
-    def discard(self) -> None:
-        self._unread.clear()
 
     def lose(self, loss: Loss) -> None:
         """What has arrived can still be read, since the peer may have been told of it."""
         if not self.over:
             self.loss = loss
-            self._unsent.clear()
+            self._note_ending()
 
     # To the peer
 
     def take(self, room: int) -> list[Chunk]:
         """Rule 12: as much data as `room` and credit allow."""
-        count = min(self.written - self.sent, self.credit, room)
+        count = 0 if self.abandoned else min(self.written - self.sent, self.credit, room)
         self.sent += count
         self.credit -= count
         chunks = pop(self._unsent, count)
@@ -170,12 +160,20 @@ class StreamState:
         self.credit -= surplus
         return surplus
 
+    def say_stop(self) -> int:
+        """Rule 14: give the count of bytes that were taken."""
+        assert self.stopped_at is not None
+        self.said_stop = True
+        self._note_ending()
+        return self.stopped_at
+
     def rewind(self) -> None:
         """Rule 11: no application has seen it, so it may be opened again."""
         self._unsent.extendleft(reversed(self._early))
         self._early, self.loss = (), None
         self.sent = self.granted = 0
         self.said_eof = self.said_stop = False
+        self._note_ending()
 
     # From the peer
 
@@ -186,7 +184,7 @@ class StreamState:
         if self.received > self.granted:
             raise ProtocolError("data beyond the credit given")
         if self.stopped_at is None:
-            append(self._unread, data)
+            append(self.unread, data)
 
     def on_control(self, frame: m.Control) -> None:
         match frame:
@@ -195,7 +193,7 @@ class StreamState:
                 self.credit += credit
                 self.first_credit += credit
             case m.Refuse(reason, detail) if not self.accepted:
-                self.loss = Loss.told(reason, detail)
+                self.lose(Loss.told(reason, detail))
             case _ if not self.accepted:
                 raise ProtocolError(f"{type(frame).__name__} instead of an answer to open")
             case m.WindowUpdate(received, credit) if not self.heard_stop:
@@ -211,7 +209,7 @@ class StreamState:
             case m.Stop(received) if not self.heard_stop:
                 self._on_count(received, at_least=0)  # a bridge may have failed to pass some on
                 self.heard_stop = True
-                self._unsent.clear()
+                self._note_ending()
             case m.Reset(reason, detail, received):
                 if not self.heard_stop:
                     self._on_count(received, at_least=self.delivered)
@@ -221,6 +219,13 @@ class StreamState:
         # A peer that closed before our end of file has left, and waits for no confirmation.
         if self.heard_eof and (not self.confirms or (self.heard_stop and not self.said_eof)):
             self._stop_at(self.received)
+
+    def _note_ending(self) -> None:
+        """A stream that was never accepted keeps its bytes, as it may be opened elsewhere."""
+        self.abandoned = self.heard_stop or self.loss is not None
+        self.over = self.loss is not None or (self.said_stop and self.heard_stop)
+        if self.abandoned and self.accepted:
+            self._unsent.clear()
 
     def _on_count(self, received: int, *, at_least: int) -> None:
         if not at_least <= received <= self.sent:

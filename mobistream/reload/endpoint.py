@@ -4,12 +4,19 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from mobistream import saved as s
+from mobistream.driver import Driver
 from mobistream.endpoint import Endpoint
 from mobistream.errors import PeerUnreachable
+from mobistream.peers.candidates import Target
+from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.stream import StreamState
+from mobistream.runtime import Runtime
 from mobistream.saved import SavedBridge, SavedState
+from mobistream.server import Allows
 from mobistream.stream import Stream
 from mobistream.system import handover
 
@@ -35,18 +42,17 @@ class ReloadableEndpoint(Endpoint):
                     await asyncio.sleep(SETTLE_STEP)
 
     def save(self, reloads: int) -> SavedState:
-        """This changes nothing, and holds only until the loop's next turn."""
+        """The result holds only until the loop's next turn."""
         runtime = self._running()
-        transports = [bridge.stream for bridge in runtime.bridges if bridge.stream]
-        for transport in transports:
-            transport.send_batch()
-        channels = dict.fromkeys([*runtime.streams, *(each.channel for each in transports)])
-        places = {channel: place for place, channel in enumerate(channels)}
+        flush_pending(runtime.table)
+        joined = (bridge.transport.stream for bridge in runtime.bridges if bridge.transport)
+        streams = list(dict.fromkeys([*runtime.table.streams.values(), *joined]))
+        places = {stream.transport: place for place, stream in enumerate(streams)}
         bridges = tuple(
-            bridge.save(places[bridge.stream.channel] if bridge.stream else None)
+            bridge.save(places[bridge.transport] if bridge.transport else None)
             for bridge in runtime.bridges
         )
-        return SavedState(reloads, runtime.save(list(channels)), bridges, handover.kept())
+        return SavedState(reloads, save_runtime(runtime, streams), bridges, handover.kept())
 
     def restore(self, allows: Callable[[str, str], bool]) -> None:
         """`allows` takes a service and an id. If this raises, the streams are lost, and reset."""
@@ -55,7 +61,7 @@ class ReloadableEndpoint(Endpoint):
         streams: list[Stream] = []
         try:
             predicates = functools.cache(lambda service: functools.partial(allows, service))
-            streams = runtime.restore(saved.runtime, predicates)
+            streams = restore_runtime(runtime, saved.runtime, predicates)
             for bridge in saved.bridges:
                 stream = None if bridge.channel is None else streams[bridge.channel]
                 runtime.bridges.restore(bridge, stream, functools.partial(self._open, bridge))
@@ -79,10 +85,13 @@ class ReloadableEndpoint(Endpoint):
             with contextlib.suppress(OSError):  # a bad one may be what failed
                 os.close(descriptor)  # which resets it
         # Before their sessions end, or those that await an answer would be opened again.
-        for stream in [*streams, *runtime.streams.values()]:
+        for stream in [*streams, *runtime.table.streams.values()]:
             stream.transport.fail(Reason.UNKNOWN_STREAM)
-            stream.transport.channel.state.window.close()
-        runtime.abandon(Loss(Reason.UNKNOWN_STREAM, by_peer=False))
+            stream.core.window.close()
+        # We still dial to say so, as the peer may have no way to ask.
+        for driver in list(runtime.table.drivers.values()):
+            driver.connection.abandon(Loss(Reason.UNKNOWN_STREAM, False), driver.loop.time())
+            driver.run()
 
     async def _open(
         self, bridge: SavedBridge, protocol: asyncio.BaseProtocol, *, wait: bool = True
@@ -92,3 +101,106 @@ class ReloadableEndpoint(Endpoint):
         except ValueError as error:
             raise PeerUnreachable(str(error)) from None
         return await open(protocol, wait=wait)
+
+
+def flush_pending(table: Table) -> None:
+    """Do now what waits for the end of the turn, as neither batches nor events are saved."""
+    for stream in list(table.streams.values()):
+        stream.transport.send_batch()
+    while drivers := [each for each in table.drivers.values() if each.connection.events]:
+        for driver in drivers:
+            driver.run()
+
+
+def save_runtime(runtime: Runtime, streams: Sequence[Stream]) -> s.SavedRuntime:
+    """`streams` are all that are open, and any that are over and still have bytes to give."""
+    table, links = runtime.table, runtime.links
+    places = {driver: place for place, driver in enumerate(table.drivers.values())}
+
+    def save_driver(driver: Driver) -> s.SavedDriver:
+        resumer = table.peers[driver.peer_id].drivers[driver]
+        session, mux = driver.connection.save(driver.loop.time())
+        candidates = resumer.candidates.save() if resumer else None
+        return s.SavedDriver(driver.peer_id, driver.instance, session, mux, candidates)
+
+    def save_stream(stream: Stream) -> s.SavedChannel:
+        # Once it is over, its multiplexer has said all that there is to say.
+        place = places[stream.driver] if stream.driver and not stream.core.over else None
+        target, _ = table.opening.get(stream, (Target(stream.peer_id), 0))
+        core = stream.core.save()
+        return s.SavedChannel(target.id, core, place, target.address, target.line, stream.resumes)
+
+    return s.SavedRuntime(
+        table.own_id,
+        links.instance,
+        links.monitor.address_update.moves,
+        runtime.directory.serial,
+        tuple(runtime.lines.addresses),
+        tuple(map(save_driver, places)),
+        table.endings.save(),
+        tuple(map(save_stream, streams)),
+        tuple(table.endings.unconfirmed),
+    )
+
+
+def restore_runtime(
+    runtime: Runtime, saved: s.SavedRuntime, allows: Callable[[str], Allows]
+) -> list[Stream]:
+    """Call this before the loop's next turn, or peers hear that their streams are lost.
+
+    `allows` gives each service's predicate. The caller starts the streams' transports.
+    """
+    table, now = runtime.table, asyncio.get_running_loop().time()
+    runtime.directory.serial = saved.serial
+    table.endings.restore(saved.endings, saved.unconfirmed, now)
+    drivers = [_restore_driver(table, each, now) for each in saved.drivers]
+    carried: list[list[StreamState]] = [[] for _ in drivers]
+    streams = []
+    for each in saved.channels:
+        driver = None if each.driver is None else drivers[each.driver]
+        streams.append(stream := _restore_stream(runtime, each, driver, allows))
+        if each.driver is not None:
+            carried[each.driver].append(stream.core)
+    for driver, each_driver, cores in zip(drivers, saved.drivers, carried, strict=True):
+        driver.connection.restore_streams(each_driver.mux, cores, now)
+    for stream in streams:
+        if stream.core.over:
+            # It keeps its place until its bytes are read.
+            stream.on_news()
+        elif stream in table.opening and not stream.driver:
+            table.peer(stream.peer_id).open(table.opening[stream][0], stream)
+    for driver in drivers:
+        driver.run()
+    for peer in list(table.peers.values()):
+        table.forget_if_unused(peer)
+    return streams
+
+
+def _restore_driver(table: Table, saved: s.SavedDriver, now: float) -> Driver:
+    peer, session = table.peer(saved.peer_id), saved.session
+    driver = table.add_session(
+        peer, saved.instance, session.id, session.wrap, initiator=session.initiator
+    )
+    if saved.candidates:
+        driver.connection.trusted = True
+        peer.resumer(driver).candidates.restore(saved.candidates)
+    driver.period.handshakes, driver.link_error = session.handshakes, "no answer since the reload"
+    driver.session.restore(session, now)
+    peer.inquiry.on_link_down(driver)
+    return driver
+
+
+def _restore_stream(
+    runtime: Runtime, saved: s.SavedChannel, driver: Driver | None, allows: Callable[[str], Allows]
+) -> Stream:
+    table, peer = runtime.table, runtime.table.peer(saved.peer_id)
+    core = StreamState.restore(saved.state, peer.window(saved.state.window_floor))
+    stream = table.add_stream(peer, core)
+    stream.driver, stream.resumes_before_reload = driver, saved.resumes
+    if driver and core.accepted:
+        stream.on_accepted(before_reload=True)
+    if not core.opener:
+        runtime.services.admit(stream, allows(core.service))
+    elif not (core.accepted or core.over):
+        table.await_answer(Target(peer.id, None, core.service, saved.address, saved.line), stream)
+    return stream

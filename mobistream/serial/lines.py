@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.manager import LinkManager
+from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import LineAddress
 from mobistream.protocol.frames import SESSION
@@ -20,7 +20,6 @@ EPOCHS_A_RELOAD = 1 << 16
 class Lines:
     def __init__(self, links: LinkManager, reloads: int = 0) -> None:
         self._epoch = reloads * EPOCHS_A_RELOAD  # as our name on a line stays the same
-        self.on_answer: Callable[[], None] = lambda: None  # called when a line's other end is new
         self._links = links
         self._drivers: dict[LineAddress, LineDriver] = {}
         self._opening = asyncio.Lock()
@@ -46,7 +45,7 @@ class Lines:
                 self._epoch,
                 links.host.open_device,
                 links.incoming,
-                lambda: self.on_answer(),
+                lambda: links.on_event(NetworkEvent.LINE_ANSWERED),
             )
             await driver.start(required=required)
             self._drivers[address] = driver

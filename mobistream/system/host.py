@@ -50,9 +50,9 @@ class Host:
     def descriptors(self) -> Descriptors:
         return Descriptors()
 
-    def has_descriptors(self) -> bool:
+    def has_descriptors(self, promised: Callable[[], int]) -> bool:
         """Would a new stream leave enough file descriptors to resume the others?"""
-        return self.descriptors.admit_stream(asyncio.get_running_loop().time())
+        return self.descriptors.admit_stream(asyncio.get_running_loop().time(), promised)
 
     def token(self) -> bytes:
         return os.urandom(TOKEN_SIZE)

@@ -26,14 +26,13 @@ class Descriptors:
     """
 
     def __init__(self) -> None:
-        self.promised: Callable[[], int] = lambda: 0
         self._spare = 0
         self._count_at = -inf
 
-    def admit_stream(self, now: float) -> bool:
+    def admit_stream(self, now: float, promised: Callable[[], int]) -> bool:
         if now >= self._count_at:
             reserve = 2 * max_dials() + max_strangers()
-            self._spare = _limit() - _in_use() - 2 * self.promised() - reserve
+            self._spare = _limit() - _in_use() - 2 * promised() - reserve
             self._count_at = now + (COUNT_EVERY if self._spare > 0 else COUNT_WHEN_FULL)
         if self._spare <= 0:
             return False

@@ -160,7 +160,7 @@ class Machine(Host):
     def token(self) -> bytes:
         return self._random.randbytes(TOKEN_SIZE)
 
-    def has_descriptors(self) -> bool:
+    def has_descriptors(self, promised: Callable[[], int]) -> bool:
         return True
 
     def jitter(self) -> float:

@@ -13,9 +13,9 @@ from mobistream.access import ANYONE
 from mobistream.endpoint import Endpoint
 from mobistream.identity import Identity
 from mobistream.ids import KEY_SIZE
+from mobistream.reader import Handler
 from mobistream.settings import Settings
 from mobistream.stream import Stream
-from mobistream.streams.readwrite import Handler
 from mobistream.testing.network import Machine, Network
 from nameserver.daemon import Nameserver
 

@@ -105,8 +105,8 @@ def test_a_terminal_gets_live_bars_and_its_cursor_back(start, file, monkeypatch)
 
 def test_damaged_bytes_give_a_failing_status(start, file, monkeypatch):
     (file.parent / "sitecustomize.py").write_text(
-        "from mobistream.streams.readwrite import ReaderProtocol as P\n"
-        "P.data_received = lambda self, data: self.reader.feed_data(bytes(len(data)))\n"
+        "from mobistream.reader import Reader as P\n"
+        "P.data_received = lambda self, data: self.feed_data(bytes(len(data)))\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(file.parent))
     status, output, _ = outcome(start(file))

@@ -10,6 +10,7 @@ from mobistream import FLEET, PeerRefused, Reason, StreamLost
 from mobistream.ids import Contact
 from mobistream.links.link import Link
 from tests.fleet.support import direct, echoes, reaches, working
+from tests.internals import membership_of
 from tests.limits.rogue import echo
 
 pytestmark = pytest.mark.virtual
@@ -74,7 +75,7 @@ async def test_a_live_stream_ends_within_two_seconds_and_its_user_is_told_why(si
 async def test_streams_to_a_removed_robot_end_even_if_it_does_not_hear(site, nat, monkeypatch):
     alice, rover = await site.start("alice", nat=nat), await site.start("rover", nat=nat)
     stream = await working(alice, "rover", "ssh")
-    monkeypatch.setattr(rover._runtime.membership, "on_entries", lambda *_: None)
+    monkeypatch.setattr(membership_of(rover), "on_entries", lambda *_: None)
     await site.edit("remove", "rover")
     await ends(stream, "removed from the fleet")
     with pytest.raises(ValueError, match="no member"):

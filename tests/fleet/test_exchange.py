@@ -14,6 +14,7 @@ from mobistream.protocol import frames as f
 from mobistream.protocol.session import Session
 from tests.fleet.support import direct, reaches, working
 from tests.fleet.test_access import ends
+from tests.internals import membership_of
 
 pytestmark = pytest.mark.virtual
 
@@ -137,7 +138,7 @@ async def test_the_list_says_who_could_not_save_it(site, monkeypatch):
 
     desk, rover = await site.start("desk"), await site.start("rover")
     with monkeypatch.context() as patch:
-        patch.setattr(rover._runtime.membership.roster, "_merge", full)
+        patch.setattr(membership_of(rover).roster, "_merge", full)
         await site.edit("remove", "alice")
         assert (await heard(desk))["rover"] == (True, False)
     assert (await heard(desk))["rover"] == (True, True)
@@ -154,7 +155,7 @@ async def test_a_nameserver_cannot_say_that_a_member_has_heard(site, world):
 
 async def test_a_members_own_edit_does_nothing(site, offline):
     alice, rover = await site.start("alice"), await site.start("rover")
-    roster = alice._runtime.membership.roster
+    roster = membership_of(alice).roster
     grant = e.Grant(alice.id, roster.parents, "ops", "robots", None)
     roster._signers.add(alice.id)
     roster.add(Entry.sign(roster.fleet, grant, alice.identity))

@@ -108,13 +108,15 @@ class End:
                 self._offered[number] += frame
             elif isinstance(frame, m.Open | m.Accept | m.WindowUpdate):
                 self._credit[number] += frame.credit
-        for number, request in self._mux.receive(data, now, ROUND_TRIP):
-            self._unanswered.add(number)
-            if request.id[0] % len(Deed) == Deed.REFUSE:
+        self._mux.receive(data)
+        while request := self._mux.next_request(now, ROUND_TRIP):
+            self._unanswered.add(number := request.number)
+            if request.open.id[0] % len(Deed) == Deed.REFUSE:
                 self._mux.refuse(number, Loss(Reason.BUSY, by_peer=False), now)
             else:
-                self._mux.accept(number, request, self._new_stream(request.id, opener=False))
-        for stream in self._mux.news():
+                self._mux.accept(request, self._new_stream(request.open.id, opener=False))
+        news, self._mux.news = self._mux.news, {}
+        for stream in news:
             self._act(stream, now)
         self._mux.expire(now, ROUND_TRIP)
         self._mux.acknowledge()
@@ -148,7 +150,7 @@ class End:
             stream.stop(stream.consumed)
         elif deed == Deed.ABORT and stream.received:
             stream.lose(Loss(Reason.ABORTED, by_peer=False))
-        self._mux.review(stream)
+        self._mux.changed(stream)
 
     def _transmit(self):
         while self._mux.has_output:

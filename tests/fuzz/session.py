@@ -3,9 +3,9 @@
 from mobistream import Reason
 from mobistream.protocol import frames as f
 from mobistream.protocol.checkpoints import largest_window
-from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.handshake import Parameters
 from mobistream.protocol.reasons import Loss
-from mobistream.protocol.session import Session, State
+from mobistream.protocol.session import Lifecycle, Session
 from mobistream.protocol.windows import Budget, Share, Window
 from tests.fuzz.frames import TOKEN, WRAP, parse
 
@@ -38,7 +38,7 @@ def check_session(data):
         got += sum(len(event) for event in session.events() if type(event) is bytes)
         assert got <= offered
         assert session.room <= window.size < wrap and budget.left >= 0
-        if session.state is State.CLOSED:
+        if session.state is Lifecycle.CLOSED:
             break
     reason = session.loss and session.loss.reason
     session.give_up(SHUTDOWN)
@@ -54,7 +54,7 @@ def _give(session, frame, new_link, now):
         session.received(new_link, [frame], now)
     elif session.link:
         session.received(session.link, [frame], now)
-        if session.state is State.OPEN and isinstance(frame, f.Query):
+        if session.state is Lifecycle.OPEN and isinstance(frame, f.Query):
             _dial(session, new_link, now)
         elif isinstance(frame, f.Dead):
             session.close(SHUTDOWN, drain=True)

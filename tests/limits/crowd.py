@@ -8,9 +8,9 @@ import sys
 import uvloop
 
 from mobistream.protocol.mux_frames import Accept
-from mobistream.streams.admission import MAX_ROOMY_PER_PEER
 from mobistream.system.host import Host
 from tests import loopback
+from tests.internals import MAX_ROOMY_PER_PEER
 from tests.limits.limited import limited_server
 from tests.limits.rogue import KIB, MIB, Rogue, echo_time
 

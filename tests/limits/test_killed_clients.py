@@ -9,13 +9,13 @@ import pytest
 
 from mobistream import PeerRefused, Reason, Settings, StreamLost
 from mobistream.links.manager import BACKGROUND_ROUNDS
-from mobistream.peers.inquiry import INQUIRE_AFTER
 from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.frames import MAX_QUERY
 from mobistream.protocol.rates import SLOW_DELAY
 from mobistream.system.host import Host
 from mobistream.testing import World
 from tests import loopback
+from tests.internals import INQUIRE_AFTER
 from tests.limits.rogue import Rogue, contact, echo_time, serve
 from tests.traffic import until
 from tests.verify.simulation.plain_tls import in_place_of_tls

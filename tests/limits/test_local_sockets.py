@@ -87,7 +87,7 @@ async def test_a_burst_of_streams_to_a_target_stops_short_of_the_reserve(
 
 async def test_a_forward_serves_its_own_program_when_that_holds_the_descriptors(server):
     class Full(Host):
-        def has_descriptors(self):
+        def has_descriptors(self, promised):
             return False
 
     await server.start_server(echo, "echo", allow=ANYONE)

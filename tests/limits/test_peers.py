@@ -12,7 +12,7 @@ from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.stream import FIRST_CREDIT
-from mobistream.streams import admission
+from tests.internals import set_limit
 from tests.limits.rogue import (
     KIB,
     MIB,
@@ -81,8 +81,8 @@ async def test_only_so_many_streams_start_with_a_whole_window(world, server, rog
     async def first_window(session):
         return session.credit[await session.open("ignore")]
 
-    monkeypatch.setattr(admission, "MAX_ROOMY", 3)
-    monkeypatch.setattr(admission, "MAX_ROOMY_PER_PEER", 2)
+    set_limit(monkeypatch, "MAX_ROOMY", 3)
+    set_limit(monkeypatch, "MAX_ROOMY_PER_PEER", 2)
     one = await rogue.start()
     other, third = [await Rogue(world.network.machine(), server).start() for _ in range(2)]
     windows = [await first_window(each) for each in [one] * 3 + [other] * 2]
@@ -93,13 +93,13 @@ async def test_only_so_many_streams_start_with_a_whole_window(world, server, rog
 
 
 async def test_a_handler_that_does_not_read_takes_in_two_windows(rogue, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_ROOMY_PER_PEER", 1)
+    set_limit(monkeypatch, "MAX_ROOMY_PER_PEER", 1)
     assert await fill(await rogue.open("ignore")) == 2 * WINDOW
     assert await fill(await rogue.open("ignore")) == 2 * FIRST_CREDIT
 
 
 async def test_a_stream_that_starts_small_grows_to_full_speed(world, server, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_ROOMY", 0)
+    set_limit(monkeypatch, "MAX_ROOMY", 0)
     pair, start = await world.connect(await world.endpoint(), server, contact(server)), now()
     pair.client.writer.write(bytes(4 * MIB))
     assert await pair.server.reader.readexactly(4 * MIB) == bytes(4 * MIB)

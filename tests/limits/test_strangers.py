@@ -10,7 +10,7 @@ from mobistream import Reason, log
 from mobistream.discovery import messages as m
 from mobistream.links.acceptor import FAILURE_RATE
 from mobistream.links.link import HANDSHAKE_TIMEOUT
-from mobistream.peers import endings
+from mobistream.protocol import endings
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as mux
 from mobistream.system.limits import max_strangers

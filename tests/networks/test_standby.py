@@ -137,7 +137,7 @@ async def test_it_is_quiet_when_idle_and_ends_with_the_streams(world):
 
 async def test_nobody_gets_a_standby_link_for_another_s_session(world):
     robot = await with_standby(world)
-    session = robot.end.stream.transport.channel.driver.id
+    session = robot.end.stream.driver.id
     link = await Rogue(world.network.machine(), robot.operator.endpoint).dial()
     link.send([f.Standby(session, True)])
     assert await link.receive() == f.Close(Reason.UNKNOWN_STREAM)
@@ -147,7 +147,7 @@ async def test_nobody_gets_a_standby_link_for_another_s_session(world):
 @pytest.mark.parametrize("frames", [[b"data"], [f.Ping()] * 2 * NOTICE_BURST])
 async def test_misuse_ends_only_the_standby_link(world, frames):
     robot = await with_standby(world)
-    link = robot.end.stream.transport.channel.driver.standby
+    link = robot.end.stream.driver.standby
     link.send(frames)
     await until(lambda: link.error, timeout=1)
     await robot.echo()

@@ -17,10 +17,10 @@ from math import inf
 from mobistream.protocol import frames as f
 from mobistream.protocol.checkpoints import largest_window
 from mobistream.protocol.codec import Chunk, ProtocolError
-from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.handshake import Parameters
 from mobistream.protocol.rates import Backoff
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Cancelled, Dropped, Phase, Session, State
+from mobistream.protocol.session import Dropped, Lifecycle, Phase, Session
 from mobistream.protocol.windows import Budget, Share, Window
 from tests.protocol.wires import Link
 
@@ -35,11 +35,11 @@ def payload(size, seed=0):
 
 
 class WatchedSession(Session):
-    """It remembers what it was given."""
+    """It remembers what it was given, and shows the data that it gives."""
 
-    def __init__(self, parameters, window, written):
+    def __init__(self, parameters, window, written, on_data):
         super().__init__(parameters, window)
-        self.written = written
+        self.written, self._on_data = written, on_data
         self.needed = 0  # the end of the last write that was not lazy
 
     def write(self, chunks, *, lazily=False):
@@ -47,6 +47,12 @@ class WatchedSession(Session):
         self.written += b"".join(chunks)
         self.needed = self.needed if lazily else len(self.written)
         super().write(chunks, lazily=lazily)
+
+    def events(self):
+        for event in (events := super().events()):
+            if isinstance(event, bytes):
+                self._on_data(event)
+        return events
 
 
 class End:
@@ -135,7 +141,7 @@ class End:
         parameters = Parameters(SESSION_ID, initiator, wrap, self.patience, self.heartbeat)
         ceiling = min(pair.max_window, largest_window(wrap))
         self.window = Window.create(pair.window, ceiling, self.share, pair.now)
-        self.session = WatchedSession(parameters, self.window, self.written)
+        self.session = WatchedSession(parameters, self.window, self.written, self.on_data)
 
     def dial(self):
         """Make a link at once, wanted or not."""
@@ -161,7 +167,7 @@ class End:
             wire = link.out_of(self)
             while frames := self.pull(wire.room):
                 wire.send(frames)
-            if self.state is State.CLOSED:
+            if self.state is Lifecycle.CLOSED:
                 link.close(self)
         if not session.wants_link:
             self._backoff = Backoff()
@@ -179,17 +185,13 @@ class End:
 
     def take_events(self):
         for event in self.session.events():
-            if isinstance(event, bytes):
-                self.on_data(event)
-                continue
-            self.events.append(event)
-            if isinstance(event, Dropped):
-                event.link.close(self)
-            elif isinstance(event, Cancelled):
-                self.on_cancelled(event.streams)
+            if not isinstance(event, bytes):
+                self.on_event(event)
 
-    def on_cancelled(self, streams):
-        """Without a multiplexer, there are none."""
+    def on_event(self, event):
+        self.events.append(event)
+        if isinstance(event, Dropped):
+            event.link.close(self)
 
     def on_data(self, data):
         if self.pair.honest:
@@ -236,7 +238,7 @@ class End:
     def _why_unknown(self, greeting):
         if self.session is None:
             return isinstance(greeting, f.Resume) and Reason.UNKNOWN_STREAM
-        if self.state is State.CLOSED:
+        if self.state is Lifecycle.CLOSED:
             return Reason.UNKNOWN_STREAM if self.loss.by_peer else self.loss.reason
         return None
 
@@ -324,7 +326,7 @@ class Pair:
     def finish(self, within=60.0):
         """Run until both ends are closed, by when they must have repaid their budgets."""
         self.run_until(
-            lambda: all(end.session and end.state is State.CLOSED for end in self.ends), within
+            lambda: all(end.session and end.state is Lifecycle.CLOSED for end in self.ends), within
         )
         assert [end.budget.left for end in self.ends] == [BUDGET, BUDGET]
 

@@ -12,14 +12,13 @@ A `Stream` stands in for the application, and checks what must always hold whene
 import itertools
 
 from mobistream.protocol import mux_frames as m
-from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.connection import Connection, Returned
 from mobistream.protocol.frames import MAX_WRAP, TOKEN_SIZE
-from mobistream.protocol.mux import Mux
-from mobistream.protocol.pull import pull, pull_cancels
+from mobistream.protocol.mux import Mux, Requested
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import Budget, Share, Window
-from tests.protocol.pair import BUDGET, End, Pair
+from tests.protocol.pair import BUDGET, SHUTDOWN, End, Pair
 
 PLENTY = 1 << 30
 ROUND_TRIP = 0.1
@@ -46,7 +45,7 @@ class Stream:
 
     @property
     def at_eof(self):
-        return self.state.heard_eof and not self.state.has_unread
+        return self.state.heard_eof and not self.state.unread
 
     @property
     def is_flushed(self):
@@ -64,11 +63,11 @@ class Stream:
 
     def write_eof(self):
         self.state.write_eof()
-        self._review()
+        self._changed()
 
     def stop(self, taken=None):
         self.state.stop(taken)
-        self._review()
+        self._changed()
 
     def close(self):
         self.state.write_eof()
@@ -76,7 +75,7 @@ class Stream:
 
     def abort(self, detail=""):
         self.state.lose(Loss(Reason.ABORTED, False, detail))
-        self._review()
+        self._changed()
 
     def resume_reading(self):
         self.reading = True
@@ -88,13 +87,13 @@ class Stream:
         while self.reading and (data := state.read(owner.now, owner.round_trip)):
             assert not owner.honest or data == far.written[len(self.got) : state.consumed]
             self.got += data
-            owner.mux.review(state)
+            owner.mux.changed(state)
         if owner.honest and far:
             assert state.delivered <= far.state.received
             assert not state.heard_eof or (far.state.ending and state.received == len(far.written))
 
-    def _review(self):
-        self.owner.mux.review(self.state)
+    def _changed(self):
+        self.owner.mux.changed(self.state)
         self.owner.pump()
 
 
@@ -125,32 +124,31 @@ class Multiplexing:
 
     def open(self, service="test"):
         stream = Stream(self, next(_ids).to_bytes(TOKEN_SIZE), service, opener=True)
-        self.mux.open(stream.state)
+        self.send_open(stream.state)
         self.pump()
         return stream
 
     def reopen(self, stream):
         stream.state.rewind()
         stream.owner, self.streams[stream.state.id] = self, stream
-        self.mux.open(stream.state)
+        self.send_open(stream.state)
         self.pump()
 
     def controls(self, kind=m.Control):
         return [frame for _, frame in self.said if isinstance(frame, kind)]
 
-    def receive(self, data):
-        for number, request in self.mux.receive(data, self.now, self.round_trip):
-            if reason := self.refusals.get(request.service):
-                self.mux.refuse(number, Loss(reason, by_peer=False), self.now)
-                continue
-            assert not self.honest or request.id not in self.streams, "it was opened twice"
-            stream = Stream(self, request.id, request.service, opener=False)
-            stream.state.confirms = self.confirms
-            self.mux.accept(number, request, stream.state)
+    @property
+    def mux_deadline(self):
+        return min(self.mux.open_at, self.mux.release_at)
 
-    def tell_streams(self):
-        for state in self.mux.news():
-            self.streams[state.id].on_news()
+    def answer(self, request):
+        """Give the state of the stream that takes this `open`, or else the refusal."""
+        if reason := self.refusals.get(request.service):
+            return Loss(reason, by_peer=False)
+        assert not self.honest or request.id not in self.streams, "it was opened twice"
+        stream = Stream(self, request.id, request.service, opener=False)
+        stream.state.confirms = self.confirms
+        return stream.state
 
 
 class MuxEnd(Multiplexing):
@@ -174,7 +172,20 @@ class MuxEnd(Multiplexing):
 
     def hear(self, data):
         self.receive(data)
-        self.tell_streams()
+        news, self.mux.news = self.mux.news, {}
+        for state in news:
+            self.streams[state.id].on_news()
+
+    def receive(self, data):
+        self.mux.receive(data)
+        while request := self.mux.next_request(self.now, self.round_trip):
+            if isinstance(answer := self.answer(request.open), Loss):
+                self.mux.refuse(request.number, answer, self.now)
+            else:
+                self.mux.accept(request, answer)
+
+    def send_open(self, state):
+        self.mux.open(state)
 
     def inject(self, *frames):
         """Send frames, each with its stream's number, behind the multiplexer's back."""
@@ -216,7 +227,7 @@ class MuxPair:
 
     def wait(self, seconds, *, exchange=True):
         until = self.client.now + seconds
-        while (now := min(until, *(end.mux.deadline for end in self.ends))) < until:
+        while (now := min(until, *(end.mux_deadline for end in self.ends))) < until:
             self._set_clock(now)
             if exchange:
                 self.exchange()
@@ -228,8 +239,14 @@ class MuxPair:
             end.mux.expire(now, ROUND_TRIP)
 
 
+class LastingConnection(Connection):
+    """It outlives an outage without streams, so that a test can open one afterwards."""
+
+    _is_useless = False
+
+
 class FullEnd(Multiplexing, End):
-    """It has a multiplexer above its session."""
+    """A `Connection` joins a multiplexer to its session."""
 
     def __init__(self, pair, name):
         super().__init__(pair, name)
@@ -250,35 +267,43 @@ class FullEnd(Multiplexing, End):
 
     @property
     def deadline(self):
-        return min(super().deadline, self.mux.deadline)
+        return min(super().deadline, self.mux_deadline)
 
     def expire(self):
         self.mux.expire(self.now, self.round_trip)
         super().expire()
 
+    def start(self, wrap):
+        super().start(wrap)
+        self.connection = LastingConnection(self.session._parameters, self.window, self.now)
+        self.connection.session, self.connection.mux = self.session, self.mux
+
+    def send_open(self, state):
+        self.connection.open(state)
+
     def drain(self):
-        pull_cancels(self.session, self.mux, self.now)
-        self.session.write(self.mux.transmit(0))
-        super().drain()
+        self.connection.close(SHUTDOWN, self.now)
+        self.pump()
 
     def pull(self, link_room):
-        return pull(self.session, self.mux, self.now, link_room, self.flushing)
-
-    def on_data(self, data):
-        super().on_data(data)
-        try:
-            self.receive(data)
-        except ProtocolError as error:
-            self.session.close(Loss.of_error(error))
-
-    def on_cancelled(self, streams):
-        self.mux.cancel(streams)
+        self.connection.flushes = int(self.flushing)
+        return self.connection.transmit(self.now, link_room)
 
     def take_events(self):
-        super().take_events()
-        if self.loss:
-            self.mux.close(self.loss)
-        self.tell_streams()
+        connection = self.connection
+        connection._advance(self.now)
+        while connection.events:
+            match event := connection.events.popleft():
+                case Requested() if isinstance(answer := self.answer(event.open), Loss):
+                    connection.refuse(answer, self.now)
+                case Requested():
+                    connection.accept(answer, self.now)
+                case Returned(state, loss):
+                    state.lose(loss)  # until the test opens it again
+                case StreamState():
+                    self.streams[event.id].on_news()
+                case _:
+                    self.on_event(event)
 
 
 class FullPair(Pair):

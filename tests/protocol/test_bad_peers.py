@@ -11,7 +11,7 @@ from mobistream.protocol.codec import Hello
 from mobistream.protocol.frames import Checkpoint
 from mobistream.protocol.notices import NOTICE_BURST, NOTICE_RATE
 from mobistream.protocol.reasons import Reason
-from mobistream.protocol.session import State
+from mobistream.protocol.session import Lifecycle
 from tests.protocol.pair import SESSION_ID, Pair, payload
 
 STATE = f.ResumeState(99, Checkpoint(0, 0, 0), 0, 10**6, None)
@@ -120,7 +120,7 @@ def test_a_version_mismatch_names_both_versions():
     pair.server.hello = Hello("mobistream", 1)
     pair.start()
     pair.run(1)
-    assert (pair.client.state, pair.client.loss.reason) == (State.CLOSED, Reason.VERSION)
+    assert (pair.client.state, pair.client.loss.reason) == (Lifecycle.CLOSED, Reason.VERSION)
     assert "'mobistream' version 1, and we speak 'mobistream' version 2" in str(pair.client.loss)
 
 
@@ -174,7 +174,7 @@ def test_any_patience_and_heartbeat_that_a_peer_offers_are_safe(pair, value):
     pair.run(60)
     assert pair.server.count(f.Ping) <= 1
     assert pair.server.deadline > pair.now
-    pair.run_until(lambda: pair.server.state is State.CLOSED, within=2 * pair.server.patience)
+    pair.run_until(lambda: pair.server.state is Lifecycle.CLOSED, within=2 * pair.server.patience)
 
 
 def test_well_formed_nonsense_raises_nothing():
@@ -212,7 +212,7 @@ def test_an_end_that_resumes_without_a_pause_is_not_taken_for_a_flood():
             end.session.notify(AddressUpdate(moves, (), None))
             end.write(b"x")
         pair.deliver()
-    assert [end.state for end in pair.ends] == [State.OPEN] * 2
+    assert [end.state for end in pair.ends] == [Lifecycle.OPEN] * 2
 
 
 def test_notices_stop_before_they_are_a_flood_for_a_peer_that_is_frozen():

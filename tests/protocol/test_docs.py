@@ -11,15 +11,19 @@ import pytest
 
 from mobistream.ids import id_of
 from mobistream.links.link import HANDSHAKE_TIMEOUT
-from mobistream.peers.driver import IDLE_TIMEOUT
-from mobistream.peers.endings import MAX_REMEMBERED
 from mobistream.protocol import checkpoints, codec, liveness, mux, notices, rates, session
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.addresses import MAX_CANDIDATES, MAX_HOST, Address
-from mobistream.protocol.parameters import NONINITIATOR_LAG, SHORTEST_HEARTBEAT, Parameters
+from mobistream.protocol.connection import IDLE_TIMEOUT
+from mobistream.protocol.endings import MAX_REMEMBERED
+from mobistream.protocol.handshake import (
+    MAX_BACKOFF,
+    NONINITIATOR_LAG,
+    SHORTEST_HEARTBEAT,
+    Parameters,
+)
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.resume import MAX_BACKOFF
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import LARGEST_STEP, Budget, Share, Window
 from mobistream.settings import DAY, KIB, Settings
@@ -71,7 +75,7 @@ def test_the_reason_table_has_each_reason_once():
 
 
 def test_the_state_table_has_the_states_in_order():
-    assert [row[0] for row in table("Closing")] == [state.name for state in session.State]
+    assert [row[0] for row in table("Closing")] == [state.name for state in session.Lifecycle]
 
 
 def test_the_table_of_an_instance_id_matches_its_parts():
@@ -132,7 +136,7 @@ def window(size):
 
 
 class End:
-    """A session and its multiplexer, joined as peers/driver.py joins them."""
+    """A session and its multiplexer, joined as `Connection` joins them, but step by step."""
 
     def __init__(self, transcript, *, initiator):
         parameters = Parameters(b"\x55" * 16, initiator, SETTINGS.wrap, SETTINGS.patience)
@@ -148,7 +152,7 @@ class End:
 
     def write_eof(self):
         self.stream.write_eof()
-        self.mux.review(self.stream)
+        self.mux.changed(self.stream)
 
     def speak(self, *first, flush=False):
         if self.mux.has_output:
@@ -168,8 +172,9 @@ class End:
         self.session.received(link, frames, NOW)
         for event in self.session.events():
             if isinstance(event, bytes):
-                for number, request in self.mux.receive(event, NOW, ROUND_TRIP):
-                    self.mux.accept(number, request, self.stream)
+                self.mux.receive(event)
+                while request := self.mux.next_request(NOW, ROUND_TRIP):
+                    self.mux.accept(request, self.stream)
         while data := self.stream.read(NOW, ROUND_TRIP):
             self.got += data
 
@@ -211,7 +216,7 @@ def tell_the_example():
     client.hear(2, server.speak())
     for end in client, server:
         assert end.stream.over and not end.stream.loss
-        assert end.session.state is session.State.CLOSED
+        assert end.session.state is session.Lifecycle.CLOSED
     return transcript
 
 

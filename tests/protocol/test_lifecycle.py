@@ -5,7 +5,7 @@ import pytest
 from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Dropped, Phase, Resumed, State
+from mobistream.protocol.session import Dropped, Lifecycle, Phase, Resumed
 from tests.protocol.pair import BUDGET, SHUTDOWN, End, Pair, payload
 
 PEER_SHUT_DOWN = Loss(Reason.SHUTDOWN, by_peer=True)
@@ -44,7 +44,7 @@ def test_a_refusal_is_final(reason):
     pair.server.refusal = reason
     pair.start()
     pair.run(1)
-    assert (pair.client.state, pair.client.loss) == (State.CLOSED, Loss(reason, by_peer=True))
+    assert (pair.client.state, pair.client.loss) == (Lifecycle.CLOSED, Loss(reason, by_peer=True))
     assert len(pair.links) == 1
 
 
@@ -124,9 +124,9 @@ def test_a_close_with_a_time_limit_stops_trying_then():
     pair.outage()
     pair.client.close(by=pair.now + 30)
     pair.run(29.9)
-    assert pair.client.state is State.CLOSING
+    assert pair.client.state is Lifecycle.CLOSING
     pair.run(0.2)
-    assert (pair.client.state, pair.client.loss) == (State.CLOSED, SHUTDOWN)
+    assert (pair.client.state, pair.client.loss) == (Lifecycle.CLOSED, SHUTDOWN)
 
 
 @pytest.mark.parametrize("goodbye", [End.drain, End.close])
@@ -148,7 +148,7 @@ def test_draining_delivers_all_that_was_written_before_the_close(during_outage):
         pair.outage()
     client.write(payload(50))
     client.drain()
-    assert (client.state, client.session.room) == (State.DRAINING, 0)
+    assert (client.state, client.session.room) == (Lifecycle.DRAINING, 0)
     pair.run(60)
     pair.heal()
     pair.finish()
@@ -181,7 +181,7 @@ def test_a_close_cuts_draining_short_and_the_first_reason_stays():
 def test_giving_up_says_why_once_and_waits_for_nothing():
     pair = Pair.connected()
     pair.client.give_up()
-    assert (pair.client.state, pair.client.sent) == (State.CLOSED, [f.Close(Reason.SHUTDOWN)])
+    assert (pair.client.state, pair.client.sent) == (Lifecycle.CLOSED, [f.Close(Reason.SHUTDOWN)])
     pair.finish(within=2 * pair.delay)
     assert pair.server.loss == PEER_SHUT_DOWN
 
@@ -215,7 +215,7 @@ def test_the_shorter_patience_wins_and_counts_from_the_latest_outage(side):
     pair.reconnect()
     pair.outage()
     pair.run(99)
-    assert [end.state for end in pair.ends] == [State.OPEN] * 2
+    assert [end.state for end in pair.ends] == [Lifecycle.OPEN] * 2
     pair.finish(within=2)
     assert [end.loss for end in pair.ends] == [Loss(Reason.PATIENCE, by_peer=False)] * 2
 

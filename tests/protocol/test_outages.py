@@ -4,7 +4,7 @@ import pytest
 
 from mobistream.protocol import frames as f
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Phase, State
+from mobistream.protocol.session import Lifecycle, Phase
 from tests.protocol.pair import Pair, cuts, payload
 
 
@@ -107,7 +107,7 @@ def test_a_restart_of_the_server_is_a_loss(reason):
     client.write(b"lost")
     link, server.session, server.refusal = pair.link, None, reason
     link.cut(noticed_by=[])
-    pair.run_until(lambda: client.state is State.CLOSED, within=2)
+    pair.run_until(lambda: client.state is Lifecycle.CLOSED, within=2)
     assert (client.loss.reason, client.session.is_settled) == (reason, False)
 
 

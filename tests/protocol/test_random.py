@@ -6,7 +6,7 @@ import pytest
 
 from mobistream.protocol.frames import MAX_WRAP
 from mobistream.protocol.reasons import Reason
-from mobistream.protocol.session import State
+from mobistream.protocol.session import Lifecycle
 from tests.protocol.pair import BUDGET, Pair
 from tests.protocol.streams import FullPair, Stream
 
@@ -29,7 +29,7 @@ def hold(pair, end, dice):
 
 
 def dial(pair, end, dice):
-    if end.state is not State.CLOSED:
+    if end.state is not Lifecycle.CLOSED:
         end.dial()
 
 

@@ -11,9 +11,8 @@ from mobistream.protocol import codec
 from mobistream.protocol.codec import MAX_INT
 from mobistream.protocol.message import values_of
 from mobistream.protocol.mux_frames import WindowUpdate
-from mobistream.protocol.pull import pull_cancels
 from mobistream.protocol.reasons import Reason
-from mobistream.protocol.session import State
+from mobistream.protocol.session import Lifecycle
 from mobistream.protocol.stream import StreamState
 from mobistream.protocol.windows import Budget, Share, Window
 from tests.protocol.pair import BUDGET, SHUTDOWN, payload
@@ -31,10 +30,11 @@ def stored(saved):
 
 def reload(end):
     """Give it a new session, multiplexer and streams, which know only what was saved."""
-    if end.session is None or end.state is State.CLOSED:
+    if end.session is None or end.state is Lifecycle.CLOSED:
         return
-    pull_cancels(end.session, end.mux, end.now)
-    session, mux, needed = end.session.save(end.now), end.mux.save(), end.session.needed
+    (session, mux), needed = end.connection.save(end.now), end.session.needed
+    parser, end.mux = end.mux.own_parser, WatchedMux(session.initiator, end.said)
+    end.mux.own_parser = parser
     end.budget.left, end.share.held = BUDGET, 0
     end.start(session.wrap)
     end.session.restore(stored(session), end.now)
@@ -42,10 +42,8 @@ def reload(end):
     for stream in end.streams.values():
         window = Window.create(end.stream_window, end.max_stream_window, end.share, end.now)
         stream.state = StreamState.restore(stored(stream.state.save()), window)
-    parser, end.mux = end.mux.own_parser, WatchedMux(session.initiator, end.said)
-    end.mux.own_parser = parser
     states = [stream.state for stream in end.streams.values() if not stream.state.over]
-    end.mux.restore(stored(mux), states, end.now)
+    end.connection.restore_streams(stored(mux), states, end.now)
     for link in end.pair.links:
         if end in link.open_at:
             link.close(end)
@@ -122,7 +120,7 @@ def test_a_draining_session_delivers_all_and_closes_whichever_step_a_reload_foll
         for near, _ in [pair.stream() for _ in range(4)]:
             near.abort("a reason that needs several windows to pass")
         pair.client.drain()
-        return pair, lambda: pair.server.state is State.CLOSED
+        return pair, lambda: pair.server.state is Lifecycle.CLOSED
 
     for pair in reloaded_at_each_step(begin, sides):
         assert [far.loss.reason for far in pair.server.streams.values()] == 4 * [Reason.ABORTED]
@@ -136,7 +134,7 @@ def test_a_reload_does_not_renew_the_patience():
     pair.run(pair.client.patience - 100)
     reload(pair.client)
     pair.run(99)
-    assert pair.client.state is State.OPEN
+    assert pair.client.state is Lifecycle.OPEN
     pair.run(2)
     assert pair.client.loss.reason is Reason.PATIENCE
 

@@ -87,7 +87,7 @@ def test_rule_11_an_open_that_is_aborted_still_counts_until_it_is_answered(pair)
 def test_rule_11_a_stream_aborted_while_it_waits_is_never_heard_of(pair):
     *_, aborted, last = [pair.client.open() for _ in range(MAX_UNANSWERED + 2)]
     aborted.abort()
-    assert aborted.state in pair.client.mux.news()
+    assert aborted.state in pair.client.mux.news
     pair.exchange()
     assert (aborted.far, last.state.accepted, pair.client.controls(m.Reset)) == (None, True, [])
 
@@ -237,7 +237,7 @@ def test_rule_14_closing_with_data_unread_delivers_our_bytes_and_fails_the_peer_
     pair.cross()
     pair.exchange()
     assert (far.got, far.at_eof, near.is_finished) == (near.written, True, True)
-    assert (far.state.abandoned, far.state.delivered, near.state.has_unread) == (True, 3, False)
+    assert (far.state.abandoned, far.state.delivered, bool(near.state.unread)) == (True, 3, False)
 
 
 def test_rule_14_two_ends_that_close_on_each_other_s_full_windows_both_finish(pair):
@@ -389,6 +389,6 @@ def test_when_the_pipe_ends_every_stream_is_lost_and_what_arrived_can_be_read(pa
     near.write(b"arrived")
     pair.exchange()
     pair.server.mux.close(loss := Loss(Reason.PATIENCE, by_peer=False))
-    assert list(pair.server.mux.news()) == [far.state]
+    assert list(pair.server.mux.news) == [far.state]
     far.resume_reading()
     assert (far.loss, far.got, far.at_eof) == (loss, b"arrived", False)

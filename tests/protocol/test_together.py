@@ -8,7 +8,7 @@ from mobistream.protocol.checkpoints import REQUEST_DELAY
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.mux import MAX_UNANSWERED, WASTE_BURST
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import State
+from mobistream.protocol.session import Lifecycle
 from mobistream.protocol.stream import FIRST_CREDIT
 from tests.protocol.pair import cuts, payload
 from tests.protocol.streams import FullPair, encode
@@ -275,7 +275,7 @@ def test_a_peer_that_opens_and_never_commits_is_refused_once_its_answers_pile_up
     for number in range(1, 4 * MAX_UNANSWERED, 2):
         server.session.received(link, [encode(number, m.Open("test", 0, bytes(16)))], pair.now)
         server.pump()
-    assert server.state is State.CLOSING and "opens without an answer" in server.loss.detail
+    assert server.state is Lifecycle.CLOSED and "opens without an answer" in server.loss.detail
     assert len(server.written) < 1100
 
 

@@ -111,7 +111,7 @@ def test_an_idle_stream_releases_its_credit_and_can_grow_again(pair):
     pair.exchange()
     pair.wait(5)
     assert pair.client.controls(m.Release) == [m.Release(MIB - FIRST_CREDIT)]
-    assert (pair.server.share.held, pair.client.mux.deadline) == (0, float("inf"))
+    assert (pair.server.share.held, pair.client.mux_deadline) == (0, float("inf"))
     pair.near.write(payload(2 * MIB))
     pair.exchange()
     assert pair.far.got == pair.near.written and pair.server.share.held

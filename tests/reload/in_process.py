@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from mobistream import Identity, Settings
 from mobistream.reload.endpoint import ReloadableEndpoint
-from mobistream.streams.shutdown import SHUTDOWN
 from mobistream.testing import Network
+from tests import internals
 from tests.reload.states import handed_over
 
 SETTINGS = Settings(window=1 << 14, max_window=1 << 17, wrap=50_021)
@@ -28,11 +28,11 @@ class Side:
 
     @property
     def runtime(self):
-        return self.endpoint._runtime
+        return internals.runtime_of(self.endpoint)
 
     @property
     def states(self):
-        return [bridge.stream.channel.state for bridge in self.runtime.bridges if bridge.stream]
+        return [each.transport.stream.core for each in self.runtime.bridges if each.transport]
 
     async def start(self, saved=None):
         self.endpoint = endpoint = ReloadableEndpoint(
@@ -61,18 +61,7 @@ class Side:
         await self.start(damage(replace(saved, bridges=tuple(bridges))))
 
     def leftovers(self):
-        """Of streams. There should be none once all have ended."""
-        runtime = self.runtime
-        admission, budget = runtime._saving.admission, runtime._table._environment.budget
-        found = {
-            "streams": runtime.streams,
-            "bridges": list(runtime.bridges),
-            "openings": runtime.opening._openers,
-            "places": admission._count or admission._places or admission._roomy,
-            "budget": SETTINGS.window_budget - budget.left,
-            "peers": [peer for peer in runtime._table._peers.values() if not peer.resumers],
-        }
-        return {name: value for name, value in found.items() if value}
+        return internals.leftovers_of(self.endpoint)
 
 
 class Program:
@@ -139,7 +128,7 @@ class Rig:
         """A session's window takes a second to shrink, so the sessions are ended first."""
         await until(lambda: not any(side.leftovers().keys() - {"budget"} for side in self.sides))
         for side in self.sides:
-            side.runtime._table.give_up(SHUTDOWN)
+            internals.end_sessions(side.endpoint)
         assert [side.leftovers() for side in self.sides] == [{}, {}]
 
 

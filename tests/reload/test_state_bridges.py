@@ -8,6 +8,7 @@ import pytest
 
 from mobistream import Reason, StreamLost
 from mobistream.system import local
+from tests.internals import drivers_of, report_of, streams_of
 from tests.needs import slow
 from tests.reload.in_process import rigged, until
 from tests.traffic import payload
@@ -54,7 +55,7 @@ async def test_a_stalled_stream_goes_on_when_its_target_reads(rig, who):
     data = DATA * 12  # more than the kernel's buffers grow to
     sending = asyncio.create_task(client.send(data, eof=True))
     (state,) = rig.serve.states
-    await until(lambda: state.has_unread and state.received == state.granted)
+    await until(lambda: state.unread and state.received == state.granted)
     await reload(rig, who)
     await reload(rig, who)
     assert await target.rest() == (data, EOF)
@@ -112,7 +113,7 @@ async def test_a_connection_is_carried_once_however_far_its_opening_had_got(rig,
     assert await target.rest() == (b"early", EOF)
     await target.send(b"late", eof=True)
     assert await client.rest() == (b"late", EOF)
-    await until(lambda: len(rig.serve.runtime.streams) == 1)
+    await until(lambda: len(streams_of(rig.serve.endpoint)) == 1)
 
 
 async def test_an_opening_that_waits_for_its_peer_keeps_its_bytes(rig):
@@ -131,9 +132,9 @@ async def test_an_opening_that_is_stuck_after_a_reload_reports_the_routes_tried(
     await rig.client()
     await until(lambda: len(rig.forward.states) == 2)
     await rig.forward.reload()
-    runtime = rig.forward.runtime
-    (channel,) = (each for each in runtime.streams if not each.state.accepted)
-    await until(lambda: ":7401: no answer" in runtime.opening.report(channel))
+    endpoint = rig.forward.endpoint
+    (stream,) = (each for each in streams_of(endpoint) if not each.core.accepted)
+    await until(lambda: ":7401: no answer" in report_of(endpoint, stream))
 
 
 async def test_a_target_that_was_being_connected_to_gets_all_that_had_arrived(rig, monkeypatch):
@@ -156,7 +157,7 @@ async def test_a_saved_target_is_a_path_even_if_a_user_could_not_type_it(rig, mo
 
 async def test_a_stream_that_was_aborted_in_the_same_turn_is_reset_once(rig):
     (client, target), (_, other_target) = await rig.connection(), await rig.connection()
-    list(rig.forward.runtime.streams)[1].abort(Reason.PATIENCE)
+    streams_of(rig.forward.endpoint)[1].lose(Reason.PATIENCE)
     assert [each.driver for each in rig.forward.endpoint.save(1).runtime.channels] == [0, None]
     await rig.forward.reload()
     assert await other_target.rest() == (b"", RESET)
@@ -188,7 +189,7 @@ async def test_resumes_are_counted_across_reloads(rig):
 async def test_a_strangers_ended_session_is_remembered_through_reloads(rig):
     """Its opener may try again only if it is told that nobody took its first bytes."""
     await rig.client("absent")
-    await until(lambda: rig.serve.runtime._table.drivers)
+    await until(lambda: drivers_of(rig.serve.endpoint))
     rig.forward.machine.silenced = True
     await reload(rig, "serve serve")
     (ending,) = rig.serve.endpoint.save(1).runtime.endings
@@ -220,13 +221,13 @@ async def test_a_failure_to_restore_resets_every_socket_at_both_ends(rig, who, s
     """Only `forward` can dial, so when it fails, it has to go and tell `serve`."""
     programs = [program for _ in range(3) for program in await rig.connection()]
     other = rig.forward if who == "serve" else rig.serve
-    channels = list(other.runtime.streams)
+    streams = streams_of(other.endpoint)
     with pytest.raises((ValueError, LookupError)):
         await getattr(rig, who).reload(lambda saved: changed(saved, *DAMAGE[step]))
     assert [await program.rest() for program in programs] == 6 * [(b"", RESET)]
-    for channel in channels:
-        assert isinstance(channel.error, StreamLost)
-        assert channel.error.reason is Reason.UNKNOWN_STREAM
+    for stream in streams:
+        assert isinstance(stream.error, StreamLost)
+        assert stream.error.reason is Reason.UNKNOWN_STREAM
     client, target = await rig.connection()
     for program in client, target:
         await program.send(b"", eof=True)

@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, State, StreamLost
-from mobistream.peers import endings
+from mobistream.protocol import endings
 from mobistream.protocol.codec import MAX_ARRAY
+from tests.internals import drivers_of
 from tests.needs import slow
 from tests.roaming.support import HOUR, MINUTE, connected, now, one_way, there_and_back
 from tests.traffic import payload
@@ -180,7 +181,7 @@ async def test_bytes_never_arrive_once_their_sender_has_left(world, nat, outage,
 async def test_a_peer_that_has_hung_up_is_not_waited_for(world):
     pair = await connected(world)
     pair.server.writer.write(b"forward")
-    for driver in pair.client.endpoint._runtime._table.drivers.values():
+    for driver in drivers_of(pair.client.endpoint):
         driver.link.fail(ConnectionAbortedError())
     await asyncio.sleep(world.network.round_trip * 0.75)
     with pair.client.machine.outage():

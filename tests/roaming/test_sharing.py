@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from mobistream import ANYONE, PeerRefused, Reason, Settings, StreamLost
-from mobistream.peers.driver import IDLE_TIMEOUT
+from tests.internals import IDLE_TIMEOUT
 from tests.roaming.support import MINUTE, ROUND_TRIP, now
 from tests.traffic import echo, round_trip, stream_of
 

@@ -8,6 +8,7 @@ import pytest
 
 from mobistream import ANYONE, Reason, Settings, State, StreamLost
 from mobistream.system.host import Host
+from tests.internals import set_limit
 from tests.loopback import Wire, connect, connected, contact, endpoint
 from tests.traffic import payload, send, settle, small, stream_of, until
 
@@ -138,7 +139,7 @@ async def test_leaving_delivers_what_was_written():
 
 
 async def test_leaving_raises_if_bytes_cannot_be_delivered(monkeypatch):
-    monkeypatch.setattr("mobistream.streams.shutdown.LONGEST_CLOSE_GRACE", 0.5)
+    set_limit(monkeypatch, "LONGEST_CLOSE_GRACE", 0.5)
     async with Wire() as wire, endpoint() as server:
         with pytest.raises(StreamLost) as caught:
             async with endpoint(Settings(linger=0.05), listen=None, host=wire) as client:

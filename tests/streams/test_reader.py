@@ -2,13 +2,14 @@
 
 import asyncio
 import contextvars
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mobistream import ANYONE, State, StreamLost
-from mobistream.streams.reader import Reader
+from mobistream.reader import Reader
 from mobistream.testing import run
 from tests.loopback import connected, contact
 from tests.traffic import payload, stream_of, until
@@ -39,7 +40,11 @@ def test_every_kind_of_read_agrees_with_asyncio_s(pieces, calls):
             results.append(reader.at_eof())
         return results
 
-    ours = run(outcomes(lambda: Reader(6, lambda: None)))
+    def reader_with_nothing_to_come():
+        (reader := Reader(6)).connection_made(mock.Mock())
+        return reader
+
+    ours = run(outcomes(reader_with_nothing_to_come))
     assert ours == run(outcomes(lambda: asyncio.StreamReader(6)))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from mobistream.protocol.frames import SESSION
 from mobistream.protocol.mux_frames import MESSAGES
-from mobistream.protocol.session import State
+from mobistream.protocol.session import Lifecycle
 from tests import needs
 
 MODELS = Path(__file__).parents[2] / "models"
@@ -95,7 +95,7 @@ def names_in(file, kind):
 
 
 def test_the_models_have_the_states_and_frames_of_the_code():
-    assert names_in("session.pml", "mtype:State") == [state.name for state in State]
+    assert names_in("session.pml", "mtype:Lifecycle") == [state.name for state in Lifecycle]
     assert names_in("mux.pml", "mtype") == ["Data", *(m.__name__ for m in MESSAGES.values())]
     left_out = ["Hello", "Ping", "Pong", "AddressUpdate", "Query", "Dead", "Standby"]
     left_out += ["Summary", "Entries", "Next"]

@@ -3,7 +3,7 @@
 import pytest
 
 from mobistream.protocol import mux_frames
-from mobistream.protocol.session import State
+from mobistream.protocol.session import Lifecycle
 from tests.verify.search.command import run_search
 from tests.verify.search.scenarios import SCENARIOS
 
@@ -23,7 +23,7 @@ def met_in(*arguments):
 
 def test_the_search_meets_every_state_of_a_session_and_every_frame_but_the_notices():
     frames = {"bytes", "Start", "Resume", "ResumeOk", "Seek", "Request", "Reply", "Close"}
-    assert {*State.__members__, *frames, "Ping", "Pong"} <= met_in("starting-closed") | met_in(
+    assert {*Lifecycle.__members__, *frames, "Ping", "Pong"} <= met_in("starting-closed") | met_in(
         "timers"
     )
 

@@ -10,7 +10,7 @@ import pytest
 from mobistream.peers.resumer import Resumer
 from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.mux_frames import MuxParser
-from mobistream.streams.readwrite import ReaderProtocol, Writer
+from mobistream.reader import Reader, Writer
 from mobistream.tasks import Timer
 from mobistream.testing import Machine
 from tests.verify.simulation.run import simulate
@@ -75,7 +75,7 @@ async def _return_at_once(writer):
     ("owner", "name", "bug", "complaint"),
     [
         (Checkpoints, "on_seek", _ignore_repeats, "wrong bytes|without cause"),
-        (ReaderProtocol, "connection_lost", lambda self, _: self.reader.feed_eof(), "end of file"),
+        (Reader, "connection_lost", lambda self, _: self.feed_eof(), "end of file"),
         (Writer, "wait_closed", _return_at_once, "returned with"),
         (Resumer, "_on_records", lambda self: None, "unfinished"),
         (Machine, "is_dead", lambda *_: False, "unfinished"),

@@ -38,14 +38,14 @@ CHECKPOINTS_AND_RESUME = {
     "handshakes are not numbered": Bug(
         "resumes",
         "impossible position",
-        ("resume", "return number > self.highest_taken", "return True"),
+        ("handshake", "return number > self.highest_taken", "return True"),
     ),
     "only resume is numbered": Bug(
         "resumes",
         "impossible position",
         ("session", IS_STALE, f"(link != self._links.dialled and {IS_STALE})"),
         (
-            "resume",
+            "handshake",
             "self.highest_taken, self._backoff = number, 1",
             "self.highest_taken = self.highest_taken if link == self.dialled else number"
             "; self._backoff = 1",
@@ -62,10 +62,10 @@ CHECKPOINTS_AND_RESUME = {
         ),
     ),
     "both ends drop their own dial": Bug(
-        "resumes", "livelock", ("resume", DROPS_OWN_DIAL, "if True:")
+        "resumes", "livelock", ("handshake", DROPS_OWN_DIAL, "if True:")
     ),
     "both ends keep their own dial": Bug(
-        "resumes", "impossible position", ("resume", DROPS_OWN_DIAL, "if False:")
+        "resumes", "impossible position", ("handshake", DROPS_OWN_DIAL, "if False:")
     ),
     "a crossing request counts as the reply": Bug(
         "both-ways",
@@ -99,7 +99,7 @@ CHECKPOINTS_AND_RESUME = {
     "the dialler goes on reading its old link": Bug(
         "timers",
         "data before seek",
-        ("resume", 'checkpoint."""\n        self.drop(self.current)', 'checkpoint."""'),
+        ("handshake", 'checkpoint."""\n        self.drop(self.current)', 'checkpoint."""'),
     ),
 }
 
@@ -145,14 +145,10 @@ EARLY_DATA_AND_CLOSE = {
 }
 
 # With no credit, a full reader can only leave the pipe unread. Here the multiplexer holds it.
-LEAVE_UNREAD = """self._held += self._parser.feed(data)
-        frames = []
-        while self._held:
-            number, frame = self._held[0]
-            stream = self._streams.get(number)
-            if stream and type(frame) is bytes and stream.has_unread:
+LEAVE_UNREAD = """number, frame = self.backlog[0]
+            if type(frame) is bytes and number in self._streams and self._streams[number].unread:
                 break
-            frames.append(self._held.pop(0))"""
+            self.backlog.popleft()"""
 
 MULTIPLEXER = {
     "there is no credit, and a full reader stops reading": Bug(
@@ -161,8 +157,7 @@ MULTIPLEXER = {
         ("stream", "self.sent, self.credit, room)", "self.sent, room)"),
         ("stream", "self.credit > 0 if self._unsent", "True if self._unsent"),
         ("stream", "if self.received > self.granted:", "if False:"),
-        ("mux", "self._their_highest = 0", "self._their_highest, self._held = 0, []"),
-        ("mux", "frames = self._parser.feed(data)", LEAVE_UNREAD),
+        ("mux", "number, frame = self.backlog.popleft()", LEAVE_UNREAD),
     ),
     "accept grants the first credit a second time": Bug(
         "early-data",
@@ -174,8 +169,8 @@ MULTIPLEXER = {
         "deadlock",
         (
             "mux",
-            "self.review(stream)\n\n    def _note_surplus",
-            "isinstance(frame, m.WindowUpdate) or self.review(stream)\n\n    def _note_surplus",
+            "self.changed(stream)\n\n    def _note_surplus",
+            "isinstance(frame, m.WindowUpdate) or self.changed(stream)\n\n    def _note_surplus",
         ),
     ),
     "a sender keeps the credit that it releases": Bug(
@@ -230,7 +225,11 @@ MULTIPLEXER = {
     "end of file overtakes data that waits for credit": Bug(
         "credit",
         "end of file before the last byte",
-        ("mux", "if stream.has_output and stream.sent == stream.written:", "if stream.ending:"),
+        (
+            "mux",
+            "if stream.ending and stream.sent == stream.written and stream.has_output:",
+            "if stream.ending:",
+        ),
     ),
     "a stream has finished once it has heard stop": Bug(
         "endings",

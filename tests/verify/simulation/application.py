@@ -28,8 +28,7 @@ class End:
         self.reader, self.writer = reader, writer
         self.opening = opening  # None at the end that accepted
         self.stream = writer.get_extra_info("stream")
-        self.channel = self.stream.transport.channel
-        self.state = self.channel.state
+        self.state = self.stream.core
         self.name = f"{life.name}/{self.stream.id[:4]}"
         self.began_at = opening.began_at if opening else self.run.loop.now
         self.over_at = self.released_at = None  # the latter once its bytes have been read too
@@ -41,7 +40,7 @@ class End:
         self.namesakes = self.run.ends_by_id[self.stream.id]  # an opening may be accepted twice
         self.namesakes.append(self)
         self.run.start(self._follow(), life.machine.program)
-        if not opening and (self.channel.peer_id, self.stream.service) in life.node.revoked:
+        if not opening and (self.stream.peer_id, self.stream.service) in life.node.revoked:
             self._fail("was accepted from a peer that is not allowed")
 
     @property
@@ -52,12 +51,12 @@ class End:
 
     @property
     def _place(self):
-        return self.channel.driver and (self.channel.driver.id, self.state.number)
+        return self.stream.driver and (self.stream.driver.id, self.state.number)
 
     @property
     def peer_life(self):
         """None while an opening is on no session."""
-        if driver := self.channel.driver:
+        if driver := self.stream.driver:
             return next(life for life in self.run.lives if life.machine.instance == driver.instance)
         return None
 
@@ -85,7 +84,7 @@ class End:
             if state is State.CONNECTED:
                 self.run.flowing.set()
         self.over_at = self.run.loop.now
-        read = self.channel.until(lambda: not self.state.has_unread)
+        read = self.stream.waiters.until(lambda: not self.state.unread)
         await self._until_gone(read)
         self.released_at = self.run.loop.now
 

@@ -111,15 +111,15 @@ async def revoke(node, seconds):
     run.tell(f"{node.name} does not allow {peer.name} to use {services}")
     accepted = (end for end in run.ends if end.life.node is node and not end.opening)
     resumes = {
-        end: end.channel.resumes
+        end: end.stream.resumes
         for end in accepted
-        if (end.channel.peer_id, end.stream.service) in node.revoked
+        if (end.stream.peer_id, end.stream.service) in node.revoked
     }
     if run.dice.random() < 0.5:
         node.check_access()
     await asyncio.sleep(seconds)
     for end, before in resumes.items():
-        if end.channel.resumes > before and not end.state.over:
+        if end.stream.resumes > before and not end.state.over:
             run.fail(f"{end.name} was resumed for a peer that is not allowed")
     node.revoked, revocation.ended_at = set(), run.loop.now
 

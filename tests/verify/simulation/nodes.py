@@ -161,7 +161,7 @@ class EndpointNode(Node):
             )
             end = End(life, *pair, opening)
             run.start(end.work(), life.machine.program)
-            if (error := await end.channel.answer()) and "abort" not in end.did:
+            if (error := await end.stream.answer()) and "abort" not in end.did:
                 raise error
         except (PeerRefused, PeerUnreachable) as error:
             opening.error = error

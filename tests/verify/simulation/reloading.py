@@ -1,8 +1,8 @@
 """Reloading an endpoint through the product's own save, encode, decode and restore.
 
 In `serve`, the programs that use the streams outlive a reload behind their sockets. Here they hold
-a `Stream`, a `Channel` and a `StreamState`. So those objects are used again, after everything in
-them that is not the program's has been overwritten with what was restored.
+a `Stream` and its `StreamState`. So those objects are used again, after everything in them that is
+not the program's has been overwritten with what was restored.
 """
 
 import contextlib
@@ -10,37 +10,38 @@ import dataclasses
 import functools
 from unittest import mock
 
+from mobistream.peers import table
 from mobistream.protocol.mux import Mux
 from mobistream.protocol.stream import StreamState
+from mobistream.reload.endpoint import flush_pending, restore_runtime, save_runtime
+from mobistream.runtime import SHUTDOWN
 from mobistream.saved import SavedState
-from mobistream.streams import admission, opening, saving
-from mobistream.streams.shutdown import SHUTDOWN
 from mobistream.tasks import Tasks
+from tests.internals import runtime_of
 from tests.reload.states import handed_over
 
 
 async def reload(life):
     """Nothing here waits until the new runtime has taken over."""
     node, endpoint = life.node, life.endpoint
-    if life.ending or not (endpoint and (old := endpoint._runtime)):
+    if life.ending or not (endpoint and (old := runtime_of(endpoint))):
         return
-    unread = [end for end in node.run.ends if end.life is life and end.state.has_unread]
-    for stream in list(old.streams.values()):
-        stream.transport.send_batch()
-    streams = old.streams | {end.channel: end.stream for end in unread}
-    saved = handed_over(SavedState(1, old.save(list(streams)), (), ()))
+    flush_pending(old.table)
+    unread = [end.stream for end in node.run.ends if end.life is life and end.state.unread]
+    streams = list(dict.fromkeys([*old.table.streams.values(), *unread]))
+    saved = handed_over(SavedState(1, save_runtime(old, streams), (), ()))
     _count(node.run.counts, saved.runtime)
-    drivers = {channel: channel.driver for channel in streams}
+    drivers = {stream: stream.driver for stream in streams}
 
     endpoint._host = life.machine = node.machine = node.machine.exec()
     _disconnect(old, streams)
     endpoint._runtime, endpoint._saved = None, saved
-    new = (await endpoint.__aenter__())._runtime
+    new = runtime_of(await endpoint.__aenter__())
     _keep_the_program(old, new)
     with _using_again(streams):
-        new.restore(saved.runtime, functools.cache(node.allows))
-    for channel, driver in drivers.items():
-        _keep_watching(channel, driver)
+        restore_runtime(new, saved.runtime, functools.cache(node.allows))
+    for stream, driver in drivers.items():
+        _keep_watching(stream, driver)
     life.servers.clear()
     await node.serve(life)
     await old.aclose()
@@ -56,65 +57,59 @@ def _count(counts, saved):
 
 def _disconnect(old, streams):
     """End the old runtime's sessions and openings, without the streams hearing of it."""
-    for channel in streams:
-        channel.state.window.close()
-    for opener in set(old.opening._openers.values()):
-        for stop_its_timer in opener._unanswered.values():
-            stop_its_timer()
-        opener._unanswered.clear()
-        opener._waiting.clear()
-        opener.close()
-    for peer in old._table._peers.values():
-        peer.openers.clear()
-    for driver in old._table.drivers.values():
-        driver.streams, driver._allows, driver._mux = {}, {}, Mux(driver.initiator)
-    old._table.give_up(SHUTDOWN)
+    for stream in streams:
+        stream.core.window.close()
+    old.table.streams.clear()
+    old.table.opening.clear()
+    for peer in old.table.peers.values():
+        while peer.openers:
+            _, opener = peer.openers.popitem()
+            opener._unanswered.clear()
+            opener._waiting.clear()
+            opener.close()
+    for driver in old.table.drivers.values():
+        driver.connection.streams, driver.connection.mux = {}, Mux(driver.initiator)
+    old.table.give_up(SHUTDOWN)
 
 
 def _keep_the_program(old, new):
     """Its handlers go on, and leaving still owes it the losses that it has not seen."""
     new.handlers, old.handlers = old.handlers, Tasks()
-    shutdown = new._shutdown = old._shutdown
-    shutdown._table, shutdown._streams = new._table, new.streams
-    new.opening.on_loss = shutdown.note_loss
+    new.table.unseen_losses = old.table.unseen_losses
 
 
-def _keep_watching(channel, old_driver):
-    if channel.state.over:
-        channel.driver = old_driver  # by which the verdict finds its other end
-    elif old_driver:
-        old_driver.period.next = channel.driver.period
-        channel.driver.watchers |= old_driver.watchers
+def _keep_watching(stream, old_driver):
+    if stream.core.over:
+        stream.driver = old_driver  # by which the verdict finds its other end
+    elif old_driver and stream.driver:
+        old_driver.period.next = stream.driver.period
+        stream.driver.followers |= old_driver.followers
 
 
 @contextlib.contextmanager
 def _using_again(streams):
-    channels, restore = iter(streams), StreamState.restore
+    in_order, restore = iter(streams), StreamState.restore
 
     def old_state(saved, window):
-        nonlocal channel
-        channel = next(channels)
-        state, restored = channel.state, restore(saved, window)
+        nonlocal stream
+        stream = next(in_order)
+        state, restored = stream.core, restore(saved, window)
+        restored.watched = state.watched  # by the program's transport
         if restored.loss == state.loss:
             restored.loss = state.loss  # the verdict tells a session's loss by its identity
         for field in dataclasses.fields(state):
             setattr(state, field.name, getattr(restored, field.name))
         return state
 
-    def old_channel(*arguments):
-        programs = {name: getattr(channel, name) for name in ("on_change", "_waiters", "_error")}
-        channel.__init__(*arguments)
-        vars(channel).update(programs)
-        return channel
+    def old_stream(*arguments):
+        programs = {name: getattr(stream, name) for name in ("transport", "waiters", "_error")}
+        stream.__init__(*arguments)
+        vars(stream).update(programs)
+        return stream
 
-    def old_stream(channel, on_loss=None):
-        return streams[channel]
-
-    channel = None
+    stream = None
     with (
         mock.patch.object(StreamState, "restore", old_state),
-        mock.patch.object(saving, "Channel", old_channel),
-        mock.patch.object(opening, "Stream", old_stream),
-        mock.patch.object(admission, "Stream", old_stream),
+        mock.patch.object(table, "Stream", old_stream),
     ):
         yield

@@ -14,9 +14,9 @@ from unittest import mock
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from mobistream import Identity, Settings, log
-from mobistream.peers.driver import IDLE_TIMEOUT
 from mobistream.protocol.stream import StreamState
 from mobistream.testing import Network
+from tests.internals import IDLE_TIMEOUT
 from tests.verify.simulation import application, faults, verdict
 from tests.verify.simulation.loop import PROGRAM, Loop, Stuck
 from tests.verify.simulation.nodes import EndpointNode, NameserverNode
@@ -192,12 +192,12 @@ class Run:
         sessions = defaultdict(list)
         for end in self.ends:
             if not end.opening:
-                sessions[end.channel.driver.id].append(end)
+                sessions[end.stream.driver.id].append(end)
         for ends in sessions.values():
             counts["work", "sessions"] += 1
             counts["work", "sessions with several streams"] += len(ends) > 1
             counts["work", "sessions opened on from both ends"] += len({e.life for e in ends}) > 1
-            counts["work", "resumes"] += ends[0].channel.driver.session.handshakes - 1
+            counts["work", "resumes"] += ends[0].stream.driver.session.handshakes - 1
         counts["work", "callbacks"] += self.loop.steps
         counts["work", "virtual seconds"] += round(self.loop.now)
 

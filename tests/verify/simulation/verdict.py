@@ -147,8 +147,8 @@ def _was_revoked(run, servers, client, services, since, until):
 
 def _ended_with_a_revoked_session(run, end, at):
     """The peer closed the session, having finished this stream or never heard of it."""
-    loss = end.channel.driver and end.channel.driver.session.loss
-    spared = end.peer is None or end.peer.state.loss is not end.peer.channel.driver.session.loss
+    loss = end.stream.driver and end.stream.driver.session.loss
+    spared = end.peer is None or end.peer.state.loss is not end.peer.stream.driver.session.loss
     if not (loss and loss is end.state.loss and loss.by_peer and spared):
         return False
     return _was_revoked(run, [end.peer_life.node], end.life.node, SERVICES, 0, at)
@@ -185,7 +185,7 @@ def _was_full(run, server, client, since, until):
         end
         for end in run.ends
         if end.life.node is server and not end.opening and end.began_at <= until
-        if end.channel.peer_id == client.identity.id
+        if end.stream.peer_id == client.identity.id
         if (end.released_at or inf) >= since
     ]
     return len(held) >= server.place.settings.max_streams_per_peer

@@ -32,7 +32,7 @@ class StreamFacts(NamedTuple):
     heard_stop: bool
     received: int
     heard_eof: bool
-    has_unread: bool
+    unread: bool
     stopped_at: int | None
     confirms: bool
     sent: int
@@ -44,9 +44,11 @@ class StreamFacts(NamedTuple):
     @classmethod
     def of(cls, stream, remembered):
         ended = stream.heard_eof or stream.stopped_at is not None
-        unread = stream.received - stream.consumed if stream.has_unread else 0
+        unread = stream.received - stream.consumed if stream.unread else 0
         return cls(
-            *(getattr(stream, name) for name in cls._fields[:11]),
+            *(getattr(stream, name) for name in cls._fields[:7]),
+            bool(stream.unread),
+            *(getattr(stream, name) for name in cls._fields[8:11]),
             unread if ended else stream.granted - stream.consumed,
             stream.window.size,
             stream.window.size - stream.window.floor,
@@ -143,7 +145,7 @@ def _check_done(scenario, app, ours, peer_app, theirs, troubled, reads):
     if not app.exists:
         require(troubled, "is never heard of")
         return
-    require(ours.has_unread or not ours.borrowed, "never repays its window's growth")
+    require(ours.unread or not ours.borrowed, "never repays its window's growth")
     # Once end of file has arrived, the reader gets every byte whatever happens later.
     if (ours.heard_eof or not troubled) and not app.stopped and reads != "never":
         require(app.got == peer_app.written, "never gets all the bytes")

@@ -7,7 +7,9 @@ from types import SimpleNamespace
 from mobistream.protocol import mux as mux_module
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.connection import Connection
 from mobistream.protocol.frames import TOKEN_SIZE
+from mobistream.protocol.handshake import Parameters
 from mobistream.protocol.mux import Mux
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
@@ -16,7 +18,7 @@ from tests.verify.search.moves import BUDGET, NOW, Runner, Violation, payload, r
 from tests.verify.search.mux.checks import App, Facts, StreamApp, StreamFacts
 
 LATER = NOW + 1
-TIMERS = {"release": "_release_at", "open": "_open_at"}
+TIMERS = {"release": "release_at", "open": "open_at"}
 # Each lap of a window takes a second, so the round trip says whether it grows or shrinks.
 ROUND_TRIPS = {"fast": 1.0, "slow": 0.01}
 
@@ -62,19 +64,19 @@ class MuxRunner(Runner):
         require(data == expected, f"read {data!r} where {expected!r} was written")
         self._note(index, got=start + len(data))
         if data and stream.owes_credit:
-            self._mux.review(stream)
+            self._mux.changed(stream)
         return data
 
     def write_eof(self, index):
         self._streams[index].write_eof()
         self._note(index, ended=True)
-        self._mux.review(self._streams[index])
+        self._mux.changed(self._streams[index])
 
     def stop(self, index, taken=None):
         stream = self._streams[index]
         self._note(index, kept=stream.received, stopped=True)
         stream.stop(taken)
-        self._mux.review(stream)
+        self._mux.changed(stream)
 
     def close(self, index):
         self._streams[index].write_eof()
@@ -84,19 +86,20 @@ class MuxRunner(Runner):
     def abort(self, index):
         self._streams[index].lose(Loss(Reason.ABORTED, by_peer=False))
         self._note(index, aborted=True)
-        self._mux.review(self._streams[index])
+        self._mux.changed(self._streams[index])
 
     # From the pipe
 
     def receive(self, refusal, *encoded):
-        for number, request in self._mux.receive(b"".join(encoded), NOW, ROUND_TRIPS["fast"]):
-            index = request.id[0]
+        self._mux.receive(b"".join(encoded))
+        while request := self._mux.next_request(NOW, ROUND_TRIPS["fast"]):
+            index = request.open.id[0]
             require(not self._app.streams[index].exists, "a stream was opened a second time")
             if refusal:
-                self._mux.refuse(number, Loss(refusal, by_peer=False), NOW)
+                self._mux.refuse(request.number, Loss(refusal, by_peer=False), NOW)
                 self._note(index, aborted=refusal is not Reason.NO_SERVICE)
             else:
-                self._mux.accept(number, request, self._streams[index])
+                self._mux.accept(request, self._streams[index])
                 self._note(index, exists=True)
 
     def send(self):
@@ -119,7 +122,9 @@ class MuxRunner(Runner):
 
     def expire(self, timer):
         setattr(self._mux, TIMERS[timer], NOW)
-        require(self._mux.deadline <= NOW, f"its {timer} timer would not wake the driver")
+        connection = Connection(Parameters(b"", True, 3, inf), None, NOW)
+        connection.mux = self._mux
+        require(connection.deadline <= NOW, f"its {timer} timer would not wake the driver")
         self._mux.expire(NOW, ROUND_TRIPS["fast"])
 
     # The driver
@@ -147,7 +152,8 @@ class MuxRunner(Runner):
 
     def _tell_streams(self):
         """An application acts only on what `news` tells it."""
-        while news := self._mux.news():
+        while news := self._mux.news:
+            self._mux.news = {}
             for stream in news:
                 index = stream.id[0]
                 if stream.loss and stream.loss.reason is Reason.NO_SERVICE:

@@ -108,7 +108,7 @@ class MuxWorlds:
             if plan.opener == side and not end.app.ended:
                 yield DUE, "open"
             return
-        if facts.has_unread and plan.reads[side] == "slowly":
+        if facts.unread and plan.reads[side] == "slowly":
             yield DUE, "read", "fast"
             if self._scenario.max_window:
                 yield DUE, "read", "slow"
@@ -127,6 +127,6 @@ class MuxWorlds:
             return
         if "stop" in may:
             yield CHOICE, "stop"
-        if facts.confirms and facts.heard_eof and not facts.has_unread:
+        if facts.confirms and facts.heard_eof and not facts.unread:
             for taken in {app.got, max(app.got - 1, 0)}:  # its socket may have lost the last byte
                 yield DUE, "stop", taken

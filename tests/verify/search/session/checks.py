@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mobistream.protocol.frames import Checkpoint
 from mobistream.protocol.reasons import Loss
-from mobistream.protocol.session import State
+from mobistream.protocol.session import Lifecycle
 from tests.verify.search.moves import NAMES, Violation, require
 from tests.verify.search.session.links import CURRENT
 
@@ -19,7 +19,7 @@ class App(NamedTuple):
 
 
 class Facts(NamedTuple):
-    state: State
+    state: Lifecycle
     loss: Loss | None
     wants_link: bool
     connected: bool
@@ -71,7 +71,7 @@ def check_rest(ends, links):
         if not end.app.exists:
             require(peer.app.quit, f"{stuck} never hears of the session")
         elif over:
-            require(ours.state is State.CLOSED, f"{stuck} stays in {ours.state.name}")
+            require(ours.state is Lifecycle.CLOSED, f"{stuck} stays in {ours.state.name}")
         else:
             require(ours.connected and shared, f"{stuck} has no link to its peer")
             require(end.app.got == peer.app.written, f"{stuck} never gets all the bytes")

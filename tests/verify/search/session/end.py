@@ -7,9 +7,9 @@ from operator import attrgetter
 from mobistream.protocol import frames as f
 from mobistream.protocol import session as session_module
 from mobistream.protocol.checkpoints import largest_window
-from mobistream.protocol.parameters import Parameters
+from mobistream.protocol.handshake import Parameters
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Dropped, Phase, Session, State
+from mobistream.protocol.session import Dropped, Lifecycle, Phase, Session
 from mobistream.protocol.windows import Budget, Share, Window
 from tests.verify.search.moves import BUDGET, NOW, PLENTY, Runner, payload, require
 from tests.verify.search.session.checks import App, Facts
@@ -78,7 +78,7 @@ class SessionRunner(Runner):
     def accept(self, encoded):
         session, greeting = self._session, decode(encoded)
         unknown = not self._app.exists and isinstance(greeting, f.Resume)
-        if unknown or session.state is State.CLOSED:
+        if unknown or session.state is Lifecycle.CLOSED:
             loss = session.loss
             reason = loss.reason if loss and not loss.by_peer else Reason.UNKNOWN_STREAM
             self._sent[NEW].append(f.Close(reason))
@@ -155,7 +155,7 @@ class SessionRunner(Runner):
     def _rename_links(self):
         """Links are named by their roles, so that states recur. Give each one's next role."""
         links = self._session._links
-        if self._session.state is State.CLOSED:
+        if self._session.state is Lifecycle.CLOSED:
             current, links.current, links.sending = links.current, None, None
             return {current: DROPPED}
         roles = {links.current: CURRENT, links.dialled: DIALLED, None: None}
@@ -178,7 +178,7 @@ class SessionRunner(Runner):
     def _facts(self):
         session, checkpoints = self._session, self._session._checkpoints
         unfreed = checkpoints.buffer.furthest - checkpoints.buffer.freed
-        if session.state < State.CLOSING:
+        if session.state < Lifecycle.CLOSING:
             require(unfreed <= self._window.size, "it sent beyond its window")
         require(unfreed < checkpoints.wrap, "its window outgrew wrap")
         return Facts(

@@ -6,7 +6,7 @@ what was under way, and notices when it likes. On a muted link, only timers tell
 
 from functools import cache
 
-from mobistream.protocol.session import State
+from mobistream.protocol.session import Lifecycle
 from tests.verify.search.moves import CHOICE, DUE, FAULT, NAMES, Step
 from tests.verify.search.session import checks, words
 from tests.verify.search.session import links as wires
@@ -74,7 +74,11 @@ class SessionWorlds:
         first_link = not end.facts.answered
         if end.facts.wants_link and (first_link or self._scenario.undiallable != NAMES[1 - side]):
             offers += dial
-        elif end.facts.wants_link and not end.facts.connected and peer.facts.state is State.CLOSED:
+        elif (
+            end.facts.wants_link
+            and not end.facts.connected
+            and peer.facts.state is Lifecycle.CLOSED
+        ):
             offers.append((DUE, ("despair",), links))  # nobody is left to dial us
         return offers + arrivals
 
@@ -85,9 +89,9 @@ class SessionWorlds:
 
     def _application(self, side, end):
         may, state = self._scenario.may[side], end.facts.state
-        if "close" in may and state < State.CLOSING:
+        if "close" in may and state < Lifecycle.CLOSING:
             yield CHOICE, ("close",)
-        if state is not State.OPEN:
+        if state is not Lifecycle.OPEN:
             return
         for count in range(1, self._scenario.writes[side] - end.app.written + 1):
             yield DUE, ("write", count, False)

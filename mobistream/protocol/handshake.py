@@ -5,21 +5,24 @@ one that we dialled and await an answer on.
 """
 
 from dataclasses import dataclass, field
-from math import inf
+from math import ceil, inf
 from typing import Generic, TypeVar
 
-Link = TypeVar("Link")
+from mobistream.protocol.frames import ResumeState
+from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
+
+LinkT = TypeVar("LinkT")
 
 MAX_BACKOFF = 32
 
 
 @dataclass(slots=True)
-class Links(Generic[Link]):
+class Links(Generic[LinkT]):
     initiator: bool
-    current: Link | None = None
-    dialled: Link | None = None
-    sending: Link | None = None  # whichever of the two the send buffer's cursor belongs to
-    dropped: list[Link] = field(default_factory=list)  # to be closed
+    current: LinkT | None = None
+    dialled: LinkT | None = None
+    sending: LinkT | None = None  # whichever of the two the send buffer's cursor belongs to
+    dropped: list[LinkT] = field(default_factory=list)  # to be closed
     owes_resume_ok: bool = False
     numbered: int = 0
     highest_taken: int = 0
@@ -36,14 +39,14 @@ class Links(Generic[Link]):
         """Rule 6: anything else was overtaken on its way here."""
         return number > self.highest_taken
 
-    def dial(self, link: Link, now: float, timeout: float) -> None:
+    def dial(self, link: LinkT, now: float, timeout: float) -> None:
         """Rule 5: stop reading the old link, since our `resume` will report a checkpoint."""
         self.drop(self.current)
         self.drop(self.dialled)
         self.dialled = self.sending = link
         self.dialled_at, self.answer_by = now, now + timeout * self._backoff
 
-    def take(self, link: Link, number: int) -> None:
+    def take(self, link: LinkT, number: int) -> None:
         """Rules 4 and 7: the link of a fresh handshake frame becomes the current one."""
         self.highest_taken, self._backoff = number, 1
         self.drop(self.current)
@@ -56,7 +59,7 @@ class Links(Generic[Link]):
             # The initiator keeps its own dial, as the peer may have taken that one meanwhile.
             self.drop(self.dialled)
 
-    def drop(self, link: Link | None) -> None:
+    def drop(self, link: LinkT | None) -> None:
         if link is None:
             return
         if link == self.current:
@@ -72,3 +75,43 @@ class Links(Generic[Link]):
             # Wait longer next time, in case the peer is only slow.
             self._backoff = min(2 * self._backoff, MAX_BACKOFF)
             self.drop(self.dialled)
+
+
+# What a session is, and what its two ends have settled between them.
+
+SHORTEST_HEARTBEAT = 0.1
+# The noninitiator waits a little longer, so that one end's heartbeats serve both.
+NONINITIATOR_LAG = 1.25
+
+
+@dataclass(slots=True)
+class Parameters:
+    id: bytes
+    initiator: bool
+    wrap: int
+    patience: float
+    heartbeat: float | None = None  # None: no preference
+    extensions: tuple[str, ...] = ()  # that we understand
+    agreed: tuple[str, ...] = ()  # those of them that the peer does too
+
+    @property
+    def idle_time(self) -> float:
+        """How long a link may be quiet before we ping."""
+        heartbeat = min(self.heartbeat or DEFAULT_HEARTBEAT, self.patience / 2)
+        return max(heartbeat, SHORTEST_HEARTBEAT) * (1 if self.initiator else NONINITIATOR_LAG)
+
+    def offer(self) -> tuple[int, int | None, tuple[str, ...]]:
+        """Patience, heartbeat and extensions, as a handshake gives them."""
+        heartbeat = milliseconds(self.heartbeat) if self.heartbeat else None
+        return milliseconds(self.patience), heartbeat, self.extensions
+
+    def settle(self, peer: ResumeState) -> None:
+        """The shorter patience wins, and the longer heartbeat: either link may be metered."""
+        self.agreed = tuple(each for each in self.extensions if each in peer.extensions)
+        self.patience = min(self.patience, peer.patience_ms / 1000)
+        if peer.heartbeat_ms is not None:
+            self.heartbeat = max(self.heartbeat or 0, peer.heartbeat_ms / 1000)
+
+
+def milliseconds(seconds: float) -> int:
+    return ceil(min(seconds * 1000, 1 << 53))

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 
 from mobistream.bridge.forwarder import Forwarder
 from mobistream.discovery.client import Client
-from mobistream.discovery.directory import Directory
 from mobistream.ids import short
-from mobistream.links.manager import LinkManager
-from mobistream.peers.channel import Channel
+from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Reason
 from mobistream.redaction import redacted
 from mobistream.server import Services
-from mobistream.stream import State, Stream, Streams
-from mobistream.streams.opening import Opening
+from mobistream.stream import State, Stream
 from mobistream.system.control import Message
 
 STREAMS_PER_TURN = 200  # of the loop, so that looking at many streams doesn't stall them
@@ -22,51 +19,48 @@ STREAMS_PER_TURN = 200  # of the loop, so that looking at many streams doesn't s
 
 @dataclass(frozen=True)
 class Status:
-    links: LinkManager
-    directory: Directory
+    table: Table
     services: Services
-    streams: Streams
-    opening: Opening
     forwarders: list[Forwarder]
 
     async def answer(self, request: Message) -> Message:
         if "end" in request:
             return {"ended": self._end(request["end"])}
-        streams = []
-        for count, (channel, stream) in enumerate(list(self.streams.items()), 1):
-            if channel in self.streams:
-                streams.append(self._stream(channel, stream))
+        table, streams = self.table, []
+        for count, stream in enumerate(list(table.streams.values()), 1):
+            if stream.core in table.streams:
+                streams.append(self._stream(stream))
             if count % STREAMS_PER_TURN == 0:
                 await asyncio.sleep(0)
         return {
             "command": redacted(sys.argv),
-            "id": self.services.own_id,
-            "addresses": list(map(str, self.links.monitor.address_update.addresses)),
+            "id": table.own_id,
+            "addresses": list(map(str, table.ways.links.monitor.address_update.addresses)),
             "services": list(self.services.servers),
-            "nameservers": list(map(_nameserver, self.directory.clients)),
+            "nameservers": list(map(_nameserver, table.ways.directory.clients)),
             "forwards": list(map(_forward, self.forwarders)),
             "streams": streams,
         }
 
     def _end(self, id: str) -> bool:
-        channels = [channel for channel, stream in self.streams.items() if stream.id == id]
-        for channel in channels:
-            # Not through the transport: the application did not ask for this, so it gets an error.
-            channel.abort(Reason.ABORTED, "ended with `mobistream status --end`")
-        return bool(channels)
+        streams = [stream for stream in self.table.streams.values() if stream.id == id]
+        for stream in streams:
+            # The application did not ask for this, so the detail makes it an error.
+            stream.lose(Reason.ABORTED, "ended with `mobistream status --end`")
+        return bool(streams)
 
-    def _stream(self, channel: Channel, stream: Stream) -> Message:
+    def _stream(self, stream: Stream) -> Message:
         state, stats, problem = stream.state, stream.stats, None
         if state is State.OPENING:
-            problem = self.opening.report(channel)
-        elif state is State.RESUMING and channel.driver:
-            problem = channel.driver.problem
+            problem = self.table.report(stream)
+        elif state is State.RESUMING and stream.driver:
+            problem = stream.driver.problem
         return {
             "id": stream.id,
             "peer": stream.peer_id,
-            "nickname": None if channel.peer_name == short(stream.peer_id) else channel.peer_name,
+            "nickname": None if stream.peer_name == short(stream.peer_id) else stream.peer_name,
             "service": stream.service,
-            "direction": "out" if channel.state.opener else "in",
+            "direction": "out" if stream.core.opener else "in",
             "state": state.value,
             "problem": problem or None,
             "path": stats.path,

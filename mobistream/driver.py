@@ -1,0 +1,236 @@
+"""Running one `Connection` on the event loop, with real links and a real clock."""
+
+import asyncio
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from mobistream.errors import describe
+from mobistream.links.flow import FREE_OVERHEAD
+from mobistream.links.link import Link
+from mobistream.protocol import connection as c
+from mobistream.protocol.frames import Notice, Resume, Start
+from mobistream.protocol.reasons import Loss
+from mobistream.protocol.session import LINKED, Dropped, Phase, Resumed
+from mobistream.protocol.stream import StreamState
+from mobistream.tasks import Timer, Waiters
+
+
+@dataclass(slots=True)
+class Period:
+    """A time with a working link, or without one. Only those who follow the chain keep old ones."""
+
+    connected: bool
+    handshakes: int
+    since: float
+    next: "Period | None" = None
+
+
+@dataclass(frozen=True, slots=True)
+class LinkUp:
+    outage: Period
+
+
+@dataclass(frozen=True, slots=True)
+class LinkDown:
+    pass
+
+
+class Activity(enum.Enum):
+    """These are reported only during an outage or beside a standby link, as they are frequent."""
+
+    WROTE = enum.auto()
+    RECEIVED = enum.auto()
+
+
+DriverEvent = c.Event | LinkUp | LinkDown | Activity
+
+
+class DriverOwner(Protocol):
+    def on_event(self, driver: "Driver", event: DriverEvent) -> None: ...
+
+    def revoked(self, driver: "Driver") -> c.Revoked:
+        """The driver's streams that the peer may no longer use."""
+
+
+class Driver:
+    """Owns a connection, its timer and its links.
+
+    `run` is the loop: it hands the events to the owner, transmits, and sets the timer. Only the
+    network, the clock and the endpoint's own tasks run it. What an application or an event's
+    handler asks for changes the connection at once, and leaves the events to the end of the turn.
+    """
+
+    def __init__(
+        self, peer_id: str, instance: bytes, connection: c.Connection[Link], owner: DriverOwner
+    ) -> None:
+        self.peer_id, self.instance = peer_id, instance
+        self.connection, self.session = connection, connection.session
+        self.id, self.initiator = connection.parameters.id, connection.parameters.initiator
+        self.loop = asyncio.get_running_loop()
+        self.period = Period(False, 0, self.loop.time())
+        # Each of these is checked when a new period begins.
+        self.followers: dict[object, Waiters] = {}
+        self.standby: Link | None = None
+        self.link_error = ""
+        # The first write of a turn leaves at once, and later ones leave together as it ends.
+        self.eager = True
+        self._owner = owner
+        self._timer = Timer(self._expire)
+        self._end_of_turn: list[Callable[[], None]] | None = None
+        self._owes_run = False
+
+    @property
+    def link(self) -> Link | None:
+        return self.session.current_link
+
+    @property
+    def problem(self) -> str:
+        """Why it has no link."""
+        return "silence" if self.session.phase is Phase.SILENT else self.link_error or "replaced"
+
+    # From above
+
+    def wrote(self, stream: StreamState) -> None:
+        self.connection.mux.wrote(stream)
+        if self.standby or not self.period.connected:
+            self._owner.on_event(self, Activity.WROTE)
+        link = None if self.eager else self.session.link
+        if link and stream.unsent < min(link.room, stream.credit):
+            # More may follow, and a whole chunk costs no more calls than a part.
+            self.wake()
+        else:
+            self.eager = False
+            self._transmit()
+            if self.connection.events:
+                self.wake()
+
+    def changed(self, stream: StreamState) -> None:
+        self.connection.changed(stream, self.loop.time())
+        self.wake()
+
+    def notify(self, notice: Notice) -> None:
+        self.connection.notify(notice)
+        self.wake()
+
+    def check_access(self) -> None:
+        self.connection.revoke(self._owner.revoked(self), self.loop.time())
+        self.wake()
+
+    def probe(self) -> None:
+        self.connection.probe(self.loop.time())
+        self.wake()
+
+    def give_up(self, loss: Loss) -> None:
+        self.connection.give_up(loss, self.loop.time())
+        self.wake()
+
+    def wake(self, before: Callable[[], None] | None = None) -> None:
+        """Run at the end of this turn of the event loop, after calling `before`."""
+        self._owes_run = True
+        if self._end_of_turn is None:
+            self._end_of_turn = []
+            self.loop.call_soon(self._end_turn)
+        if before:
+            self._end_of_turn.append(before)
+
+    # From the network
+
+    def dialled(self, link: Link) -> None:
+        connection, now = self.connection, self.loop.time()
+        greeting = connection.dialled(link, link.round_trip, self._owner.revoked(self), now)
+        link.send([greeting, *connection.transmit(now, link.room)])
+        self.run()
+        link.attach(self)
+
+    def accepted(self, link: Link, greeting: Start | Resume) -> None:
+        revoked = self._owner.revoked(self)
+        self.connection.accepted(link, greeting, link.round_trip, revoked, self.loop.time())
+        self.run()
+        link.attach(self)
+
+    def on_frames(self, link: Link, frames: list[Any]) -> None:
+        connection, self.eager = self.connection, True
+        connection.received(link, frames, self.loop.time())
+        if self.standby and bytes in map(type, frames):
+            self._owner.on_event(self, Activity.RECEIVED)
+        self._handle_events()
+        overhead, connection.mux.overhead = connection.mux.overhead, 0
+        if overhead > FREE_OVERHEAD:
+            link.charge(overhead)
+        if self.period.connected and not self.session.loss:
+            # The application may answer first, and our frames then leave with its answer.
+            self.wake()
+        else:
+            self.run()
+
+    def on_room(self, link: Link) -> None:
+        self._transmit()
+        if self.connection.events:
+            self.wake()
+
+    def on_broken(self, link: Link, error: Exception) -> None:
+        self.link_error = describe(error)
+        self.connection.broke(link, error, self.loop.time())
+        self.run()
+
+    # The loop
+
+    def run(self) -> None:
+        while True:
+            if self.connection.events:
+                self._handle_events()
+            self._transmit()
+            if not self.connection.events:
+                return
+
+    def _handle_events(self) -> None:
+        events = self.connection.events
+        while events:
+            event = events.popleft()
+            if isinstance(event, Dropped):
+                event.link.drop()
+            elif isinstance(event, Resumed):
+                self._begin_period(connected=False)
+                self._begin_period(connected=True)
+                self.link_error = ""
+            elif isinstance(event, Phase):
+                self._begin_period(connected=event in LINKED)
+            self._owner.on_event(self, event)
+
+    def _transmit(self) -> None:
+        connection, session, self._owes_run = self.connection, self.session, False
+        while (link := session.link) and (
+            frames := connection.transmit(self.loop.time(), link.room)
+        ):
+            link.send(frames)
+            if not (connection.mux.has_output or session.has_unsent):
+                break
+        if session.phase is not Phase.CLOSED:
+            self._timer.set(connection.deadline)
+            return
+        self._timer.cancel()
+        if link:
+            link.finish()
+
+    def _end_turn(self) -> None:
+        work, self._end_of_turn = self._end_of_turn, None
+        for before in work or ():
+            before()
+        if work or self._owes_run or self.connection.events:
+            self.run()
+        self.eager = True
+
+    def _expire(self) -> None:
+        self.connection.expire(self.loop.time())
+        self.run()
+
+    def _begin_period(self, *, connected: bool) -> None:
+        last = self.period
+        if connected == last.connected or self.session.phase is Phase.CLOSED:
+            return
+        last.next = self.period = Period(connected, self.session.handshakes, self.loop.time())
+        self._owner.on_event(self, LinkUp(last) if connected else LinkDown())
+        for waiters in self.followers.values():
+            waiters.check()

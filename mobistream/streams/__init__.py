@@ -1,1 +1,0 @@
-"""What applications hold: transports, servers, streams, and bridges to sockets."""

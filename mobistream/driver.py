@@ -57,9 +57,9 @@ class DriverOwner(Protocol):
 class Driver:
     """Owns a connection, its timer and its links.
 
-    `run` is the loop: it hands the events to the owner, transmits, and sets the timer. Only the
-    network, the clock and the endpoint's own tasks run it. What an application or an event's
-    handler asks for changes the connection at once, and leaves the events to the end of the turn.
+    `run` is the loop: it hands the events to the owner, transmits, and sets the timer. It never runs
+    inside itself: what an application or the owner asks for while an event is handled changes the
+    connection at once, and only adds events to the queue.
     """
 
     def __init__(

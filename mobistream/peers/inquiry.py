@@ -45,6 +45,8 @@ class Inquiry:
         dead = [each for each in self._suspects(witness) if each.instance in instances]
         for driver in dead:
             driver.give_up(Loss(Reason.RESTARTED, by_peer=True))
+            # Its streams give up their places now, as the witness's next frame may ask for one.
+            driver.run()
         if dead:
             self._ask(witness)
 

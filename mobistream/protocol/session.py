@@ -556,13 +556,13 @@ class Session(Generic[LinkT]):
         else:
             phase = Phase.CONNECTED
         self._absent_since = inf if phase in LINKED else min(self._absent_since, now)
-        if self.phase is Phase.CONNECTED and (phase is Phase.PROBING or phase in ABSENT):
-            self._events.append(Interrupted())
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:
         self._events += map(Dropped, self._links.dropped)
         self._links.dropped.clear()
         if phase is not self.phase:
+            if self.phase is Phase.CONNECTED and phase in (Phase.PROBING, *ABSENT):
+                self._events.append(Interrupted())
             self.phase = phase
             self._events.append(phase)

@@ -251,6 +251,7 @@ class FullEnd(Multiplexing, End):
     def __init__(self, pair, name):
         super().__init__(pair, name)
         self.start_mux(initiator=name == "client")
+        self.connection, self._early = None, []  # the latter are opened before it has started
         self.flushing = False  # is a `flush()` waiting?
 
     @property
@@ -277,9 +278,11 @@ class FullEnd(Multiplexing, End):
         super().start(wrap)
         self.connection = LastingConnection(self.session._parameters, self.window, self.now)
         self.connection.session, self.connection.mux = self.session, self.mux
+        while self._early:
+            self.connection.open(self._early.pop(0))
 
     def send_open(self, state):
-        self.connection.open(state)
+        (self.connection.open if self.connection else self._early.append)(state)
 
     def drain(self):
         self.connection.close(SHUTDOWN, self.now)

@@ -5,7 +5,7 @@ import pytest
 from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.reasons import Loss, Reason
-from mobistream.protocol.session import Dropped, Lifecycle, Phase, Resumed
+from mobistream.protocol.session import Dropped, Interrupted, Lifecycle, Phase, Resumed
 from tests.protocol.pair import BUDGET, SHUTDOWN, End, Pair, payload
 
 PEER_SHUT_DOWN = Loss(Reason.SHUTDOWN, by_peer=True)
@@ -71,6 +71,7 @@ def test_each_change_of_link_and_phase_is_an_event():
     pair.client.give_up()
     assert pair.client.events == [
         Dropped(old),
+        Interrupted(),
         Phase.DISCONNECTED,
         Phase.RESUMING,
         Resumed(new),

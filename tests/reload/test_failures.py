@@ -82,9 +82,7 @@ async def test_death_after_the_exec_is_a_reset_and_a_loss(installed):
 
 async def test_streams_that_cannot_be_restored_are_lost_and_serving_goes_on(installed):
     async with served(installed) as (_, (near, far), open):
-        installed.switch(
-            fault="from mobistream.reload import endpoint; del endpoint.restore_runtime"
-        )
+        installed.switch(fault="import mobistream.reload.endpoint as e; del e.restore_runtime")
         assert "its streams are lost" in await installed.fail_to_reload()
         with pytest.raises(ConnectionResetError):
             await far.reader.read()

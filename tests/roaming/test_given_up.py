@@ -9,6 +9,7 @@ import pytest
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, State, StreamLost
 from mobistream.protocol import endings
+from mobistream.protocol.reasons import Loss
 from mobistream.protocol.codec import MAX_ARRAY
 from tests.internals import drivers_of
 from tests.needs import slow
@@ -226,15 +227,18 @@ async def test_a_start_is_not_taken_again_after_its_session_is_forgotten(
 
 async def test_thousands_of_unconfirmed_sessions_refuse_no_other_retry():
     def retry(session):
-        return mock.Mock(session=session, state=mock.Mock(number=2))
+        return ("peer", b"", session, False), mock.Mock(session=session, state=mock.Mock(number=2))
+
+    unconfirmed = mock.Mock(trusted=True, parameters=mock.Mock(initiator=False))
+    unconfirmed.session = mock.Mock(was_heard=False, loss=Loss(Reason.PATIENCE, by_peer=False))
 
     noise, before, after = random.Random(0), endings.Endings(), endings.Endings()
     ended = [noise.randbytes(16) for _ in range(10_000)]
     for session in ended:
-        before.add(("peer", b"", session, False), Reason.PATIENCE, stranger=False, unconfirmed=True)
-    after.restore(before.save(), before.unconfirmed)
-    assert all(after.may_have_taken(retry(session)) for session in ended[:100])
-    assert not any(after.may_have_taken(retry(noise.randbytes(16))) for _ in range(200))
+        before.add(("peer", b"", session, False), unconfirmed, 0.0)
+    after.restore(before.save(), before.unconfirmed, 0.0)
+    assert all(after.refusal(*retry(session)) for session in ended[:100])
+    assert not any(after.refusal(*retry(noise.randbytes(16))) for _ in range(200))
 
 
 @slow

@@ -19,7 +19,7 @@ from mobistream.ids import Contact
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import Address
-from mobistream.system.host import Host, Listener
+from mobistream.system.host import BoundPort, Host
 
 JOINING_AT_ONCE = 32
 PEER_PORT = 7401
@@ -38,7 +38,7 @@ class ThinHost(Host):
         return []
 
     async def listen(self, address, accept):
-        return Listener(address, lambda: None)
+        return BoundPort(address, lambda: None)
 
 
 class Member(Directory):

@@ -30,7 +30,11 @@ def allow_file(path: Path) -> EntryFile:
 
 
 class AllowList(Generic[Entry]):
-    """`parse` gives the entries and the faults of `files`, as they were last loaded."""
+    """Owns the entries that are in force, and brings them in line with the files.
+
+    `parse` gives the entries and the faults of `files`, as they were last loaded. Set `is_stale`
+    when it would give something else for the same files.
+    """
 
     def __init__(
         self, files: Sequence[EntryFile], parse: Callable[[], tuple[set[Entry], list[Fault]]]
@@ -40,7 +44,7 @@ class AllowList(Generic[Entry]):
         self.entries, self.faults = parse()
         self._missing_since: dict[Entry, float] = {}
         self._settles_at: dict[EntryFile, float] = {}
-        self.is_stale = False  # set it when `parse` would give something else for the same files
+        self.is_stale = False
 
     def __contains__(self, entry: Entry) -> bool:
         return entry in self.entries
@@ -71,7 +75,7 @@ class AllowList(Generic[Entry]):
     def _load(self, now: float) -> bool:
         changed = [file for file in self._files if file.load()]
         for file in changed:
-            self._settles_at.pop(file, None)  # so that the latest edit stands last
+            self._settles_at.pop(file, None)  # The latest edit must stand last.
             self._settles_at[file] = now + (SETTLE_TIME if file.looks_complete else LONGEST_SAVE)
         return bool(changed)
 

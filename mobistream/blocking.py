@@ -157,7 +157,7 @@ class Listener:
     async def _stop(self) -> None:
         if self._server:
             self._server.close()
-        self._notifier.close()  # which wakes every thread that is in `accept`
+        self._notifier.close()  # This wakes every thread that is in `accept`.
         self._ready.close()
         with contextlib.suppress(IndexError):
             while True:
@@ -167,7 +167,7 @@ class Listener:
         self._backlog.append((sock, peer_id))
         try:
             self._notifier.send(b"!")
-        except OSError:  # closed, or hundreds are waiting already
+        except OSError:  # The listener is closed, or hundreds are waiting already.
             local.reset(self._backlog.pop()[0])
 
 
@@ -180,7 +180,7 @@ class _LoopThread:
     """An event loop on a thread of its own."""
 
     def __init__(self) -> None:
-        self._pid: int | None = os.getpid()  # None once it takes no more work
+        self._pid: int | None = os.getpid()  # It becomes None when we take no more work.
         self._lock = threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="mobistream", daemon=True)
@@ -198,13 +198,13 @@ class _LoopThread:
         except CancelledError:
             raise _Closed from None
         finally:
-            future.cancel()  # after a KeyboardInterrupt
+            future.cancel()  # A KeyboardInterrupt leaves the work running.
             if last:
                 self._loop.call_soon_threadsafe(self._loop.stop)
                 self._thread.join()
 
     def _submit(self, work: Work[T], last: bool) -> Future[T]:
-        if self.is_running:  # checked first, as a forked child may inherit the lock held
+        if self.is_running:  # Check first, as a forked child may inherit the lock held.
             with self._lock:
                 if self.is_running:
                     self._pid = None if last else self._pid
@@ -212,5 +212,5 @@ class _LoopThread:
         raise _Closed
 
     def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop):  # it ends the tasks that are left
+        with asyncio.Runner(loop_factory=lambda: self._loop):  # It ends the tasks that are left.
             self._loop.run_forever()

@@ -1,6 +1,7 @@
-"""The user's config folder: an identity, nicknames, nameservers and services.
+"""The user's config folder, and the nicknames and local addresses that users write.
 
-The file `config` has one entry a line, and `#` starts a comment:
+The folder holds an identity and the file `config`. That has one entry a line, and `#` starts a
+comment:
 
     version 1
     peer NAME ID[@HOST[:PORT]]
@@ -10,7 +11,6 @@ The file `config` has one entry a line, and `#` starts a comment:
 """
 
 import contextlib
-import fcntl
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -24,18 +24,30 @@ from mobistream.errors import ConfigError
 from mobistream.files import EntryFile, Fault, encode, entry_of, write_private
 from mobistream.identity import Identity
 from mobistream.ids import Contact, short
-from mobistream.places import parse_target, plain_place
+from mobistream.protocol.addresses import LOOPBACK, Address
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
+from mobistream.redaction import redacted
+from mobistream.system import locks
 
 FORMAT = 1
-FLEET_SUFFIX = ".fleet"  # which ssh needs after a name, and everything else accepts
+FLEET_SUFFIX = ".fleet"  # ssh needs it after a name, and everything else accepts it.
 # A nickname is much shorter than an id, so that a mistyped id is never taken for a nickname.
 _NICKNAME = re.compile(r"\w[\w.-]{0,31}")
 # People also write the = that `serve` takes, and a path may have spaces.
 _SERVICE = re.compile(r"\S+\s+([^\s=]+)(?:\s*=\s*|\s+)(.+)")
 
+DEFAULT_PORTS = {"tcp": None, "http": 80, "https": 443}
+_QUOTED = re.compile(r"""(?s)(["'])(.*)\1""")
+_URL = re.compile(r"(?s)([a-zA-Z][a-zA-Z0-9+.-]*)://(.*)")
+_PATH = re.compile(r"(?s)(?!//[^/]*:)(?i:unix:(?://)?)?((?:\.{0,2}|~[\w.-]*)/.*)")
+# Without ./ before it, a path must not look like an address, as 80/udp and example.com/app do.
+_BARE_PATH = re.compile(r"(?s)[\w.][\w. +-]*/.+")
+_LIKE_AN_ADDRESS = re.compile(
+    r"(?si)(?!.*\.sock$)([0-9]+|localhost|[\w-]+\.[\w.-]+)/.*|[^/]*/[0-9]+"
+)
 
-class Members(Protocol):
+
+class FleetNames(Protocol):
     """A fleet's names and grants, which may change at any time."""
 
     def id_of(self, name: str) -> str | None: ...
@@ -53,12 +65,17 @@ class Members(Protocol):
 
 @dataclass
 class Config:
+    """Owns the names that peers go by, the nameservers, and the target of each service.
+
+    A nickname goes before a fleet member's name. A nameserver is listed once for each address.
+    """
+
     peers: dict[str, Contact] = field(default_factory=dict)
-    nameservers: list[Contact] = field(default_factory=list)  # one for each address
+    nameservers: list[Contact] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    services: dict[str, str] = field(default_factory=dict)  # the target of each, for `serve`
-    members: Members | None = None  # a nickname goes before a member's name
-    # The file's nameservers, which a fleet's roster changes. None if others were chosen instead.
+    services: dict[str, str] = field(default_factory=dict)
+    members: FleetNames | None = None
+    # A fleet's roster changes the file's nameservers, unless others were chosen and this is None.
     configured: list[Contact] | None = field(default=None, compare=False)
 
     @classmethod
@@ -72,7 +89,7 @@ class Config:
         """Use these, whatever the file or the fleet says."""
         self.nameservers, self.configured = list(nameservers), None
 
-    def use_fleet(self, members: Members | None) -> "Config":
+    def use_fleet(self, members: FleetNames | None) -> "Config":
         """Take a fleet's names, and its nameservers as they are now."""
         self.members = members
         if members and self.configured is not None:
@@ -92,7 +109,7 @@ class Config:
         name = self.plain_name(name)
         if (known := self.nickname(name)) and not at:
             return known
-        if id := known.id if known else self._member(name):
+        if id := known.id if known else self.members and self.members.id_of(name):
             return Contact.parse(id + at + where)
         if is_nickname(name) and not at:
             unknown = (
@@ -119,14 +136,11 @@ class Config:
         return next(filter(self.nickname, nicknames), otherwise)
 
     def nickname(self, name: str) -> Contact | None:
-        """One that repeats a name in the fleet ends with its member, so that a spare gets it."""
+        """A nickname that repeats a fleet's name ends with its member, so that a spare gets it."""
         peer, members = self.peers.get(name), self.members
         if peer and members and members.was_removed(peer.id):
             return None if members.id_of(name) or members.former_name_of(peer.id) == name else peer
         return peer
-
-    def _member(self, name: str) -> str | None:
-        return self.members.id_of(name) if self.members else None
 
     def _add_entry(self, entry: str) -> None:
         kind, *words = entry.split()
@@ -168,6 +182,46 @@ def check_nickname(name: str) -> str:
     return name.strip().lower()
 
 
+def parse_place(text: str) -> Address | str:
+    """Read `[HOST:]PORT`, which is on loopback unless it names a host, or a path with a `/`."""
+    if "/" in (text := plain_place(text)):
+        return os.path.expanduser(text)
+    return Address.parse_local(text, default_host=LOOPBACK)
+
+
+def parse_target(text: str) -> Address | str:
+    place = parse_place(text)
+    if isinstance(place, Address) and not place.port:
+        raise ValueError(f"{text!r} is no target: port 0 can't be connected to")
+    return place
+
+
+def plain_place(text: str) -> str:
+    """Give the `[HOST:]PORT` or path in `text`, without quotes, a URL's scheme or a `/tcp`."""
+    text = text.strip()
+    if quoted := _QUOTED.fullmatch(text):
+        text = quoted[2].strip()
+    shown = repr(*redacted([text]))
+    if path := _PATH.fullmatch(text):
+        return path[1]
+    if url := _URL.fullmatch(text):
+        scheme, address = url[1].lower(), url[2].removesuffix("/")
+        if scheme not in DEFAULT_PORTS:
+            raise ValueError(f"{shown} is no TCP address: give [HOST:]PORT, or a socket's path")
+        if not address or re.search("[/?#@]", address):
+            raise ValueError(f"{shown} must have only HOST:PORT after {scheme}://")
+        return str(Address.parse_local(address, DEFAULT_PORTS[scheme], default_host=LOOPBACK))
+    if _BARE_PATH.fullmatch(text) and not _LIKE_AN_ADDRESS.fullmatch(text):
+        return text
+    address, _, protocol = re.sub("(?i)^tcp:", "", text).partition("/")
+    if protocol.lower() == "udp" or address.lower().startswith("udp:"):
+        raise ValueError(f"{shown} is a UDP port, and only TCP and Unix sockets are carried")
+    if protocol.lower() in ("", "tcp") and re.fullmatch(r"[0-9]+|[^@]*:[^@]*", address):
+        return address
+    name = text if re.fullmatch(r"[\w.-]{1,40}", text) else "NAME"
+    raise ValueError(f"{shown} is neither [HOST:]PORT nor a socket's path, such as ./{name}")
+
+
 def _fields_of(line: str) -> list[str]:
     return entry_of(line).lower().replace("@", " ").replace("=", " ").split()
 
@@ -187,6 +241,8 @@ def _replace(entries: list[str], entry: str) -> None:
 
 
 class Home:
+    """The config folder. It owns the files in it, and keeps none of their content in memory."""
+
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         chosen = (
             path or os.environ.get("MOBISTREAM_HOME") or platformdirs.user_config_dir("mobistream")
@@ -199,7 +255,7 @@ class Home:
     def identity(self) -> Identity:
         """Load the identity, making it on first use."""
         if not self.identity_file.exists():
-            with contextlib.suppress(FileExistsError):  # another process was quicker
+            with contextlib.suppress(FileExistsError):  # Another process was quicker.
                 Identity.generate().save(self.identity_file)
         return Identity.load(self.identity_file)
 
@@ -262,7 +318,7 @@ class Home:
         """Add a service, or change its target."""
         name, target = name.strip(), plain_place(target)
         if isinstance(place := parse_target(target), str):
-            target = os.path.abspath(place)  # `serve` may run in another folder
+            target = os.path.abspath(place)  # `serve` may run in another folder.
         if "#" in target or not target.isprintable():
             raise ValueError(f"{target!r} can't stand in the config: it has a # or a control code")
         with self._editing("service", name.lower()) as entries:
@@ -291,9 +347,7 @@ class Home:
             return _fields_of(line)[:2] == [kind, key]
 
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        with locks.exclusive(self.path):
             file = self.load_config()
             Config.parse(file).usable()
             lines = file.lines or [f"version {FORMAT}"]
@@ -302,5 +356,3 @@ class Home:
             yield entries
             lines[place:] = [*entries, *(line for line in lines[place:] if not is_entry(line))]
             write_private(self.config_file, encode(lines), replace=True)
-        finally:
-            os.close(folder)

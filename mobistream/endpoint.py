@@ -14,7 +14,7 @@ from mobistream import log
 from mobistream.access import Allow, predicate_of
 from mobistream.bridge.bridges import Opener
 from mobistream.bridge.forwarder import Forwarder
-from mobistream.config import Config, Home, is_nickname
+from mobistream.config import Config, Home, is_nickname, parse_place, parse_target
 from mobistream.errors import PeerRefused, PeerUnreachable
 from mobistream.fleet.listing import MemberInfo
 from mobistream.fleet.storage import add_members
@@ -22,7 +22,6 @@ from mobistream.identity import Identity
 from mobistream.ids import Contact
 from mobistream.links.advertised import Advertised, advertised_in_environment
 from mobistream.links.manager import LinkManager
-from mobistream.places import parse_place, parse_target
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason

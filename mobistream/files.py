@@ -17,8 +17,8 @@ from mobistream import log
 from mobistream.errors import describe
 
 LONGEST_ENTRY = 1000
-MAX_FAULTS = 50  # of one file, so that a wrong one doesn't fill the log
-# What bytes that are not UTF-8 are decoded to, and the NULs of UTF-16.
+MAX_FAULTS = 50  # One file reports no more, so that a wrong one doesn't fill the log.
+# Bytes that are not UTF-8 are decoded to surrogates, and UTF-16 is full of NULs.
 _NOT_TEXT = re.compile(r"[\0\udc80-\udcff]")
 
 
@@ -58,7 +58,7 @@ class EntryFile:
         try:
             status = os.stat(self.path)
             stamp = status.st_ino, status.st_size, status.st_ctime_ns
-            if not stat.S_ISREG(status.st_mode):  # a pipe would block, or be empty the next time
+            if not stat.S_ISREG(status.st_mode):  # A pipe would block, or be empty the next time.
                 raise OSError("it is not a regular file")
             self._content, self._error, self._stamp = self.path.read_bytes(), "", stamp
         except OSError as error:
@@ -78,7 +78,7 @@ class EntryFile:
     def lines(self) -> list[str]:
         """A comment may be in any encoding, and `encode` restores its bytes."""
         text = self._content.decode("utf-8-sig", "surrogateescape")
-        # Not `splitlines`, which would also end a comment at characters that editors show in it.
+        # `splitlines` would also end a comment at characters that editors show in it.
         lines = re.split(r"\r?\n" if "\n" in text else r"\r", text)
         return lines if lines[-1] else lines[:-1]
 
@@ -111,7 +111,7 @@ class EntryFile:
         if len(entry) > LONGEST_ENTRY:
             raise ValueError(f"it has over {LONGEST_ENTRY} characters")
         match entry.lower().split():
-            case ["version", version] if "=" not in version:  # `version = PEER` is a grant
+            case ["version", version] if "=" not in version:  # `version = PEER` is a grant.
                 if version != str(self._version):
                     raise ValueError(f"{version!r} is no version: expected {self._version}")
             case _:

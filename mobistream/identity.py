@@ -16,6 +16,8 @@ FORMAT = 1
 
 
 class Identity:
+    """Owns a private key. Its `id` is the public key, as text."""
+
     def __init__(self, private_key: Ed25519PrivateKey) -> None:
         self.private_key = private_key
         self.id = id_of(private_key.public_key().public_bytes_raw())

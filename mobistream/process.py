@@ -6,8 +6,6 @@ Both `mobistream` and `mobistream-nameserver` use this. The library itself never
 import asyncio
 import contextlib
 import logging
-import os
-import resource
 import sys
 from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
@@ -17,7 +15,7 @@ import uvloop
 
 from mobistream import log
 from mobistream.redaction import without_tokens
-from mobistream.signals import stop_signals
+from mobistream.system.lifecycle import prepare_descriptors, stop_signals
 
 T = TypeVar("T")
 
@@ -31,13 +29,12 @@ class Stopped(Exception):
 
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on uvloop. A stop signal cancels it, so that its endpoint tells its peers."""
-    _allow_more_descriptors()
-    _fill_standard_descriptors()
+    prepare_descriptors()
     return uvloop.run(_until_signalled(work))
 
 
 def run_daemon(work: Coroutine[Any, Any, object]) -> None:
-    """Like `run`, for work whose normal end is a stop signal."""
+    """Run work whose normal end is a stop signal."""
     with contextlib.suppress(Stopped):
         run(work)
     log.info("stopped")
@@ -75,7 +72,7 @@ def one_line_errors() -> Iterator[None]:
     except Stopped as stop:
         raise SystemExit(stop.exit_status) from None
     except BrokenPipeError:
-        raise  # click exits quietly, as `| head` expects
+        raise  # Then click exits quietly, as `| head` expects.
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         raise click.ClickException(without_tokens(f"{where}{error.strerror or error}")) from None
@@ -101,17 +98,3 @@ async def _until_signalled(work: Coroutine[Any, Any, T]) -> T:
             if stop_signals.received:
                 raise Stopped(stop_signals.received[0]) from None
             raise
-
-
-def _allow_more_descriptors() -> None:
-    """Each connection takes a descriptor, and the usual soft limit is 1024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _fill_standard_descriptors() -> None:
-    """After `>&-` a socket would take stdout's number, and libuv aborts on closing that."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)

@@ -11,7 +11,7 @@ import uuid
 import psutil
 import pytest
 
-from mobistream.system import instances, locks, machine
+from mobistream.system import instances, locks
 from tests.needs import program, require
 
 pytestmark = pytest.mark.one_loop
@@ -72,18 +72,18 @@ async def test_a_container_with_a_copy_of_the_runtime_folder_cannot_tell(monkeyp
     ("before", "after", "dead"), [("a", "a", True), ("a", "b", False), ("", "", False)]
 )
 async def test_a_new_boot_counts_only_on_the_same_hardware(monkeypatch, before, after, dead):
-    monkeypatch.setattr(machine, "hardware", lambda: before)
+    monkeypatch.setattr(instances, "hardware", lambda: before)
     instance, release = instances.register()
     release()
-    monkeypatch.setattr(machine, "hardware", lambda: after)
-    monkeypatch.setattr(machine, "boot", lambda: "another boot")
+    monkeypatch.setattr(instances, "hardware", lambda: after)
+    monkeypatch.setattr(instances, "boot", lambda: "another boot")
     assert dead_here(instance) is dead
 
 
 async def test_without_a_boot_id_a_clone_is_not_taken_for_this_machine(monkeypatch):
     """Every Linux gives its first network namespace the same number."""
-    monkeypatch.setattr(machine, "boot", lambda: "")
-    monkeypatch.setattr(machine, "hardware", lambda: "a")
+    monkeypatch.setattr(instances, "boot", lambda: "")
+    monkeypatch.setattr(instances, "hardware", lambda: "a")
     on_the_clone, release = instances.register()
     release()  # Its locks can't be seen from here.
     assert not dead_here(on_the_clone)
@@ -115,7 +115,7 @@ def mac(monkeypatch):
         raise FileNotFoundError
 
     mac = Mac()
-    monkeypatch.setattr(machine, "sys", types.SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(instances, "sys", types.SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(ctypes, "CDLL", lambda name: mac)
     monkeypatch.setattr(psutil, "boot_time", lambda: mac.boot_time)
     monkeypatch.setattr(instances, "_bind_abstract", no_abstract_sockets)

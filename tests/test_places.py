@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from mobistream.config import Home
-from mobistream.places import parse_place
+from mobistream.config import Home, parse_place
 from mobistream.protocol.addresses import Address
 from tests.test_config import home_with
 

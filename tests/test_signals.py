@@ -3,7 +3,7 @@
 import signal
 from unittest import mock
 
-from mobistream.signals import StopSignals
+from mobistream.system.lifecycle import StopSignals
 
 IGNORED_BY_DEFAULT = {"SIGCHLD", "SIGCONT", "SIGINFO", "SIGIO", "SIGURG", "SIGWINCH"}  # on macOS
 

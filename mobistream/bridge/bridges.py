@@ -13,13 +13,13 @@ from typing import Protocol
 from mobistream import log
 from mobistream.bridge.bridge import Bridge
 from mobistream.errors import describe
-from mobistream.places import Place
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedBridge
 from mobistream.stream import Stream
 from mobistream.system import local
 from mobistream.system.host import Host
+from mobistream.system.local import Place
 from mobistream.tasks import Tasks
 
 

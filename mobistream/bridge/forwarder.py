@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator
 from mobistream import log
 from mobistream.bridge.bridges import Bridges, Opener
 from mobistream.errors import describe
-from mobistream.places import Place
 from mobistream.protocol.addresses import Address
-from mobistream.system import local, owner, tcp
+from mobistream.system import local, tcp
 from mobistream.system.host import BACKLOG
+from mobistream.system.local import Place
 from mobistream.tasks import Timer
 
 RETRY_ACCEPT_AFTER = 0.25
@@ -42,7 +42,7 @@ class Forwarder:
                 os.chmod(place, 0o666)
             self._checks_users = not any_user and _can_tell_users(self._listener)
             if self._checks_users:
-                owner.keep_users_known(self._listener)
+                local.keep_users_known(self._listener)
             host, port = (place, 0) if isinstance(place, str) else self._listener.getsockname()[:2]
             self.address = str(Address(host, port)) if port else host
             self._loop.add_reader(self._listener.fileno(), self._accept_all)
@@ -72,7 +72,7 @@ class Forwarder:
             if self._checks_users and not self._is_ours(sock):
                 sock.close()
             else:
-                input_complete = self._checks_users and owner.release_fin(sock)
+                input_complete = self._checks_users and local.release_fin(sock)
                 self._bridges.forward(sock, self._open, self._peer, self.service, input_complete)
 
     def _pause(self, cause: str) -> None:
@@ -89,7 +89,7 @@ class Forwarder:
     def _is_ours(self, sock: socket.socket) -> bool:
         """Whoever connects acts with our identity, so others are refused."""
         try:
-            user, cause = owner.user_of(sock), "it closed before its user was known"
+            user, cause = local.user_of(sock), "it closed before its user was known"
         except OSError as error:
             user, cause = None, f"its user can't be told: {describe(error)}"
         if user in (0, os.geteuid()):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mobistream import log
 from mobistream.allowfile import AllowList, allow_file
-from mobistream.config import Config, Home, Members, is_nickname, without_suffix
+from mobistream.config import Config, FleetNames, Home, is_nickname, without_suffix
 from mobistream.files import Fault
 from mobistream.fleet.roster import Roster
 from mobistream.ids import ID_LENGTH
@@ -25,7 +25,7 @@ class Grant(NamedTuple):
     peer: str  # an id or, until it is looked up, a nickname
 
 
-def how_to_grant(members: Members | None, source: str, target: str, service: str) -> str | None:
+def how_to_grant(members: FleetNames | None, source: str, target: str, service: str) -> str | None:
     """The cure for a refusal, if both ids are members."""
     if not (isinstance(members, Roster) and {source, target} <= members.members.keys()):
         return None
@@ -43,7 +43,7 @@ class AccessList:
         services: Collection[str],
         given: Iterable[str],
         paths: Iterable[Path],
-        members: Members | None = None,
+        members: FleetNames | None = None,
     ) -> None:
         self._members = members
         self._services = services

@@ -15,12 +15,11 @@ import click
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
 from mobistream.cli.options import Options, name_option, saved_state_option, with_options
-from mobistream.config import FLEET_SUFFIX, Config, Home
+from mobistream.config import FLEET_SUFFIX, Config, Home, parse_place, parse_target, plain_place
 from mobistream.endpoint import Endpoint
 from mobistream.errors import ConfigError
 from mobistream.fleet.storage import add_members, fleet_at
 from mobistream.ids import PEER_PORT, Contact
-from mobistream.places import parse_place, parse_target, plain_place
 from mobistream.process import run, run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.mux_frames import check_service

@@ -18,7 +18,7 @@ from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec
 from mobistream.protocol.frames import SESSION
 from mobistream.protocol.rates import TokenBucket
-from mobistream.system.host import DialOptions, Host, Listener
+from mobistream.system.host import BoundPort, DialOptions, Host
 from mobistream.system.limits import max_dials
 from mobistream.system.proxy import ProxySettings
 from mobistream.tasks import Tasks
@@ -81,7 +81,7 @@ class LinkManager:
         self._observers: dict[Route, list[Callable[[], None]]] = {}
         self._early: list[Link] = []  # a peer may be waiting already, as after a reload
         self.on_accepted: Callable[[Link], None] = self._early.append
-        self._listeners: list[Listener] = []
+        self._listeners: list[BoundPort] = []
         self._source: Address | None = None
 
     @property

@@ -11,7 +11,7 @@ from mobistream.errors import PeerUnreachable
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.saved import SavedBridge, SavedState
 from mobistream.stream import Stream
-from mobistream.system import handover
+from mobistream.system.lifecycle import handover
 
 SETTLE_TIME, SETTLE_STEP = 0.1, 0.002
 

@@ -14,9 +14,9 @@ from mobistream import log
 from mobistream.errors import describe
 from mobistream.reload import program
 from mobistream.reload.endpoint import ReloadableEndpoint
-from mobistream.signals import stop_signals
-from mobistream.system import control, handover
+from mobistream.system import control
 from mobistream.system.control import Message
+from mobistream.system.lifecycle import handover, stop_signals
 from mobistream.tasks import Tasks
 from mobistream.version import VERSION
 

@@ -16,7 +16,8 @@ from typing import Any
 import msgpack
 
 from mobistream import log
-from mobistream.system import handover, locks, upkeep
+from mobistream.system import locks
+from mobistream.system.lifecycle import handover
 from mobistream.tasks import Tasks
 
 VERSION = 1
@@ -41,7 +42,7 @@ async def serve(answer: Answerer, prefix: str = "") -> None:
             if str(error) != complaint:
                 complaint = str(error)
                 log.info("status unavailable", cause=complaint)
-            await asyncio.sleep(upkeep.CHECK_INTERVAL)
+            await asyncio.sleep(locks.CHECK_INTERVAL)
 
 
 def sockets(prefix: str = "") -> list[Path]:
@@ -109,7 +110,7 @@ async def _keep_until_removed(path: Path) -> None:
         if not path.exists():
             removed.set()
 
-    kept = upkeep.Upkeep(path, restore)
+    kept = locks.Upkeep(path, restore)
     try:
         await removed.wait()
     finally:

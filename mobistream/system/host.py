@@ -4,32 +4,51 @@ import asyncio
 import contextlib
 import errno
 import functools
+import hashlib
 import os
 import random
 import socket
-from collections.abc import Callable, Mapping
+import termios
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
-from mobistream.protocol.addresses import Address, LineAddress
+import platformdirs
+
+from mobistream.files import write_private
+from mobistream.protocol.addresses import Address, LineAddress, parse_ip
 from mobistream.protocol.frames import TOKEN_SIZE
-from mobistream.system import control, dns, handover, instances, interfaces, locks
-from mobistream.system.device import open_device
-from mobistream.system.events import Watcher
+from mobistream.system import control, instances, interfaces, locks
 from mobistream.system.interfaces import LocalAddress, Uplink
+from mobistream.system.lifecycle import handover
 from mobistream.system.limits import Descriptors
 from mobistream.system.proxy import Proxy
 
 BACKLOG = 1024
-SO_BINDTODEVICE = 25  # only Linux has it, and only there do we find uplinks
-# Reserved for documentation, so only a default route leads there.
+SO_BINDTODEVICE = 25  # Only Linux has this option, and only there do we find uplinks.
+# These addresses are reserved for documentation, so only a default route leads there.
 FAR_AWAY = "198.51.100.1", "2001:db8::1"
+# The cache has a file of IP addresses for each name. The number is its format's version.
+DNS_CACHE_FOLDER = "dns-1"
+_NO_PORT = "it is no serial port: check the path"
+_DEVICE_FAULTS = {
+    errno.ENOENT: "there is no such device: plug it in, or check the path",
+    errno.EBUSY: "it is busy: stop the other program that has it open",
+    errno.EACCES: "permission denied: join the group that owns it, often dialout",
+    errno.ENOTTY: _NO_PORT,
+    errno.EISDIR: _NO_PORT,
+}
 
 SocketAddress = tuple[str, int] | tuple[str, int, int, int]
 
 
 @dataclass(frozen=True)
-class Listener:
-    address: Address  # with the port that was chosen
+class BoundPort:
+    """A listener, with the port that the system chose for it."""
+
+    address: Address
     close: Callable[[], None]
 
 
@@ -37,11 +56,13 @@ class Listener:
 class DialOptions:
     source: str | None = None
     interface: str | None = None
-    segment_size: int | None = None  # the largest that either end may send
+    segment_size: int | None = None  # Neither end may send a larger segment.
     proxy: Proxy | None = None
 
 
 class Host:
+    """The real machine. It owns only the count of free descriptors, and no sockets."""
+
     @property
     def environment(self) -> Mapping[str, str]:
         return os.environ
@@ -66,27 +87,24 @@ class Host:
         """`address` must be an IP address, unless it is behind a proxy that has one."""
         loop, options = asyncio.get_running_loop(), options or DialOptions()
         hop = options.proxy.address if options.proxy else address
-        with contextlib.ExitStack() as on_error:
-            family = socket.AF_INET6 if ":" in hop.host else socket.AF_INET
-            sock = on_error.enter_context(socket.socket(family))
+        with closed_on_error(socket.socket(family_of(hop.host))) as sock:
             _prepare(sock, options)
             await loop.sock_connect(sock, socket_address(hop.host, hop.port))
             if options.proxy:
                 await options.proxy.open(sock, address)
-            on_error.pop_all()
         # If this is cancelled, uvloop may close the descriptor and leave `sock` to close it again.
         # A link that has been given up closes its transport when it gets it.
         await asyncio.shield(loop.create_connection(lambda: link, sock=sock))
 
     async def listen(
         self, address: Address, accept: Callable[[], asyncio.BaseProtocol]
-    ) -> Listener:
+    ) -> BoundPort:
         sock = await self.bind(address)
-        _send_promptly(sock)  # accepted sockets inherit it
+        _send_promptly(sock)  # Accepted sockets inherit the option.
         host, port = sock.getsockname()[:2]
-        host += "".join(address.host.partition("%")[1:])  # the zone, if any
+        host += "".join(address.host.partition("%")[1:])  # The kernel leaves out the zone.
         server = await asyncio.get_running_loop().create_server(accept, sock=sock, backlog=BACKLOG)
-        return Listener(Address(address.host and host, port), server.close)
+        return BoundPort(Address(address.host and host, port), server.close)
 
     async def bind(self, address: Address) -> socket.socket:
         """A listening socket. With no host, it takes both IPv4 and IPv6 where it can."""
@@ -97,7 +115,7 @@ class Host:
             if host and not address.ip:
                 host = (await self.resolve(host))[0]
             both = host in ("", "::") and socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+            family = socket.AF_INET6 if both else family_of(host)
             where = socket_address(host, address.port)
             return handover.keep(
                 label, socket.create_server(where, family=family, dualstack_ipv6=both)
@@ -108,17 +126,57 @@ class Host:
             raise OSError(code, f"cannot listen on {address}: {cause}") from None
 
     async def open_device(self, address: LineAddress, protocol: asyncio.Protocol) -> None:
-        await open_device(address, protocol)
+        """Open a serial port raw, 8N1 and without flow control, locked against other programs."""
+
+        def failure(code: int, cause: str) -> OSError:
+            return OSError(code, f"cannot open {address.device}: {cause}")
+
+        try:
+            import serialx
+        except ImportError:
+            cause = "serial lines need an extra: pip install 'mobistream[serial]'"
+            raise failure(errno.ENOSYS, cause) from None
+        # This class, unlike serialx's functions, only ever opens a local path.
+        loop = asyncio.get_running_loop()
+        transport = serialx.SerialTransport(loop, protocol)  # type: ignore[abstract]
+        try:
+            await transport.connect(path=address.device, baudrate=address.baud, exclusive=True)
+        except (OSError, termios.error) as error:
+            code = error.args[0] if isinstance(error.args[0], int) else errno.EIO
+            raise failure(code, _DEVICE_FAULTS.get(code) or os.strerror(code)) from None
+        except serialx.SerialException as error:
+            raise failure(errno.EINVAL, str(error)) from None
 
     async def resolve(self, name: str) -> list[str]:
-        return await dns.resolve(name)
+        """The loop's own look-ups would hold up exit until a dead server times out."""
+        result: Future[list[str]] = Future()
+        result.set_running_or_notify_cancel()
+
+        def look_up() -> None:
+            try:
+                found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+            except OSError as error:
+                result.set_exception(error)
+            except UnicodeError:
+                cause = "that is no valid host name"
+                result.set_exception(socket.gaierror(socket.EAI_NONAME, cause))
+            else:
+                result.set_result(list(dict.fromkeys(str(address[0]) for *_, address in found)))
+
+        threading.Thread(target=look_up, name="mobistream dns", daemon=True).start()
+        return await asyncio.wrap_future(result)
 
     def recall(self, name: str) -> list[str]:
         """What any of this user's programs has been told to `remember`."""
-        return dns.recall(name)
+        with contextlib.suppress(OSError):
+            return list(filter(parse_ip, _cache_file(name).read_text(errors="replace").split()))
+        return []
 
     def remember(self, name: str, ips: list[str]) -> None:
-        dns.remember(name, ips)
+        """Keep an answer for when look-ups fail. Answers that rotate must not wear the disk."""
+        if not set(ips) & set(self.recall(name)):
+            with contextlib.suppress(OSError):
+                write_private(_cache_file(name), "\n".join(ips).encode(), replace=True)
 
     def local_addresses(self) -> list[LocalAddress]:
         return interfaces.addresses()
@@ -133,21 +191,20 @@ class Host:
 
     def source_for(self, ip: str) -> str | None:
         """The local address that the routing table picks for `ip`. No packet is sent."""
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
         try:
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            with socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
                 probe.connect((ip, 9))
                 return str(probe.getsockname()[0])
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise  # which says nothing about routes
+                raise  # A lack of descriptors says nothing about routes.
             return None
 
     def watch(
         self, on_change: Callable[[], None], on_wake: Callable[[], None]
     ) -> Callable[[], None]:
         """Report network events and waking from sleep, until the returned function is called."""
-        return Watcher(self._snapshot, on_change, on_wake).close
+        return interfaces.Watcher(self._snapshot, on_change, on_wake).close
 
     def _snapshot(self) -> list[object]:
         return [self._default_sources(), self.local_addresses(), interfaces.routes()]
@@ -156,11 +213,11 @@ class Host:
         return [source for ip in FAR_AWAY if (source := self.source_for(ip))]
 
     def claim(self, name: str) -> Callable[[], None] | None:
-        """Hold `name` on this machine until the returned function is called. None if it is held."""
+        """Hold `name` on this machine until the result is called. Give None if it is held."""
         return locks.claim(name)
 
     def register(self, instance: bytes | None = None) -> tuple[bytes, Callable[[], None]]:
-        """`instance` or else a new instance id, which is alive until the function is called."""
+        """Give `instance` or a new instance id, which is alive until the function is called."""
         return instances.register(instance)
 
     def is_dead(self, instance: bytes, own_instance: bytes) -> bool:
@@ -170,6 +227,19 @@ class Host:
     async def serve_status(self, answer: control.Answerer) -> None:
         """Let `mobistream status` reach `answer`, until cancelled."""
         await control.serve(answer)
+
+
+def family_of(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+@contextlib.contextmanager
+def closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
+    try:
+        yield sock
+    except BaseException:
+        sock.close()
+        raise
 
 
 def socket_address(ip: str, port: int) -> SocketAddress:
@@ -187,7 +257,7 @@ def _prepare(sock: socket.socket, options: DialOptions) -> None:
     sock.setblocking(False)
     _send_promptly(sock)
     if options.segment_size:
-        with contextlib.suppress(OSError):  # macOS allows it only on a connected socket
+        with contextlib.suppress(OSError):  # macOS allows this only on a connected socket.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, options.segment_size)
     if options.interface:
         sock.setsockopt(socket.SOL_SOCKET, SO_BINDTODEVICE, os.fsencode(options.interface))
@@ -197,3 +267,8 @@ def _prepare(sock: socket.socket, options: DialOptions) -> None:
 
 def _send_promptly(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _cache_file(name: str) -> Path:
+    digest = hashlib.sha256(name.encode()).hexdigest()
+    return platformdirs.user_cache_path("mobistream") / DNS_CACHE_FOLDER / digest

@@ -1,10 +1,11 @@
-"""Reading this machine's interfaces: their addresses, and the routes through them.
+"""This machine's interfaces: reading their addresses and routes, and hearing when they change.
 
-On Linux this takes ioctls and /proc. The usual getifaddrs() takes netlink, which sandboxes forbid,
-and doesn't tell which addresses are deprecated or unusable.
+On Linux, reading takes ioctls and /proc. The usual getifaddrs() takes netlink, which sandboxes
+forbid, and doesn't tell which addresses are deprecated or unusable.
 """
 
 import array
+import asyncio
 import contextlib
 import errno
 import fcntl
@@ -14,15 +15,19 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 from mobistream.protocol.message import message
 
-MOST_ROUTES = 1024  # of each family; a router's table can hold a million
+MOST_ROUTES = 1024  # We read this many of each family, as a router's table can hold a million.
+TICK = 1.0
+SLEPT_AFTER = 3.0
+_MOST_EVENTS_AT_ONCE = 1024
 
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
 
-# From linux/sockios.h, if.h, if_addr.h, if_arp.h, ethtool.h and route.h.
+# These are from linux/sockios.h, if.h, if_addr.h, if_arp.h, ethtool.h and route.h.
 _SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFHWADDR, _SIOCETHTOOL = 0x8912, 0x8913, 0x8927, 0x8946
 _IFCONF = struct.Struct("iP")
 _IFREQ_SIZE = struct.calcsize("16sLLHBBB0L")
@@ -31,26 +36,30 @@ _IFA_F_DADFAILED, _IFA_F_DEPRECATED, _IFA_F_TENTATIVE = 0x08, 0x20, 0x40
 _RTF_REJECT = 0x200
 _ARPHRD_ETHER, _ARPHRD_PPP, _ARPHRD_RAWIP = 1, 512, 519
 _ETHTOOL_GDRVINFO = 3
-_DRVINFO = struct.Struct("I32s64x32s64x")  # the command, the driver and the bus address
+_DRVINFO = struct.Struct("I32s64x32s64x")  # It holds the command, the driver and the bus address.
+# These groups of linux/rtnetlink.h report links, and the addresses, routes and rules of both IPs.
+_NETLINK_GROUPS = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x40000
 
 
 @message
 class LocalAddress:
-    ip: str  # without a zone
+    """An IP address without a zone. A deprecated one works, but is not for new connections."""
+
+    ip: str
     interface: str
-    deprecated: bool = False  # it works, but new connections should take another
+    deprecated: bool = False
 
 
 @message
 class RouteEntry:
-    destination: str  # in the kernel's notation
+    destination: str  # The network and its mask are in hexadecimal, as /proc gives them.
     is_default: bool
     interface: str
     metric: int
     ipv6: bool
 
     @property
-    def network(self) -> Network:
+    def network(self) -> IPNetwork:
         digits, size = self.destination.split("/")
         if self.ipv6:
             return ipaddress.IPv6Network((int(digits, 16), int(size, 16)))
@@ -64,11 +73,11 @@ class RouteEntry:
 
 @message
 class Uplink:
-    """An interface with a default route."""
+    """An interface with a default route. The `diverted` networks are routed into a VPN instead."""
 
     interface: str
     ipv6: bool
-    diverted: tuple[Network, ...] = ()  # what is routed into a VPN instead
+    diverted: tuple[IPNetwork, ...] = ()
 
     def may_carry(self, ip: str) -> bool:
         return not any(ipaddress.ip_address(ip) in network for network in self.diverted)
@@ -97,12 +106,12 @@ def routes() -> list[RouteEntry]:
 
 
 def uplinks() -> list[Uplink]:
-    """A VPN is none, so that nothing that is routed into one is sent around it."""
+    """A VPN is no uplink, so that nothing that is routed into one is sent around it."""
     table = routes()
     vpns = set(filter(_is_vpn, {route.interface for route in table}))
     into_vpns = [route for route in table if route.interface in vpns]
     found: dict[tuple[str, bool], Uplink] = {}
-    for route in table:  # an interface's best default route comes first
+    for route in table:  # An interface's best default route comes first.
         if route.is_default and route.interface not in vpns:
             diverted = tuple(each.network for each in into_vpns if each.may_outrank(route))
             key = route.interface, route.ipv6
@@ -117,19 +126,19 @@ def _is_vpn(interface: str) -> bool:
     """
     with _unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         driver, bus_address = _driver(sock, interface)
-        if driver == b"tun":  # tap too, which looks like Ethernet
+        if driver == b"tun":  # This driver also makes taps, which look like Ethernet.
             return True
-        if bus_address:  # some modems have no link layer, like WireGuard, or no ARP
+        if bus_address:  # It is real hardware, though a modem may lack ARP or a link layer.
             return False
         kind = _read_short(sock, _SIOCGIFHWADDR, interface)
-        if kind == _ARPHRD_ETHER:  # a kill switch is a dummy interface, which has no neighbours
+        if kind == _ARPHRD_ETHER:  # A kill switch is a dummy interface, which has no neighbours.
             return bool(_read_short(sock, _SIOCGIFFLAGS, interface) & _IFF_NOARP)
         return kind not in (_ARPHRD_PPP, _ARPHRD_RAWIP)
     return True
 
 
 def _driver(sock: socket.socket, interface: str) -> tuple[bytes, bytes]:
-    """Its name and the device's bus address, which are empty if it doesn't tell."""
+    """The driver's name and the device's bus address, which are empty if it doesn't tell."""
     info = array.array("B", _DRVINFO.pack(_ETHTOOL_GDRVINFO, b"", b""))
     request = struct.pack("16sP", os.fsencode(interface), info.buffer_info()[0])
     try:
@@ -150,13 +159,13 @@ def _linux_addresses() -> list[LocalAddress]:
 
 def _ipv4_addresses(sock: socket.socket) -> Iterator[LocalAddress]:
     listing, used = array.array("B"), 0
-    while used == len(listing):  # a full buffer may have left some out
+    while used == len(listing):  # A full buffer may have left some addresses out.
         listing = array.array("B", bytes(2 * used + 32 * _IFREQ_SIZE))
         request = _IFCONF.pack(len(listing), listing.buffer_info()[0])
         used, _ = _IFCONF.unpack(fcntl.ioctl(sock, _SIOCGIFCONF, request))
     for start in range(0, used, _IFREQ_SIZE):
         label, ip = struct.unpack_from("16s4x4s", listing, start)
-        name = label.partition(b"\0")[0].partition(b":")[0]  # eth0:1 is a label on eth0
+        name = label.partition(b"\0")[0].partition(b":")[0]  # eth0:1 is a label on eth0.
         yield LocalAddress(socket.inet_ntoa(ip), os.fsdecode(name))
 
 
@@ -168,7 +177,7 @@ def _ipv6_addresses() -> Iterator[LocalAddress]:
 
 
 def _is_down(sock: socket.socket, interface: str) -> bool:
-    with _unless_withheld():  # as for a label that doesn't name its interface
+    with _unless_withheld():  # A label need not name its interface, and then this fails.
         return not _read_short(sock, _SIOCGIFFLAGS, interface) & _IFF_RUNNING
     return False
 
@@ -196,7 +205,7 @@ def _unless_withheld() -> Iterator[None]:
 
 
 def _portable_addresses() -> list[LocalAddress]:
-    import psutil  # slow to load, so only where it is needed
+    import psutil  # It is slow to load, and Linux does without it.
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     return [
@@ -205,3 +214,67 @@ def _portable_addresses() -> list[LocalAddress]:
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6) and name in up
     ]
+
+
+class Watcher:
+    """Reports network changes and waking from sleep. Without netlink, it polls `snapshot`."""
+
+    def __init__(
+        self,
+        snapshot: Callable[[], object],
+        on_change: Callable[[], None],
+        on_wake: Callable[[], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._snapshot, self._on_change, self._on_wake = snapshot, on_change, on_wake
+        self._netlink = _open_netlink()
+        if self._netlink:
+            self._loop.add_reader(self._netlink, self._on_netlink, self._netlink)
+        self._polled = None if self._netlink else snapshot()
+        self._schedule_tick()
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._netlink:
+            self._loop.remove_reader(self._netlink)
+            self._netlink.close()
+
+    def _on_netlink(self, netlink: socket.socket) -> None:
+        # The messages are only a wake-up, so an overflow (ENOBUFS) loses nothing.
+        with contextlib.suppress(OSError):
+            for _ in range(_MOST_EVENTS_AT_ONCE):
+                netlink.recv(1)
+        self._on_change()
+
+    def _schedule_tick(self) -> None:
+        self._timer = self._loop.call_later(TICK, self._tick, time.time())
+
+    def _tick(self, last_tick: float) -> None:
+        self._schedule_tick()
+        if not self._netlink:
+            self._poll()
+        # The loop's clock stands still in sleep, and the wall clock doesn't. If that was only
+        # stepped, the cost is one ping for each link.
+        if abs(time.time() - last_tick - TICK) > SLEPT_AFTER:
+            self._on_wake()
+
+    def _poll(self) -> None:
+        try:
+            snapshot = self._snapshot()
+        except OSError:  # We are out of descriptors, and the next tick tries again.
+            return
+        if snapshot != self._polled:
+            self._polled = snapshot
+            self._on_change()
+
+
+def _open_netlink() -> socket.socket | None:
+    if sys.platform == "linux":
+        # Android and some sandboxes forbid netlink.
+        with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
+            netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+            on_error.enter_context(netlink).bind((0, _NETLINK_GROUPS))
+            netlink.setblocking(False)
+            on_error.pop_all()
+            return netlink
+    return None

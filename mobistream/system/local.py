@@ -1,22 +1,37 @@
-"""The local sockets that streams are joined to: a TCP address, a Unix path, or a private pair."""
+"""The local sockets that streams are joined to: a TCP address, a Unix path, or a private pair.
 
+Linux also tells which user made a TCP connection on loopback. It forgets the user of a closed
+socket once our kernel has acknowledged its FIN, which takes about 40 ms even if we have yet to
+accept it. So a filter on the listener drops each FIN. An accepted socket inherits the filter, and
+loses it once its user is known.
+"""
+
+import array
 import asyncio
 import contextlib
 import errno
-import fcntl
 import os
+import re
 import socket
 import stat
+import struct
 import sys
-import termios
 from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 from mobistream.errors import describe
-from mobistream.places import Place
 from mobistream.protocol.addresses import Address
-from mobistream.system import dns, handover
-from mobistream.system.host import BACKLOG, SocketAddress, socket_address
-from mobistream.system.tcp import reset_on_close
+from mobistream.system import tcp
+from mobistream.system.host import (
+    BACKLOG,
+    Host,
+    SocketAddress,
+    closed_on_error,
+    family_of,
+    socket_address,
+)
+from mobistream.system.lifecycle import handover
 
 PAIR_TIMEOUT = 5.0
 FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
@@ -26,6 +41,28 @@ FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
 WIDE_BUFFER = 1 << 18
 LOOPBACK_BUFFER = 1 << 13 if sys.platform == "linux" else WIDE_BUFFER
 LOOPBACK_SEGMENT = 1400
+
+_SO_NWRITE = 0x1024  # This option is macOS's.
+# These are from linux/netlink.h, sock_diag.h and inet_diag.h.
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
+_REQUEST = struct.Struct("=IHH8x BBxxI 4s16s16s4x8s")
+_ANSWER = struct.Struct("=4xH10x xBxx 4s44x 8xIII")
+_ALL_STATES, _NO_COOKIE = 0xFFFFFFFF, b"\xff" * 8
+_TCP_FIN_WAIT1 = 4
+# These are from asm-generic/socket.h, linux/tcp.h and linux/filter.h.
+_SO_ATTACH_FILTER, _SO_DETACH_FILTER, _SO_MEMINFO, _TCP_QUICKACK = 26, 27, 55, 12
+_DROPS = struct.Struct("=32xI")
+_DROP_FINS = (
+    (0x30, 0, 0, 13),  # Load the TCP header's flags.
+    (0x45, 0, 1, 0x01),  # Unless FIN is set, skip a line.
+    (0x06, 0, 0, 0),  # Drop the segment.
+    (0x06, 0, 0, 0xFFFFFFFF),  # Keep all of it.
+)
+# Without the filter, we must accept a client within 40 ms. The rest wait in `connect`.
+SHORT_BACKLOG = 64
+
+_Name = tuple[str, int]
+Place = Address | str  # A string is the path of a Unix socket.
 
 
 async def connect(place: Place) -> socket.socket:
@@ -63,7 +100,7 @@ async def listen(place: Place) -> socket.socket:
             if isinstance(place, str):
                 _remove_if_stale(place)
                 sock.bind(place)
-                os.chmod(place, 0o600)  # whoever connects acts with our identity
+                os.chmod(place, 0o600)  # Whoever connects acts with our identity.
             else:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 sock.bind(address)
@@ -79,14 +116,13 @@ def pair() -> tuple[socket.socket, socket.socket]:
         listener.bind(("127.0.0.1", 0))
         listener.listen(BACKLOG)
         listener.settimeout(PAIR_TIMEOUT)
-        with _closed_on_error(
-            socket.create_connection(listener.getsockname(), PAIR_TIMEOUT)
-        ) as theirs:
+        theirs = socket.create_connection(listener.getsockname(), PAIR_TIMEOUT)
+        with closed_on_error(theirs):
             while True:
                 ours, source = listener.accept()
                 if source == theirs.getsockname():
                     break
-                ours.close()  # another process was quicker
+                ours.close()  # Another process was quicker.
     theirs.settimeout(socket.getdefaulttimeout())
     theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return ours, theirs
@@ -97,59 +133,47 @@ def widen(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
         if sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) < WIDE_BUFFER:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, WIDE_BUFFER)
-            if sys.platform == "linux":  # which keeps the limit that it connected with
+            if sys.platform == "linux":  # Linux keeps the limit that the socket connected with.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, WIDE_BUFFER)
 
 
 def unacknowledged(sock: socket.socket) -> int:
     """How much we have sent that the other end's kernel has not taken, even after a reset."""
-    if sock.family == socket.AF_UNIX:  # it refuses at once what it can't take
+    if sock.family == socket.AF_UNIX:  # A Unix socket refuses at once what it can't take.
         return 0
     if sys.platform != "linux":
-        return sock.getsockopt(socket.SOL_SOCKET, 0x1024)  # SO_NWRITE
-    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return sock.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+    return tcp.queued(sock.fileno())
 
 
 def reset(sock: socket.socket) -> None:
-    reset_on_close(sock)
+    tcp.reset_on_close(sock)
     sock.close()
 
 
 async def _resolve(place: Place) -> list[tuple[socket.AddressFamily, str | SocketAddress]]:
     if isinstance(place, str):
         return [(socket.AF_UNIX, place)]
-    ips = [place.host] if place.ip else await dns.resolve(place.host)
-    return [
-        (socket.AF_INET6 if ":" in ip else socket.AF_INET, socket_address(ip, place.port))
-        for ip in ips
-    ]
+    ips = [place.host] if place.ip else await Host().resolve(place.host)
+    return [(family_of(ip), socket_address(ip, place.port)) for ip in ips]
 
 
 @contextlib.contextmanager
 def _new_socket(
     family: socket.AddressFamily, address: str | SocketAddress
 ) -> Iterator[socket.socket]:
-    with _closed_on_error(socket.socket(family)) as sock:
+    with closed_on_error(socket.socket(family)) as sock:
         sock.setblocking(False)
         if not isinstance(address, str):
-            # Until an orderly end says otherwise. If we are killed, the kernel would send end of
-            # file, and half a transfer would look whole. Accepted sockets inherit it.
-            reset_on_close(sock)
+            # If we were killed, an end of file would make half a transfer look whole. So closing
+            # resets, until an orderly end says otherwise. Accepted sockets inherit the option.
+            tcp.reset_on_close(sock)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if Address(*address[:2]).is_loopback:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOOPBACK_BUFFER)
-                with contextlib.suppress(OSError):  # macOS only takes it once connected
+                with contextlib.suppress(OSError):  # macOS allows this only once connected.
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, LOOPBACK_SEGMENT)
         yield sock
-
-
-@contextlib.contextmanager
-def _closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
-    try:
-        yield sock
-    except BaseException:
-        sock.close()
-        raise
 
 
 def _remove_if_stale(path: str) -> None:
@@ -158,3 +182,94 @@ def _remove_if_stale(path: str) -> None:
         probe.setblocking(False)
         if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
             os.unlink(path)
+
+
+# The user at the other end
+
+
+class _Client(NamedTuple):
+    state: int
+    unacknowledged: int  # A FIN counts as one byte.
+    uid: int
+    inode: int
+
+
+def keep_users_known(listener: socket.socket) -> None:
+    """Do what this kernel allows for clients that close before they are accepted."""
+    if _remembers_closed():
+        code = array.array("B", b"".join(struct.pack("HBBI", *line) for line in _DROP_FINS))
+        program = struct.pack("HP", len(_DROP_FINS), code.buffer_info()[0])
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+        except OSError:  # Some kernels ask for CAP_NET_ADMIN.
+            listener.listen(SHORT_BACKLOG)
+
+
+def user_of(sock: socket.socket) -> int | None:
+    """The uid at the other end of an accepted socket, or None if the kernel has forgotten it."""
+    if not (client := _client_of(sock)):
+        return None
+    # Once its program has closed it, a socket that has forgotten its user passes for root's.
+    is_remembered = client.state == _TCP_FIN_WAIT1 and _remembers_closed()
+    return client.uid if client.inode or client.uid or is_remembered else None
+
+
+def release_fin(sock: socket.socket) -> bool:
+    """Let an accepted socket receive its FIN. Say whether one was dropped, and nothing else.
+
+    TCP would take 200 ms or more to send that FIN again, so we end the socket's input ourselves.
+    """
+    with contextlib.suppress(OSError):  # It has no filter, or its client has reset it.
+        sock.setsockopt(socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
+        if _DROPS.unpack(sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _DROPS.size))[0]:
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_QUICKACK, 1)  # Acknowledge all that has come.
+            client = _client_of(sock)
+            if client and client.state == _TCP_FIN_WAIT1 and client.unacknowledged == 1:
+                sock.shutdown(socket.SHUT_RD)
+                return True
+    return False
+
+
+def _client_of(sock: socket.socket) -> _Client | None:
+    client, server = sock.getpeername()[:2], sock.getsockname()[:2]
+    with contextlib.suppress(OSError):
+        return _ask_netlink(sock.family, client, server)
+    with contextlib.suppress(OSError):
+        _ask_netlink(sock.family, server, client)
+        return None  # Netlink finds our own end, so the other is gone.
+    # A sandbox forbids netlink. The file is a thousand times slower.
+    return _search_proc(sock.family, client, server)
+
+
+def _remembers_closed() -> bool:
+    return tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) >= (6, 17)
+
+
+def _ask_netlink(family: int, client: _Name, server: _Name) -> _Client | None:
+    ports = struct.pack("!HH", client[1], server[1])
+    ips = [socket.inet_pton(family, host) for host, _ in (client, server)]
+    header = _REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST
+    query = family, socket.IPPROTO_TCP, _ALL_STATES, ports, *ips, _NO_COOKIE
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as netlink:
+        netlink.send(_REQUEST.pack(*header, *query))
+        answer = netlink.recv(4096)
+    kind, state, found_ports, *rest = _ANSWER.unpack_from(answer)
+    if kind != _SOCK_DIAG_BY_FAMILY:  # The socket is gone, or the kernel lacks tcp_diag.
+        raise OSError
+    # With other ports, the answer is about a listener on the client's port.
+    return _Client(state, *rest) if found_ports == ports else None
+
+
+def _search_proc(family: int, client: _Name, server: _Name) -> _Client | None:
+    def spelled(ip: bytes, port: int) -> str:
+        return "".join(f"{word:08X}" for (word,) in struct.iter_unpack("=I", ip)) + f":{port:04X}"
+
+    mapped = b"" if family == socket.AF_INET6 else bytes(10) + b"\xff\xff"
+    for table, prefix in ("tcp", b""), ("tcp6", mapped):
+        wanted = [
+            spelled(prefix + socket.inet_pton(family, h), port) for h, port in (client, server)
+        ]
+        for row in map(str.split, Path("/proc/net", table).read_text().splitlines()):
+            if row[1:3] == wanted:
+                return _Client(int(row[3], 16), int(row[4][:8], 16), int(row[7]), int(row[9]))
+    return None

@@ -1,13 +1,20 @@
-"""Names held by this user's running processes. The kernel lets go of them when a process dies."""
+"""The runtime folder, and locks on files. The kernel lets go of a lock when its process dies."""
 
+import asyncio
+import contextlib
 import fcntl
 import os
 import stat
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mobistream.system import handover
-from mobistream.system.upkeep import Upkeep
+from mobistream.system.lifecycle import handover
+
+# systemd-tmpfiles spares a file that has the sticky bit, as the XDG specification lays down.
+MODE = stat.S_ISVTX | 0o600
+# Other cleaners go by age, and a user may remove anything.
+TOUCH_AGE, CHECK_INTERVAL = 3600.0, 5.0
 
 
 def runtime_folder() -> Path:
@@ -30,8 +37,42 @@ def runtime_folder() -> Path:
     return folder
 
 
+class Upkeep:
+    """Keeps `path` from cleaners of /tmp until `stop`. `restore` remakes it if it is gone."""
+
+    def __init__(self, path: Path, restore: Callable[[], object]) -> None:
+        self._path = path
+        self._restore = restore
+        self._check()
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(CHECK_INTERVAL, self._check)
+        with contextlib.suppress(OSError):  # The next check tries again.
+            self._restore()
+            found = self._path.stat()
+            # Cleaners read the wall clock, which jumps when it is set and when the machine wakes.
+            if time.time() - found.st_mtime > TOUCH_AGE:
+                os.utime(self._path)
+            if stat.S_IMODE(found.st_mode) != MODE:
+                self._path.chmod(MODE)
+
+
+@contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Hold the lock of a file or folder, waiting for it if another process has it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def claim(name: str) -> Callable[[], None] | None:
-    """Hold `name` until the returned function is called. None if it is held."""
+    """Hold `name` until the returned function is called. Give None if it is held."""
     path = runtime_folder() / f"{name}.lock"
     descriptor = handover.take(label := f"lock {name}") or _lock(path)
     return None if descriptor is None else handover.keep(label, _Claim(path, descriptor)).release
@@ -48,7 +89,7 @@ class _Claim:
 
     def release(self) -> None:
         self._upkeep.stop()
-        if _is_at(self._path, self._descriptor):  # or else the file at that path is someone else's
+        if _is_at(self._path, self._descriptor):  # Any other file there is someone else's.
             self._path.unlink(missing_ok=True)
         os.close(self._descriptor)
         self._descriptor = -1
@@ -68,7 +109,7 @@ def _lock(path: Path) -> int | None:
     except BlockingIOError:
         os.close(descriptor)
         return None
-    if not _is_at(path, descriptor):  # its holder removed it between our two steps
+    if not _is_at(path, descriptor):  # Its holder removed the file between our two steps.
         os.close(descriptor)
         return _lock(path)
     return descriptor

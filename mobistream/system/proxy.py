@@ -14,11 +14,12 @@ from urllib.parse import unquote
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import printable
 
-VARIABLES = "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"  # the first good one counts
+VARIABLES = "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"  # The first good one counts.
 DEFAULT_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080, "socks": 1080}
 MAX_REPLY = 1 << 14
 MAX_SOCKS_FIELD = 255
-# Not `urlsplit`: people leave characters such as # and / in a password unescaped.
+SWITCHING_PROTOCOLS = 101
+# `urlsplit` won't do, as people leave characters such as # and / in a password unescaped.
 _URL = re.compile(
     r"(?s)(?:(?P<scheme>[a-zA-Z0-9+.-]*)://)?"
     r"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?(?P<at>[^@]*)"
@@ -34,7 +35,7 @@ class ProxyError(ConnectionError):
 
 
 class ProxyLoginError(ProxyError):
-    """It wants a user and password, or other ones."""
+    """The proxy wants a user and password, or other ones."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class Proxy:
             )
         try:
             address = Address.parse(match["at"].removesuffix("/"), DEFAULT_PORTS[scheme])
-        except ValueError:  # without its @, a login would stand in the message
+        except ValueError:  # Its message would repeat a login that lacks its @.
             address = None
         if not (address and address.host and address.port):
             raise ValueError(
@@ -104,9 +105,10 @@ class Proxy:
         )
         try:
             await client.connect(target.host, target.port)
-        except UnicodeDecodeError:  # of a host name in the reply
+        except UnicodeDecodeError:  # A host name in the reply is not text.
             raise ProxyError("the proxy did not answer in SOCKS") from None
         except python_socks.ProxyError as error:
+            # python-socks gives a refused login neither a type nor a code of its own.
             kind = ProxyLoginError if "authentication" in str(error).lower() else ProxyError
             raise kind(f"the SOCKS proxy failed: {error}") from None
 
@@ -126,10 +128,12 @@ class _Connected:
 
 @dataclass(frozen=True)
 class ProxySettings:
+    """The proxy, the entries of `no_proxy`, why any variables are ignored, and which was used."""
+
     proxy: Proxy | None = None
-    exceptions: tuple[str, ...] = ()  # the entries of `no_proxy`
-    fault: str = ""  # why variables are ignored
-    variable: str = ""  # that named `proxy`, if one did
+    exceptions: tuple[str, ...] = ()
+    fault: str = ""
+    variable: str = ""
 
     @classmethod
     def read(cls, url: str | None, environment: Mapping[str, str]) -> "ProxySettings":
@@ -142,7 +146,7 @@ class ProxySettings:
         if url is not None:
             return cls(Proxy.parse(url) if url.strip() else None, exceptions)
         proxy, variable = None, ""
-        faults: dict[str, str] = {}  # by URL, as several variables often hold the same
+        faults: dict[str, str] = {}  # Several variables often hold one URL, which is the key.
         for name in VARIABLES:
             if not proxy and (url := environment.get(name, "").strip()):
                 try:
@@ -167,7 +171,7 @@ async def _final_status(sock: socket.socket) -> tuple[int, str]:
     while b"HTTP/".startswith(received[start : start + 5]):
         if end := _END_OF_HEAD.search(received, start):
             status = _STATUS_LINE.match(received, start)
-            if not status or (code := int(status["code"])) == 101:  # Switching Protocols
+            if not status or (code := int(status["code"])) == SWITCHING_PROTOCOLS:
                 break
             if code >= 200:
                 return code, (status["reason"] or b"").decode(errors="replace")

@@ -15,7 +15,7 @@ from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import TOKEN_SIZE
 from mobistream.system.control import Answerer
-from mobistream.system.host import DialOptions, Host, Listener
+from mobistream.system.host import BoundPort, DialOptions, Host
 from mobistream.system.instances import Origin
 from mobistream.system.interfaces import LocalAddress, Uplink
 from mobistream.testing.pipe import PipeEnd, Wire, os_error
@@ -218,12 +218,12 @@ class Machine(Host):
 
     async def listen(
         self, address: Address, accept: Callable[[], asyncio.BaseProtocol]
-    ) -> Listener:
+    ) -> BoundPort:
         port = address.port or next(self._ports)
         if port in self._listeners:
             raise os_error(errno.EADDRINUSE)
         self._listeners[port] = accept
-        return Listener(Address(address.host, port), lambda: self._listeners.__delitem__(port))
+        return BoundPort(Address(address.host, port), lambda: self._listeners.__delitem__(port))
 
     async def connect(
         self, address: Address, link: asyncio.BaseProtocol, options: DialOptions | None = None

@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import ANYONE, Endpoint, Identity, Reason, StreamLost
 from mobistream.config import Home
-from mobistream.system import owner
+from mobistream.system import local
 from nameserver.daemon import Nameserver
 from tests.cli.processes import Command, contact_of, echo_server, echoes, serving_peer, until
 from tests.loopback import contact
@@ -123,10 +123,10 @@ async def test_another_user_who_has_closed_does_not_pass_for_root(monkeypatch, n
     with socket.create_server(("127.0.0.1", 0)) as listener, socket_of_another_user() as sock:
         sock.connect(listener.getsockname())
         with listener.accept()[0] as accepted:
-            assert owner.user_of(accepted) == NOBODY
+            assert local.user_of(accepted) == NOBODY
             sock.close()
             await asyncio.sleep(delay)
-            assert owner.user_of(accepted) in (NOBODY, None)
+            assert local.user_of(accepted) in (NOBODY, None)
 
 
 async def test_a_wrong_service_name_is_told_while_connect_waits():

@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import Endpoint
 from mobistream.config import Home
-from mobistream.system import control, locks, upkeep
+from mobistream.system import control, locks
 from tests import needs
 from tests.cli.processes import Command, until
 from tests.needs import slow
@@ -69,7 +69,7 @@ async def test_systemd_tmpfiles_removes_nothing_before_or_after_a_reload(
 
 
 async def test_files_stay_young_for_cleaners_that_go_by_age(folder, monkeypatch):
-    monkeypatch.setattr(upkeep, "CHECK_INTERVAL", 0.02)
+    monkeypatch.setattr(locks, "CHECK_INTERVAL", 0.02)
     async with Endpoint() as endpoint:
         await endpoint.start_server(print, "test", allow=[])
         await until(control.sockets)
@@ -82,7 +82,7 @@ async def test_files_stay_young_for_cleaners_that_go_by_age(folder, monkeypatch)
 
 @pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: path.rename(f"{path}.old")])
 async def test_a_removed_folder_is_made_again(folder, monkeypatch, remove):
-    monkeypatch.setattr(upkeep, "CHECK_INTERVAL", 0.02)
+    monkeypatch.setattr(locks, "CHECK_INTERVAL", 0.02)
     async with Endpoint() as first:
         await first.start_server(print, "test", allow=[])
         await until(control.sockets)

@@ -8,7 +8,7 @@ import pytest
 
 from mobistream import ANYONE, Reason, Settings, State, StreamLost
 from mobistream.links import tls
-from mobistream.system import events
+from mobistream.system import interfaces
 from tests.roaming.support import (
     DAY,
     HOUR,
@@ -219,8 +219,8 @@ async def test_a_longer_heartbeat_sends_less(world):
 @pytest.mark.parametrize("step", [8 * HOUR, -56 * 365 * DAY])
 async def test_a_jump_of_the_wall_clock_counts_as_waking(monkeypatch, step):
     offset, wakes = 0, []
-    monkeypatch.setattr(events.time, "time", lambda: now() + offset)
-    watcher = events.Watcher(list, lambda: None, lambda: wakes.append(now()))
+    monkeypatch.setattr(interfaces.time, "time", lambda: now() + offset)
+    watcher = interfaces.Watcher(list, lambda: None, lambda: wakes.append(now()))
     await asyncio.sleep(10.5)
     offset = step
     await asyncio.sleep(10)

@@ -5,7 +5,7 @@ import errno
 
 import pytest
 
-from mobistream.system import events
+from mobistream.system import interfaces
 from tests.roaming.support import now
 
 pytestmark = pytest.mark.virtual
@@ -18,8 +18,8 @@ async def test_a_poll_that_finds_no_free_descriptor_loses_no_change(monkeypatch)
         return ["10.0.0.1" if now() <= 2 else "10.0.0.2"]
 
     changes = []
-    monkeypatch.setattr(events.sys, "platform", "darwin")
-    watcher = events.Watcher(snapshot, lambda: changes.append(now()), lambda: None)
+    monkeypatch.setattr(interfaces.sys, "platform", "darwin")
+    watcher = interfaces.Watcher(snapshot, lambda: changes.append(now()), lambda: None)
     await asyncio.sleep(10)
     watcher.close()
     assert changes == [5]

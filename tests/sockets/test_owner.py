@@ -14,9 +14,10 @@ import pytest
 
 from mobistream import ANYONE
 from mobistream.bridge.bridge import Bridge
-from mobistream.places import parse_place
+from mobistream.config import parse_place
 from mobistream.saved import Descriptor
-from mobistream.system import handover, local, owner
+from mobistream.system import local
+from mobistream.system.lifecycle import handover
 from tests.cli.test_defaults import socket_of_another_user
 from tests.cli.test_status import output_of, seen
 from tests.loopback import contact
@@ -31,7 +32,7 @@ SO_ATTACH_FILTER = 26
 @pytest.fixture
 def filters():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        owner.keep_users_known(listener)
+        local.keep_users_known(listener)
         has_filter = listener.getsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, 64)
     if not has_filter:  # CI can't choose its kernel.
         pytest.skip("needs Linux 6.17, and leave to filter a TCP socket")
@@ -101,12 +102,12 @@ def test_a_half_close_does_not_wait_for_its_fin_to_be_sent_again(filters, monkey
     if not netlink:
         monkeypatch.setattr(socket, "AF_NETLINK", -2)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        owner.keep_users_known(listener)
+        local.keep_users_known(listener)
         with socket.create_connection(listener.getsockname()) as sock:
             sock.sendall(b"request")
             sock.shutdown(socket.SHUT_WR)
             with listener.accept()[0] as accepted:
-                owner.release_fin(accepted)
+                local.release_fin(accepted)
                 accepted.setblocking(False)
                 assert [accepted.recv(100), accepted.recv(100)] == [b"request", b""]
                 accepted.sendall(b"reply")
@@ -127,10 +128,10 @@ async def test_a_greeting_for_a_client_that_has_closed_does_not_abort_its_upload
     await client.create_connection(lambda: bridge, contact(server), "test")
     await until(lambda: client.streams[0].stats.received)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        owner.keep_users_known(listener)
+        local.keep_users_known(listener)
         write_and_close(listener.getsockname(), b"bye")
         accepted, _ = listener.accept()
-    bridge.input_complete = owner.release_fin(accepted)
+    bridge.input_complete = local.release_fin(accepted)
     bridge.plug(accepted)
     assert await uploads.get() == b"bye"
     await until(lambda: bridge.ended)

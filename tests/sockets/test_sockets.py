@@ -14,7 +14,7 @@ import trio.testing
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, StreamLost
 from mobistream.bridge import bridge
-from mobistream.places import parse_place
+from mobistream.config import parse_place
 from mobistream.system import local
 from mobistream.system.tcp import TCP_NOTSENT_LOWAT
 from tests.loopback import Wire, contact, endpoint

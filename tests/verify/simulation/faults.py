@@ -6,7 +6,7 @@ import errno
 from dataclasses import dataclass
 from math import inf
 
-from mobistream.system.events import SLEPT_AFTER
+from mobistream.system.interfaces import SLEPT_AFTER
 from tests.verify.simulation import reloading
 from tests.verify.simulation.nodes import SERVICES
 from tests.verify.simulation.scenario import spread

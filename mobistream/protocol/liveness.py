@@ -37,7 +37,6 @@ class RoundTrip:
         return SILENCE_MARGIN + self.smoothed + 4 * self.variation
 
     def add(self, sample: float) -> None:
-        sample = min(sample, self.timeout)  # a longer one measured an outage, not the path
         self.variation += (abs(sample - self.smoothed) - self.variation) / 4
         self.smoothed += (sample - self.smoothed) / 8
         self.latest = max(sample, SHORTEST_ROUND_TRIP)
@@ -76,7 +75,8 @@ class Liveness:
         self._silent_at = now + self.round_trip.timeout if awaiting_reply else inf
 
     def replied(self, round_trip: float, *, idle: bool) -> None:
-        self.round_trip.add(round_trip)
+        # A sample beyond the timeout measured an outage, and not the path.
+        self.round_trip.add(min(round_trip, self.round_trip.timeout))
         if idle:
             self._flowing, self._pong_at = False, inf
 

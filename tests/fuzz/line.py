@@ -2,14 +2,13 @@
 
 from zlib import crc32
 
-from mobistream.serial.channels import Received
-from mobistream.serial.line import EPOCH, SYNC, VERSION, Line
+from mobistream.serial.line import EPOCH, SYNC, VERSION, Line, Received
 from mobistream.serial.packets import (
     HEADER,
     MAX_DATA,
     PART,
-    Kind,
     Packet,
+    PacketKind,
     Splitter,
     decode,
     encode,
@@ -19,12 +18,17 @@ RATE = 960
 NAME = b"a" * 16
 OURS, THEIRS = NAME + EPOCH.pack(1), b"b" * 16 + EPOCH.pack(1)
 KEY = crc32(THEIRS + OURS)
-GREETING = Packet(Kind.SYNC, data=SYNC.pack(VERSION, THEIRS, crc32(OURS), True))
+GREETING = Packet(PacketKind.SYNC, data=SYNC.pack(VERSION, THEIRS, crc32(OURS), True))
 CONVERSATIONS = [
-    [Packet(Kind.DATA, 0, 2, 0, b"b\0"), Packet(Kind.DATA, 0, 1, 1, b"a"), Packet(Kind.ACK, ack=2)],
-    [Packet(Kind.NAK, seq=1)] * 3 + [Packet(Kind.CLOSE, 0x80, 1), Packet(Kind.CLOSE, 0, 2)],
-    [Packet(Kind.PART, 0, 1, 0, PART.pack(at, 4) + b"xy") for at in (2, 0)],
-    [Packet(Kind.DATA, 0, 1, 0, b"\xff" * 300), GREETING],
+    [
+        Packet(PacketKind.DATA, 0, 2, 0, b"b\0"),
+        Packet(PacketKind.DATA, 0, 1, 1, b"a"),
+        Packet(PacketKind.ACK, ack=2),
+    ],
+    [Packet(PacketKind.NAK, seq=1)] * 3
+    + [Packet(PacketKind.CLOSE, 0x80, 1), Packet(PacketKind.CLOSE, 0, 2)],
+    [Packet(PacketKind.PART, 0, 1, 0, PART.pack(at, 4) + b"xy") for at in (2, 0)],
+    [Packet(PacketKind.DATA, 0, 1, 0, b"\xff" * 300), GREETING],
 ]
 SEPARATOR = b"\xfe\xfe"
 
@@ -48,7 +52,9 @@ def check_line(data):
     for bare in data.split(SEPARATOR):
         if len(bare) >= HEADER.size:
             kind, *fields = HEADER.unpack_from(bare)
-            packets.append(Packet(Kind(kind % len(Kind) + 1), *fields, bare[4 : 4 + MAX_DATA]))
+            packets.append(
+                Packet(PacketKind(kind % len(PacketKind) + 1), *fields, bare[4 : 4 + MAX_DATA])
+            )
     for packet in packets:
         assert [decode(frame, KEY) for frame in Splitter().feed(encode(packet, KEY))] == [packet]
     _run([data])

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from mobistream.serial.channels import Closed, Received
-from mobistream.serial.line import Line
+from mobistream.serial.line import Closed, Line, Received
 from tests.serial.noise import both_ways
 
 

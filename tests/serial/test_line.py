@@ -2,9 +2,16 @@
 
 import pytest
 
-from mobistream.serial.channels import THEIRS
-from mobistream.serial.line import GIVE_UP_AFTER, Line
-from mobistream.serial.packets import MAX_DATA, Damaged, Kind, Packet, Splitter, decode, encode
+from mobistream.serial.line import GIVE_UP_AFTER, THEIRS, Line
+from mobistream.serial.packets import (
+    MAX_DATA,
+    Damaged,
+    Packet,
+    PacketKind,
+    Splitter,
+    decode,
+    encode,
+)
 from tests.serial.pair import End, Pair
 from tests.traffic import payload
 
@@ -20,21 +27,21 @@ def efficiency(pair, size):
 @pytest.mark.parametrize("size", [0, 1, 248, 249, 250, 503, MAX_DATA])
 @pytest.mark.parametrize("byte", [b"\0", b"\xff"])
 def test_a_packet_is_found_after_noise(size, byte):
-    packet = Packet(Kind.DATA, 1, 2, 3, byte * size)
+    packet = Packet(PacketKind.DATA, 1, 2, 3, byte * size)
     frames = Splitter().feed(payload(3000) + encode(packet, 7))
     assert [each for frame in frames if (each := decode(frame, 7))] == [packet]
 
 
 def test_no_flipped_bit_changes_a_packet_and_most_leave_the_header_to_nak():
-    packet = Packet(Kind.DATA, 1, 2, 3, payload(100))
+    packet = Packet(PacketKind.DATA, 1, 2, 3, payload(100))
     encoded = int.from_bytes(encode(packet, 7)[1:-1])
     results = [
         decode(frame, 7)
         for bit in range(110 * 8)
         for frame in Splitter().feed((encoded ^ 1 << bit).to_bytes(110) + b"\0")
     ]
-    assert set(results) <= {None, Damaged(Kind.DATA, 2), packet}
-    assert results.count(Damaged(Kind.DATA, 2)) > 100 * 8
+    assert set(results) <= {None, Damaged(PacketKind.DATA, 2), packet}
+    assert results.count(Damaged(PacketKind.DATA, 2)) > 100 * 8
 
 
 @pytest.mark.parametrize("seed", range(8))

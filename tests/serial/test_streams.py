@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from mobistream import ANYONE, Endpoint, PeerUnreachable, Reason, Settings, StreamLost
-from mobistream.serial.driver import CHUNK_TIME
+from mobistream.serial.port import CHUNK_TIME
 from mobistream.testing import World
 from tests.roaming.support import now, one_way, there_and_back
 from tests.serial.cable import DEVICE, Cable

@@ -1,17 +1,17 @@
-"""Running one line on asyncio: its device, its timer, and a transport for each channel."""
+"""One serial line on asyncio: its device, its timer, and a transport for each channel."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import cast
 
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.link import Link
+from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Path
 from mobistream.protocol.addresses import LineAddress
-from mobistream.serial.channels import THEIRS, Closed, Received
-from mobistream.serial.line import Event, Line, Reset
+from mobistream.serial.line import THEIRS, Closed, Event, Line, LineReset, Received
 from mobistream.tasks import Tasks, Timer, Waiters
 
 REOPEN_EVERY = 1.0
@@ -20,55 +20,40 @@ CLOSE_GRACE, CLOSE_GRACE_BYTES = 1.0, 2000
 # A link sends its data in chunks that take this many seconds. They are short because its other
 # frames wait behind a chunk, and TLS delivers none of a chunk until all of it has come.
 CHUNK_TIME, SMALLEST_CHUNK = 0.25, 384
-# Ten times a handshake's size, to allow for noise and for the other channels' turns.
+# We allow ten times a handshake's size, for noise and for the other channels' turns.
 HANDSHAKE_BYTES = 40_000
 MAX_UNREAD = 1 << 16
 
-Opener = Callable[[LineAddress, asyncio.Protocol], Awaitable[None]]
 
+class SerialPort(asyncio.Protocol):
+    """Owns a serial device, the `Line` that runs over it, and a transport for each channel.
 
-class LineDriver:
+    A device that fails is reopened, and what is written until then is dropped.
+    """
+
     def __init__(
-        self,
-        address: LineAddress,
-        instance: bytes,
-        epoch: int,
-        opener: Opener,
-        accept: Callable[[], Link],
-        on_answer: Callable[[], None],
+        self, address: LineAddress, links: LinkManager, epoch: int, on_answer: Callable[[], None]
     ) -> None:
-        self._port = Port(address, opener, self._on_data)
-        self._line = Line(instance, address.rate, epoch)
+        self.line = Line(links.instance, address.rate, epoch)
+        self.problem = ""  # While the device is not open, this says why.
+        self._address, self._links, self._on_answer = address, links, on_answer
         self._loop = asyncio.get_running_loop()
-        self._accept, self._on_answer = accept, on_answer
+        self._device: asyncio.Transport | None = None
         self._channels: dict[int, ChannelTransport] = {}
-        self._timer = Timer(self._expire)
+        self._timer = Timer(lambda: self._act_on(self.line.expire(self._loop.time())))
         self._tasks = Tasks()
         self._waiters = Waiters()
         self._flush_pending = self._closing = self._closed = False
 
-    @property
-    def far_name(self) -> bytes | None:
-        return self._line.far_name
-
-    @property
-    def problem(self) -> str:
-        """Why the device is not open, or an empty string."""
-        return self._port.problem
-
     async def start(self, *, required: bool) -> None:
-        try:
-            await self._port.open()
-        except OSError:
-            if required:
-                raise
-        self._tasks.start(self._port.keep_open())
+        await self._open(required=required)
+        self._tasks.start(self._keep_open())
         self._flush()
 
     async def connect(self, link: Link) -> None:
         """Give `link` a channel. Handshakes take turns, or they would all time out."""
-        await self._waiters.until(lambda: self._line.is_up and not self._is_shaking_hands())
-        if (number := self._line.open_channel()) is None:
+        await self._waiters.until(lambda: self.line.is_up and not self._is_shaking_hands())
+        if (number := self.line.channels.open()) is None:
             raise ConnectionRefusedError(f"all {THEIRS} channels of the line are in use")
         self._attach(number, link)
 
@@ -78,40 +63,73 @@ class LineDriver:
         try:
             await self._tasks.aclose()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_GRACE + CLOSE_GRACE_BYTES / self._line.rate):
+                async with asyncio.timeout(CLOSE_GRACE + CLOSE_GRACE_BYTES / self.line.rate):
                     await self._waiters.until(self._is_done)
         finally:
             self._closed = True
             self._timer.cancel()
-            await self._port.aclose()
+            if self._device:
+                self._device.abort()
+                await self._waiters.until(lambda: not self._device)
+
+    # The device
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._device, self.problem = cast(asyncio.Transport, transport), ""
+
+    def data_received(self, data: bytes) -> None:
+        before = self.line.far_name
+        self._act_on(self.line.receive(data, self._loop.time()))
+        if self.line.far_name not in (None, before):
+            self._on_answer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._device:
+            self._device = None
+            self.problem = f"the device is gone ({describe(exc)})" if exc else "closed"
+            self._waiters.check()
+
+    async def _open(self, *, required: bool) -> None:
+        try:
+            await self._links.host.open_device(self._address, self)
+        except OSError as error:
+            self.problem = error.strerror or str(error)
+            if required:
+                raise
+
+    async def _keep_open(self) -> None:
+        """Reopen the path until cancelled. It may lead to a new device each time."""
+        while True:
+            await self._waiters.until(lambda: not self._device)
+            log.warning("line unusable", device=self._address.device, cause=self.problem)
+            while not self._device:
+                await asyncio.sleep(REOPEN_EVERY)
+                await self._open(required=False)
+            log.info("line reopened", device=self._address.device)
+
+    # The line
 
     def _flush(self) -> None:
         """Write the line's output, and set its timer. This follows every input."""
         self._flush_pending = False
         if self._closed:
             return
-        self._port.write(self._line.transmit(self._loop.time()))
+        data, device = self.line.transmit(self._loop.time()), self._device
+        # If even the kernel's queue is full, ours would only hold bytes until they are stale.
+        if data and device and not device.is_closing() and not device.get_write_buffer_size():
+            device.write(data)
         for number, channel in list(self._channels.items()):
             if channel.is_closing():
                 del self._channels[number]
             else:
                 channel.offer_room()
-        self._timer.set(self._line.deadline)
+        self._timer.set(self.line.deadline)
         self._waiters.check()
 
     def _flush_soon(self) -> None:
         if not self._flush_pending:
             self._flush_pending = True
             self._loop.call_soon(self._flush)
-
-    def _on_data(self, data: bytes) -> None:
-        before = self._line.far_name
-        self._act_on(self._line.receive(data, self._loop.time()))
-        if self._line.far_name not in (None, before):
-            self._on_answer()
-
-    def _expire(self) -> None:
-        self._act_on(self._line.expire(self._loop.time()))
 
     def _act_on(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -120,7 +138,7 @@ class LineDriver:
                     self._on_received(number, data)
                 case Closed(number) if number in self._channels:
                     self._channels.pop(number).lose(None)
-                case Reset(cause):
+                case LineReset(cause):
                     while self._channels:
                         self._channels.popitem()[1].lose(ConnectionResetError(cause))
         self._flush()
@@ -130,14 +148,13 @@ class LineDriver:
         if channel and not channel.is_closing():
             channel.deliver(data)
         elif self._closing:
-            self._line.refuse_channel(number)
+            self.line.channels.close(number)
         else:
-            self._attach(number, self._accept()).deliver(data)
+            self._attach(number, self._links.incoming()).deliver(data)
 
     def _attach(self, number: int, link: Link) -> "ChannelTransport":
-        self._channels[number] = channel = ChannelTransport(
-            self._line, number, link, self._flush_soon
-        )
+        channel = ChannelTransport(self.line, number, link, self._flush_soon)
+        self._channels[number] = channel
         link.connection_made(channel)
         return channel
 
@@ -145,7 +162,7 @@ class LineDriver:
         return any(not (each.link.peer_id or each.link.error) for each in self._channels.values())
 
     def _is_done(self) -> bool:
-        return self._line.is_settled or not self._line.is_up or bool(self._port.problem)
+        return self.line.is_settled or not self.line.is_up or bool(self.problem)
 
 
 class ChannelTransport(asyncio.Transport):
@@ -160,7 +177,7 @@ class ChannelTransport(asyncio.Transport):
         self.link = link
         self._loop = asyncio.get_running_loop()
         self._channels, self._number, self._on_output = line.channels, number, on_output
-        self._unread = b""  # kept while the link is paused, since the line can't pause
+        self._unread = b""  # The line can't pause, so input waits here while the link is paused.
         self._reading = True
         self._full = self._closing = False
 
@@ -173,7 +190,7 @@ class ChannelTransport(asyncio.Transport):
         self._pass_on()
 
     def offer_room(self) -> None:
-        if self._full and not self._closing and not self._is_full():
+        if self._full and not self._closing and not self._channels.queued(self._number):
             self._full = False
             self.link.resume_writing()
 
@@ -189,7 +206,7 @@ class ChannelTransport(asyncio.Transport):
         if not self._closing:
             self._channels.write(self._number, bytes(data))
             self._on_output()
-            if self._is_full():
+            if self._channels.queued(self._number):
                 self._full = True
                 self.link.pause_writing()
 
@@ -213,9 +230,6 @@ class ChannelTransport(asyncio.Transport):
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
         """Do nothing: the limits follow from the line's rate."""
 
-    def _is_full(self) -> bool:
-        return self._channels.queued(self._number) > 0
-
     def _pass_on(self) -> None:
         if self._unread and self._reading and not self._closing:
             data, self._unread = self._unread, b""
@@ -231,59 +245,3 @@ class ChannelTransport(asyncio.Transport):
         if not self._closing:
             self._closing = True
             self._loop.call_soon(self.link.connection_lost, error)
-
-
-class Port(asyncio.Protocol):
-    """A serial device that is reopened when it fails. Writes are dropped until then."""
-
-    def __init__(self, address: LineAddress, opener: Opener, on_data: Callable[[bytes], None]):
-        self.address = address
-        self.problem = ""  # why it is not open
-        self._opener, self._on_data = opener, on_data
-        self._transport: asyncio.Transport | None = None
-        self._gone = asyncio.Event()
-        self._gone.set()
-
-    async def open(self) -> None:
-        try:
-            await self._opener(self.address, self)
-        except OSError as error:
-            self.problem = error.strerror or str(error)
-            raise
-
-    async def keep_open(self) -> None:
-        """Reopen the path until cancelled. It may lead to a new device each time."""
-        while True:
-            await self._gone.wait()
-            log.warning("line unusable", device=self.address.device, cause=self.problem)
-            while self._gone.is_set():
-                await asyncio.sleep(REOPEN_EVERY)
-                with contextlib.suppress(OSError):
-                    await self.open()
-            log.info("line reopened", device=self.address.device)
-
-    async def aclose(self) -> None:
-        if self._transport:
-            self._transport.abort()
-            await self._gone.wait()
-
-    def write(self, data: bytes) -> None:
-        device = self._transport
-        # If even the kernel's queue is full, ours would only hold bytes until they are stale.
-        if data and device and not device.is_closing() and not device.get_write_buffer_size():
-            device.write(data)
-
-    # What the device calls
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport, self.problem = cast(asyncio.Transport, transport), ""
-        self._gone.clear()
-
-    def data_received(self, data: bytes) -> None:
-        self._on_data(data)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        if self._transport:
-            self._transport = None
-            self.problem = f"the device is gone ({describe(exc)})" if exc else "closed"
-            self._gone.set()

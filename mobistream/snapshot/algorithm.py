@@ -1,4 +1,4 @@
-"""Chandy and Lamport's algorithm, as one member runs it, without I/O.
+"""The frames of a group, and Chandy and Lamport's algorithm as one member runs it, without I/O.
 
 Every ordered pair of members has a channel that neither loses nor reorders, and each has one to
 itself. A member captures its state when it starts a snapshot or first sees its marker, and at
@@ -8,6 +8,8 @@ marker in, the member reports to the starter.
 
 A starter numbers its snapshots, and members pass markers on in the order that they saw them. So
 a marker that is not above the starter's highest, and has no recording, is of a finished snapshot.
+
+Frames name members by their ids, and hold messages and states as msgpack.
 """
 
 from collections import Counter, defaultdict
@@ -17,15 +19,98 @@ from typing import Any
 
 import msgpack
 
-from mobistream.protocol.codec import ProtocolError, printable
-from mobistream.snapshot import frames
-from mobistream.snapshot.frames import MIB, Cancel, Failed, Fault, Marker, Message, Piece
+from mobistream.protocol.codec import MAX_ARRAY, Codec, Hello, ProtocolError, printable
 
-MAX_RUNNING = 32  # snapshots, for each starter
+MIB = 1 << 20
+MAX_MEMBERS = MAX_ARRAY
+MAX_MESSAGE = MIB
+MAX_DEPTH = 100
+MAX_RUNNING = 32  # One starter may have this many snapshots running.
 MAX_STATE = 16 * MIB
 MAX_RECORDED = 16 * MIB
-MAX_REPORT = MAX_STATE + MAX_RECORDED + MIB  # the last for the senders' ids
+MAX_REPORT = MAX_STATE + MAX_RECORDED + MIB  # The last MiB is for the senders' ids.
 PIECE = 1 << 15
+
+
+@dataclass(frozen=True, slots=True)
+class Enter:
+    """The first frame on every stream. `nonce` is new each time a member enters the group."""
+
+    members: tuple[str, ...]
+    nonce: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Chosen:
+    """The lower id of a pair says that, of the streams between them, they use this one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The sender has a stream with every member. Only the frames below may follow."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    packed: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """The sender captured its state here. `running` are the starter's unfinished snapshots."""
+
+    starter: str
+    number: int
+    running: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Some of the sender's report, on its way to the starter."""
+
+    number: int
+    data: bytes
+    last: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The sender tells the starter that it can't do its part of this snapshot."""
+
+    number: int
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """The starter has cancelled this snapshot."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class MemberFault:
+    """A member's failure. Sent as a frame, it means that no snapshot can succeed any more."""
+
+    member: str
+    cause: str
+
+
+GROUP = Codec(
+    Hello("mobistream group", 1),
+    {
+        2: Enter,
+        3: Chosen,
+        4: Ready,
+        5: Message,
+        6: Marker,
+        7: Piece,
+        8: Failed,
+        9: Forget,
+        10: MemberFault,
+    },
+    max_control=MAX_MESSAGE + 16,
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +123,7 @@ class Snapshot:
 
 @dataclass
 class _Collection:
-    arriving: dict[str, bytearray]  # the reports that are not whole yet
+    partial_reports: dict[str, bytearray]
     snapshot: Snapshot = field(default_factory=lambda: Snapshot({}, {}))
 
 
@@ -69,9 +154,10 @@ class _Recording:
         return report
 
 
-class Member:
-    """`send(to, frame)` must put the frame on its channel at once, and not call back.
+class Participant:
+    """Owns one member's recordings, its unsent reports, and the snapshots that it collects.
 
+    `send(to, frame)` must put the frame on its channel at once, and not call back.
     `finish(number, outcome)` is called once for each snapshot started here and not cancelled.
     The application's own messages go straight on the channels, as `Message`s.
     """
@@ -82,10 +168,10 @@ class Member:
         members: Sequence[str],
         state: Callable[[], object],
         send: Callable[[str, object], None],
-        finish: Callable[[int, Snapshot | Fault], None],
+        finish: Callable[[int, Snapshot | MemberFault], None],
     ) -> None:
         self.id = id
-        self.fault: Fault | None = None  # why no snapshot can succeed any more
+        self.fault: MemberFault | None = None  # Once there is one, no snapshot can succeed.
         self._members = members
         self._state = state
         self._send = send
@@ -112,9 +198,9 @@ class Member:
     def cancel(self, number: int) -> None:
         if self._collections.pop(number, None):
             self._forget(self.id, number)
-            self._broadcast(Cancel(number))
+            self._broadcast(Forget(number))
 
-    def give_up(self, fault: Fault) -> None:
+    def give_up(self, fault: MemberFault) -> None:
         """A member is gone. Tell the others, because perhaps only we can see that."""
         if self.fault is None:
             self.fault = fault
@@ -136,11 +222,11 @@ class Member:
             case Failed(number, cause):
                 if number in self._collections:
                     self.cancel(number)
-                    self._finish(number, Fault(sender, printable(cause)))
-            case Cancel(number):
+                    self._finish(number, MemberFault(sender, printable(cause)))
+            case Forget(number):
                 self._forget(sender, number)
-            case Fault(member, cause) if member in self._highest:
-                self.give_up(Fault(member, printable(cause)))
+            case MemberFault(member, cause) if member in self._highest:
+                self.give_up(MemberFault(member, printable(cause)))
             case _:
                 raise ProtocolError(f"unexpected {type(frame).__name__} frame")
 
@@ -172,7 +258,7 @@ class Member:
         for number in {*self._recordings[starter], *self._reports[starter]} - {*marker.running}:
             self._forget(starter, number)
         try:
-            state = frames.pack(self._state(), MAX_STATE)
+            state = pack(self._state(), MAX_STATE)
         except Exception as error:
             self._send(starter, Failed(marker.number, f"could not give its state: {quote(error)}"))
         else:
@@ -201,7 +287,7 @@ class Member:
     def _on_piece(self, sender: str, piece: Piece) -> None:
         if (collection := self._collections.get(piece.number)) is None:
             return
-        report = collection.arriving.get(sender)
+        report = collection.partial_reports.get(sender)
         if report is None or len(report) + len(piece.data) > MAX_REPORT:
             raise ProtocolError("oversized report")
         report += piece.data
@@ -210,14 +296,14 @@ class Member:
         snapshot = collection.snapshot
         snapshot.states[sender], channels = _read_report(bytes(report), self._members)
         snapshot.in_flight.update({(origin, sender): channels[origin] for origin in channels})
-        del collection.arriving[sender]
-        if not collection.arriving:
+        del collection.partial_reports[sender]
+        if not collection.partial_reports:
             del self._collections[piece.number]
             self._finish(piece.number, snapshot)
 
 
 def _read_report(report: bytes, members: Iterable[str]) -> tuple[Any, dict[str, list[Any]]]:
-    match frames.unpack(report):
+    match unpack(report):
         case [state, dict(channels)] if channels.keys() <= set(members):
             if all(isinstance(messages, list) for messages in channels.values()):
                 return state, channels
@@ -227,3 +313,60 @@ def _read_report(report: bytes, members: Iterable[str]) -> tuple[Any, dict[str, 
 def quote(error: BaseException) -> str:
     """An exception in one short line, for the other members."""
     return printable(repr(error), 150)
+
+
+def pack(value: object, limit: int) -> bytes:
+    """Raises `TypeError` for what msgpack can't hold, and `ValueError` past a limit."""
+    _check(value, room=limit, depth=0, limit=limit)
+    try:
+        packed: bytes = msgpack.packb(value)
+    except OverflowError:
+        raise ValueError("msgpack holds no integer beyond 64 bits") from None
+    except TypeError as error:
+        raise TypeError(f"not a msgpack value: {error}") from None
+    if len(packed) > limit:
+        raise _too_large(limit)
+    _unpack(packed)  # A key may have packed as something that can't be one.
+    return packed
+
+
+def unpack(packed: bytes) -> Any:
+    try:
+        # msgpack allocates the length that an array claims, so check that claim first.
+        trial = msgpack.Unpacker(max_buffer_size=len(packed))
+        trial.feed(packed)
+        trial.skip()
+        return _unpack(packed)
+    except (ValueError, TypeError, OverflowError, RecursionError, msgpack.OutOfData) as error:
+        cause = printable(str(error) or type(error).__name__)
+        raise ProtocolError(f"malformed value: {cause}") from error
+
+
+def _check(value: object, room: int, depth: int, limit: int) -> int:
+    """Subtract the value's least size from `room`, to refuse a huge one without packing it."""
+    room -= 1 + (len(value) if isinstance(value, str | bytes | bytearray) else 0)
+    if room < 0:
+        raise _too_large(limit)
+    if isinstance(value, list | tuple | dict):
+        if depth == MAX_DEPTH:
+            raise ValueError(f"the value is nested more than {MAX_DEPTH} deep")
+        for items in (value, value.values()) if isinstance(value, dict) else (value,):
+            for item in items:
+                room = _check(item, room, depth + 1, limit)
+    return room
+
+
+def _too_large(limit: int) -> ValueError:
+    return ValueError(f"the value is too large: the limit is {limit:,} bytes of msgpack")
+
+
+def _unpack(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, strict_map_key=False, object_pairs_hook=_dict_of)
+
+
+def _dict_of(pairs: Any) -> dict[object, object]:
+    return {_hashable(key): value for key, value in pairs}
+
+
+def _hashable(key: object) -> object:
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key

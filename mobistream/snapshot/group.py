@@ -4,15 +4,22 @@ import asyncio
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterable
-from types import TracebackType
 from typing import Any, Self
 
 from mobistream.endpoint import Endpoint
 from mobistream.protocol.codec import ProtocolError
-from mobistream.snapshot.algorithm import MAX_RUNNING, Member, Snapshot, quote
-from mobistream.snapshot.channel import Channel, OwnChannel, StreamChannel
-from mobistream.snapshot.frames import MAX_MESSAGE, Fault, Message, pack, unpack
-from mobistream.snapshot.membership import GroupError, Joiner, Membership
+from mobistream.snapshot.algorithm import (
+    MAX_MESSAGE,
+    MAX_RUNNING,
+    MemberFault,
+    Message,
+    Participant,
+    Snapshot,
+    pack,
+    quote,
+    unpack,
+)
+from mobistream.snapshot.membership import Channel, GroupError, Joiner, MemberList, StreamChannel
 
 
 class Group:
@@ -34,18 +41,18 @@ class Group:
         _check_plain("state", state)
         _check_plain("on_message", on_message)
         self._endpoint = endpoint
-        self._membership = Membership(endpoint, name, members)
+        self._membership = MemberList(endpoint, name, members)
         self._on_message = on_message
-        self._member = Member(
+        self._participant = Participant(
             endpoint.id, self.members, lambda: _call(state), self._transmit, self._finish
         )
         self._joiner: Joiner | None = None
         self._streams: list[StreamChannel] = []
         self._channels: dict[str, Channel] = {}
         self._running = False
-        self._failure: BaseException | None = None  # what our own `on_message` raised
-        self._reported: set[str] = set()  # the members that the application knows to be gone
-        self._outcomes: dict[int, asyncio.Future[Snapshot | Fault]] = {}
+        self._failure: BaseException | None = None  # Our own `on_message` raised this.
+        self._reported: set[str] = set()  # The application knows that these members are gone.
+        self._outcomes: dict[int, asyncio.Future[Snapshot | MemberFault]] = {}
         self._turns = asyncio.Semaphore(MAX_RUNNING)
 
     @property
@@ -62,7 +69,7 @@ class Group:
 
     async def drain(self) -> None:
         """Wait until every channel has room."""
-        await asyncio.sleep(0)  # our own channel empties, and a loop of sends lets others run
+        await asyncio.sleep(0)  # Our own channel empties, and a loop of sends lets others run.
         self._check_running()
         for channel in [each for each in self._streams if each.full and not each.ending]:
             await channel.room()
@@ -73,36 +80,30 @@ class Group:
         """Every member's state and every message in flight, as of one consistent cut."""
         async with self._turns:
             self._check_running()
-            outcome = self._member.fault or await self._run_snapshot()
-        if isinstance(outcome, Fault):
+            outcome = self._participant.fault or await self._run_snapshot()
+        if isinstance(outcome, MemberFault):
             raise self._error(outcome)
         return outcome
 
     async def __aenter__(self) -> Self:
         if self._joiner:
             raise RuntimeError("a Group is entered only once: make another")
-        self._joiner = Joiner(self._endpoint, self._membership)
+        self._joiner = Joiner(self._endpoint, self._membership, self._on_change)
         try:
             self._streams = await self._joiner.enter()
         except BaseException:
             self._joiner = None
             raise
-        own = OwnChannel(self._endpoint.id, self._on_change)
+        own = Channel(self._endpoint.id, self._on_change)
         self._channels = {channel.peer_id: channel for channel in (own, *self._streams)}
         self._running = True
         # No callback runs until the caller has the group, however quick the others were.
         for channel in self._streams:
-            channel.on_change = self._on_change
             asyncio.get_running_loop().call_soon(self._on_change, channel)
-            channel.resume_reading()
+            channel.transport.resume_reading()
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         assert self._joiner
         self._joiner.close()
         try:
@@ -120,14 +121,14 @@ class Group:
     def __repr__(self) -> str:
         return f"<Group {self._membership.name!r} of {len(self.members)}>"
 
-    async def _run_snapshot(self) -> Snapshot | Fault:
-        number = self._member.start()
+    async def _run_snapshot(self) -> Snapshot | MemberFault:
+        number = self._participant.start()
         self._outcomes[number] = asyncio.get_running_loop().create_future()
         try:
             return await self._outcomes[number]
         finally:
             del self._outcomes[number]
-            self._member.cancel(number)
+            self._participant.cancel(number)
 
     async def _deliver(self) -> None:
         await asyncio.gather(*(channel.deliver() for channel in self._streams))
@@ -135,10 +136,11 @@ class Group:
             self._check_not_failed()
         for channel in self._streams:
             if channel.dropped_messages and channel.peer_id not in self._reported:
-                raise self._error(Fault(channel.peer_id, "is gone, and may lack our last messages"))
+                cause = "is gone, and may lack our last messages"
+                raise self._error(MemberFault(channel.peer_id, cause))
 
     def _leave(self, cause: str) -> None:
-        self._member.give_up(Fault(self._endpoint.id, cause))
+        self._participant.give_up(MemberFault(self._endpoint.id, cause))
         for channel in self._channels.values():
             channel.close()
 
@@ -149,16 +151,15 @@ class Group:
 
     def _check_not_failed(self) -> None:
         if self._failure:
-            raise self._error(
-                Fault(self._endpoint.id, _failure_cause(self._failure))
-            ) from self._failure
+            fault = MemberFault(self._endpoint.id, _failure_cause(self._failure))
+            raise self._error(fault) from self._failure
 
     def _check_open(self, channel: Channel) -> None:
         if channel.ending:
-            raise self._error(Fault(channel.peer_id, channel.ending))
+            raise self._error(MemberFault(channel.peer_id, channel.ending))
 
-    def _error(self, fault: Fault) -> GroupError:
-        if self._channels[fault.member].ending or fault is self._member.fault:
+    def _error(self, fault: MemberFault) -> GroupError:
+        if self._channels[fault.member].ending or fault is self._participant.fault:
             self._reported.add(fault.member)
         return self._membership.error(fault)
 
@@ -167,11 +168,11 @@ class Group:
     def _transmit(self, to: str, frame: object) -> None:
         self._channels[to].send(frame)
 
-    def _finish(self, number: int, outcome: Snapshot | Fault) -> None:
+    def _finish(self, number: int, outcome: Snapshot | MemberFault) -> None:
         if not self._outcomes[number].cancelled():
             self._outcomes[number].set_result(outcome)
 
-    # Its inputs
+    # The algorithm's inputs
 
     def _on_change(self, channel: Channel) -> None:
         # What a callback sends to ourselves waits for the next turn of the loop.
@@ -182,15 +183,15 @@ class Group:
         except ProtocolError as error:
             channel.abort(f"broke the group's protocol: {error}")
         if channel.ending:
-            self._member.give_up(Fault(channel.peer_id, channel.ending))
+            self._participant.give_up(MemberFault(channel.peer_id, channel.ending))
         for each in self._channels.values():
-            while not each.full and (piece := self._member.next_piece(each.peer_id)):
+            while not each.full and (piece := self._participant.next_piece(each.peer_id)):
                 each.send(piece)
 
     def _on_frame(self, sender: str, frame: object) -> None:
         if isinstance(frame, ProtocolError):
             raise frame
-        self._member.receive(sender, frame)
+        self._participant.receive(sender, frame)
         if isinstance(frame, Message):
             message = unpack(frame.packed)
             try:

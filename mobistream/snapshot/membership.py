@@ -1,4 +1,4 @@
-"""Who is in a group, and joining it: getting one stream with every other member.
+"""Who is in a group, and getting a channel to each member.
 
 Perhaps only one of a pair can reach the other, so both dial, and the lower id chooses among the
 streams. A member that has all of its streams sends `Ready` on each, and has joined once it has
@@ -6,19 +6,31 @@ received `Ready` on each. Until a member has sent it, that member may leave and 
 """
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 from mobistream import log
 from mobistream.endpoint import Endpoint
-from mobistream.errors import PeerRefused, PeerUnreachable
+from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost
 from mobistream.ids import Contact, short
-from mobistream.protocol.codec import ProtocolError, printable
+from mobistream.protocol.codec import Parser, ProtocolError, printable
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason
 from mobistream.server import Server
-from mobistream.snapshot.channel import StreamChannel
-from mobistream.snapshot.frames import MAX_MEMBERS, Chosen, Fault, Join, Ready
+from mobistream.snapshot.algorithm import (
+    GROUP,
+    MAX_MEMBERS,
+    Chosen,
+    Enter,
+    MemberFault,
+    Message,
+    Ready,
+)
+from mobistream.stream import Stream
+from mobistream.tasks import Tasks
 
 REDIAL_AFTER = 0.5
 
@@ -34,7 +46,7 @@ class GroupError(ConnectionError):
         return type(self), (str(self), self.member)
 
 
-class Membership:
+class MemberList:
     """A group's name and its fixed list of members."""
 
     def __init__(self, endpoint: Endpoint, name: str, members: Iterable[str]) -> None:
@@ -53,7 +65,7 @@ class Membership:
             raise ValueError(f"{self._describe(id)} is no member of the group {self.name!r}")
         return id
 
-    def error(self, fault: Fault) -> GroupError:
+    def error(self, fault: MemberFault) -> GroupError:
         who = self._describe(fault.member)
         return GroupError(f"group {self.name!r}: {who} {fault.cause}", fault.member)
 
@@ -68,45 +80,176 @@ def _text(peer: object) -> str:
     return peer
 
 
-class _Candidate(StreamChannel):
-    """A stream that may become the channel to a member."""
+class Channel:
+    """Owns the frames that have come from one member. Without a stream, that member is us.
 
-    nonce: bytes | None = None
-    sent_ready = received_ready = False
+    It calls `on_change(channel)` when it has frames, has room or ends, but never in `send`.
+    """
+
+    def __init__(self, peer_id: str, on_change: Callable[[Any], None]) -> None:
+        self.peer_id = peer_id
+        self._on_change = on_change
+        self.frames: deque[object] = deque()
+        self.ending: str | None = None  # This says why the channel ended, after those frames.
+        self._room = asyncio.Event()
+        self._room.set()
+
+    @property
+    def full(self) -> bool:
+        return not self._room.is_set()
+
+    async def room(self) -> None:
+        """Wait until it is not `full`, or has ended."""
+        if not self.ending:
+            await self._room.wait()
+
+    def send(self, frame: object) -> None:
+        if not self.ending:
+            if not self.frames:
+                self._notify_soon()
+            self.frames.append(frame)
+
+    def close(self) -> None:
+        self._end("left")
+
+    def abort(self, ending: str = "left") -> None:
+        self.frames.clear()
+        self._end(ending)
+
+    def _end(self, ending: str) -> None:
+        self.ending = self.ending or ending
+        self._room.set()
+        self._notify_soon()
+
+    def _notify_soon(self) -> None:
+        asyncio.get_running_loop().call_soon(self._on_change, self)
+
+
+class StreamChannel(Channel, asyncio.Protocol):
+    """Owns a stream with another member, which a `Joiner` may or may not choose."""
+
+    def __init__(self, on_change: Callable[[Any], None], linger: float) -> None:
+        super().__init__("", on_change)
+        self._linger = linger
+        self._stream: Stream
+        self.transport: asyncio.Transport
+        self.closed = asyncio.Event()
+        self.dropped_messages = False  # It is set if the peer may lack a `Message` for good.
+        # The `Joiner` notes here what the other end has said while entering, and been told.
+        self.nonce: bytes | None = None
+        self.sent_ready = self.received_ready = False
+        self._parser = Parser(GROUP)
+        self._written = self._messages_end = 0
+
+    @property
+    def unacked(self) -> int:
+        return self._stream.stats.unacked
+
+    def send(self, frame: object) -> None:
+        if not self.ending:
+            data = GROUP.encode([frame])
+            self._written += len(data)
+            if isinstance(frame, Message):
+                self._messages_end = self._written
+            self.transport.write(data)
+
+    def close(self) -> None:
+        super().close()
+        self.transport.close()
+
+    def abort(self, ending: str = "left") -> None:
+        super().abort(ending)
+        self.dropped_messages = self._written - self.unacked < self._messages_end
+        self._stream.abort()
+
+    async def deliver(self) -> None:
+        """After `close`, wait for as long as what was sent keeps arriving."""
+        while (unacked := self.unacked) and not self.closed.is_set():
+            try:
+                async with asyncio.timeout(self._linger):
+                    await self.closed.wait()
+            except TimeoutError:
+                if self.unacked == unacked:
+                    self.abort()
+                    return
+
+    # The stream's protocol
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._stream = transport.get_extra_info("stream")
+        self.peer_id = self._stream.peer_id
+        self.send(GROUP.hello)
+        self._on_change(self)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self.frames += self._parser.feed(data)
+        except ProtocolError as error:
+            self.frames.append(error)  # The reader of the frames handles it in order.
+        self._on_change(self)
+
+    def eof_received(self) -> None:
+        self._end("left")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        if isinstance(exc, StreamLost) and exc.reason is not Reason.PEER_CLOSED:
+            self.dropped_messages = exc.acked < self._messages_end
+            self._end(f"is gone: {exc}")
+        else:
+            self._end("left")
+
+    def pause_writing(self) -> None:
+        self._room.clear()
+
+    def resume_writing(self) -> None:
+        self._room.set()
+        self._notify_soon()
 
 
 class Joiner:
-    def __init__(self, endpoint: Endpoint, membership: Membership) -> None:
+    """Owns the group's service, and each stream until it is chosen and every member is ready.
+
+    After that, changes of the chosen channels go to `on_change`.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, membership: MemberList, on_change: Callable[[Channel], None]
+    ) -> None:
         self._endpoint = endpoint
-        self._settings = endpoint.settings
         self._membership = membership
-        self._join = Join(membership.ids, secrets.token_bytes(16))
+        self._on_change = on_change
+        self._greeting = Enter(membership.ids, secrets.token_bytes(16))
+        self._has_entered = False
         self._server: Server | None = None
-        self._candidates: dict[_Candidate, None] = {}
-        self._chosen: dict[str, _Candidate] = {}
-        self._fault: Fault | None = None
-        self._done = asyncio.Event()
+        self._candidates: dict[StreamChannel, None] = {}
+        self._chosen: dict[str, StreamChannel] = {}
+        self._outcome: asyncio.Future[MemberFault | None] = asyncio.Future()
 
     async def enter(self) -> list[StreamChannel]:
         """Return a channel to each other member, with reading paused."""
         endpoint, membership = self._endpoint, self._membership
-        nameservers = endpoint.config.nameservers
-        findable = [each for each in membership.others if nameservers or each != Contact(each.id)]
-        self._check_findable({contact.id for contact in findable})
+        findable = self._findable()
         self._server = await endpoint.create_server(
             self._new_candidate, membership.name, allow=membership.ids
         )
         try:
-            await self._dial_all(findable)
-            if self._fault:
-                await self._announce(self._fault)
-                raise membership.error(self._fault)
+            async with contextlib.aclosing(Tasks()) as dials:
+                self._check_ready()
+                for contact in findable:
+                    dials.start(self._dial(contact))
+                fault = await self._outcome
+            if fault:
+                await self._announce(fault)
+                raise membership.error(fault)
         except BaseException:
             self.close()
             raise
         for channel in self._chosen.values():
             del self._candidates[channel]
         self._abort_candidates()
+        self._has_entered = True
         return list(self._chosen.values())
 
     def close(self) -> None:
@@ -114,26 +257,16 @@ class Joiner:
             self._server.close()
         self._abort_candidates()
 
-    def _check_findable(self, findable: set[str]) -> None:
-        listens = self._endpoint.port is not None or self._endpoint.lines
-        for contact in self._membership.others:
-            if contact.id not in findable and not listens:
-                cause = "can't be found or dial us: give it as ID@HOST, or add a nameserver"
-                raise self._membership.error(Fault(contact.id, cause))
-
-    async def _dial_all(self, contacts: list[Contact]) -> None:
-        self._check_ready()
-        finishing = asyncio.create_task(self._done.wait())
-        tasks = [finishing, *(asyncio.create_task(self._dial(contact)) for contact in contacts)]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            self._done.set()
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        for task in done:
-            task.result()
+    def _findable(self) -> list[Contact]:
+        """The members that we can dial. Any other must be able to dial us."""
+        endpoint, others = self._endpoint, self._membership.others
+        found = [each for each in others if endpoint.config.nameservers or each != Contact(each.id)]
+        if endpoint.port is None and not endpoint.lines:
+            for contact in others:
+                if all(each.id != contact.id for each in found):
+                    cause = "can't be found or dial us: give it as ID@HOST, or add a nameserver"
+                    raise self._membership.error(MemberFault(contact.id, cause))
+        return found
 
     async def _dial(self, contact: Contact) -> None:
         name, log_wait = self._membership.name, log.info
@@ -150,12 +283,15 @@ class Joiner:
             except PeerRefused as error:
                 if error.reason is Reason.NOT_ALLOWED:
                     cause = f"has other members: it does not list {self._endpoint.id}"
-                    self._fail(Fault(contact.id, cause))
+                    self._fail(MemberFault(contact.id, cause))
                 elif error.reason in (Reason.VERSION, Reason.PROTOCOL_ERROR):
-                    self._fail(Fault(contact.id, f"can't be joined: {error}"))
+                    self._fail(MemberFault(contact.id, f"can't be joined: {error}"))
+            except Exception as error:
+                if not self._outcome.done():
+                    self._outcome.set_exception(error)
             await asyncio.sleep(REDIAL_AFTER)
 
-    async def _announce(self, fault: Fault) -> None:
+    async def _announce(self, fault: MemberFault) -> None:
         """Tell the members that have reached us, which would otherwise wait for ever."""
         channels = list(self._candidates)
         for channel in channels:
@@ -169,23 +305,25 @@ class Joiner:
         while self._candidates:
             self._candidates.popitem()[0].abort()
 
-    def _fail(self, fault: Fault) -> None:
-        if not self._done.is_set():
-            self._fault = fault
-            self._done.set()
+    def _fail(self, fault: MemberFault) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(fault)
 
     # Frames from the candidates
 
-    def _new_candidate(self) -> _Candidate:
-        return _Candidate(self._on_change, self._settings.linger)
+    def _new_candidate(self) -> StreamChannel:
+        return StreamChannel(self._on_candidate, self._endpoint.settings.linger)
 
-    def _on_change(self, channel: _Candidate) -> None:
+    def _on_candidate(self, channel: StreamChannel) -> None:
+        if self._has_entered and self._chosen.get(channel.peer_id) is channel:
+            self._on_change(channel)
+            return
         if channel not in self._candidates and not channel.ending:
             self._candidates[channel] = None
-            if not self._done.is_set():
-                channel.send(self._join)
+            if not self._outcome.done():
+                channel.send(self._greeting)
         while channel.frames and not channel.received_ready:
-            if self._done.is_set():
+            if self._outcome.done():
                 self._on_late_frame(channel, channel.frames.popleft())
             else:
                 self._on_frame(channel, channel.frames.popleft())
@@ -195,15 +333,15 @@ class Joiner:
                 del self._chosen[channel.peer_id]
         self._check_ready()
 
-    def _on_frame(self, channel: _Candidate, frame: object) -> None:
+    def _on_frame(self, channel: StreamChannel, frame: object) -> None:
         peer_id, chosen = channel.peer_id, self._chosen.get(channel.peer_id)
         we_choose = self._endpoint.id < peer_id
         match frame:
-            case Join(members) if members != self._membership.ids:
+            case Enter(members) if members != self._membership.ids:
                 differing = " ".join(map(short, sorted({*members} ^ {*self._membership.ids})))
                 cause = f"has other members than {short(self._endpoint.id)}: only one lists"
-                self._fail(Fault(peer_id, printable(f"{cause} {differing}")))
-            case Join(_, nonce) if channel.nonce is None and peer_id != self._endpoint.id:
+                self._fail(MemberFault(peer_id, printable(f"{cause} {differing}")))
+            case Enter(_, nonce) if channel.nonce is None and peer_id != self._endpoint.id:
                 channel.nonce = nonce
                 if we_choose and self._choose(channel):
                     channel.send(Chosen())
@@ -211,14 +349,15 @@ class Joiner:
                 self._choose(channel)
             case Ready() if channel is chosen:
                 channel.received_ready = True
-                channel.pause_reading()
-            case Fault(member, cause) if member in self._membership.ids:
-                self._fail(Fault(member, printable(cause)))
+                channel.transport.pause_reading()
+            case MemberFault(member, cause) if member in self._membership.ids:
+                self._fail(MemberFault(member, printable(cause)))
             case _:
                 error = frame if isinstance(frame, ProtocolError) else "an unexpected frame"
-                self._fail(Fault(peer_id, f"serves that name, but not as such a group: {error}"))
+                cause = f"serves that name, but not as such a group: {error}"
+                self._fail(MemberFault(peer_id, cause))
 
-    def _choose(self, channel: _Candidate) -> bool:
+    def _choose(self, channel: StreamChannel) -> bool:
         if earlier := self._chosen.get(channel.peer_id):
             we_choose = self._endpoint.id < channel.peer_id
             if earlier.received_ready or (we_choose and earlier.nonce == channel.nonce):
@@ -228,19 +367,20 @@ class Joiner:
         self._chosen[channel.peer_id] = channel
         return True
 
-    def _on_late_frame(self, channel: _Candidate, frame: object) -> None:
-        """A second `Join` shows that a member has restarted. It gets no answer, and waits."""
+    def _on_late_frame(self, channel: StreamChannel, frame: object) -> None:
+        """A second `Enter` shows that a member has restarted. It gets no answer, and waits."""
         chosen = self._chosen.get(channel.peer_id)
-        if not chosen or chosen.ending or chosen in self._candidates:
-            return  # in the last case we are still entering, and its last messages may be unread
-        if isinstance(frame, Join) and frame.nonce != chosen.nonce:
+        # While we are still entering, the chosen channel's last messages may be unread.
+        if not (self._has_entered and chosen) or chosen.ending:
+            return
+        if isinstance(frame, Enter) and frame.nonce != chosen.nonce:
             chosen.abort("has restarted")
 
     def _check_ready(self) -> None:
-        if len(self._chosen) == len(self._membership.ids) - 1 and not self._done.is_set():
+        if len(self._chosen) == len(self._membership.ids) - 1 and not self._outcome.done():
             for channel in self._chosen.values():
                 if not channel.sent_ready:
                     channel.sent_ready = True
                     channel.send(Ready())
             if all(channel.received_ready for channel in self._chosen.values()):
-                self._done.set()
+                self._outcome.set_result(None)

@@ -9,8 +9,15 @@ import pytest
 
 from mobistream.protocol.codec import ProtocolError
 from mobistream.snapshot import Snapshot
-from mobistream.snapshot.algorithm import MAX_RUNNING, Member
-from mobistream.snapshot.frames import Fault, Marker, Message, Piece, Ready
+from mobistream.snapshot.algorithm import (
+    MAX_RUNNING,
+    Marker,
+    MemberFault,
+    Message,
+    Participant,
+    Piece,
+    Ready,
+)
 
 
 class Banks:
@@ -37,7 +44,7 @@ class Banks:
         def send(to, frame):
             self.channels[id, to].append(frame)
 
-        return Member(id, self.ids, lambda: self.states[id], send, finish)
+        return Participant(id, self.ids, lambda: self.states[id], send, finish)
 
     def pay(self, sender, receiver):
         state = self.states[sender]
@@ -115,7 +122,7 @@ def test_a_loss_that_one_member_sees_ends_every_snapshot_whole_or_failed():
     for seed in range(100):
         banks = Banks(4, seed)
         banks.play(400)
-        banks.members["b"].give_up(Fault("a", "is gone"))
+        banks.members["b"].give_up(MemberFault("a", "is gone"))
         banks.play(50)
         banks.settle(stalled=[("a", id) for id in banks.ids])
         assert (banks.running, banks.held()) == ([], 0)
@@ -124,8 +131,8 @@ def test_a_loss_that_one_member_sees_ends_every_snapshot_whole_or_failed():
             if isinstance(outcome, Snapshot):
                 banks.check(outcome)
             else:
-                assert outcome == Fault("a", "is gone")
-    assert kinds == {Snapshot, Fault}
+                assert outcome == MemberFault("a", "is gone")
+    assert kinds == {Snapshot, MemberFault}
 
 
 def test_recordings_do_not_pile_up_at_a_member_that_hears_no_cancellations():
@@ -144,7 +151,7 @@ def test_recordings_do_not_pile_up_at_a_member_that_hears_no_cancellations():
     [
         Ready(),
         b"raw data",
-        Fault("stranger", "left"),
+        MemberFault("stranger", "left"),
         Marker("stranger", 1, (1,)),
         Marker("b", 1, tuple(range(MAX_RUNNING + 1))),
         Piece(1, b"\xdd\x7f\xff\xff\xff", True),

@@ -149,3 +149,13 @@ async def test_bad_arguments_are_refused_at_once(world):
         Group(endpoint, "g", [world.identity().id for _ in range(256)], **plain)
     with pytest.raises(RuntimeError, match="inside `async with`"):
         Group(endpoint, "g", [], **plain).send(endpoint.id, 1)
+
+
+async def test_a_dial_that_cannot_be_tried_ends_entering_with_its_own_error(world, monkeypatch):
+    async def unplugged(address, protocol):
+        raise FileNotFoundError("no such device")
+
+    endpoint = await world.endpoint(nameserver=[])
+    monkeypatch.setattr(world.machine_of(endpoint), "open_device", unplugged)
+    with pytest.raises(FileNotFoundError, match="no such device"):
+        await Bank(endpoint, [f"{world.identity().id}@serial:///dev/ttyUSB0"]).enter()

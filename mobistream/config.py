@@ -1,7 +1,6 @@
 """The user's config folder, and the nicknames and local addresses that users write.
 
-The folder holds an identity and the file `config`. That has one entry a line, and `#` starts a
-comment:
+Beside the identity is the file `config`. It has one entry a line, and `#` starts a comment:
 
     version 1
     peer NAME ID[@HOST[:PORT]]

@@ -21,7 +21,7 @@ from mobistream.files import write_private
 from mobistream.protocol.addresses import Address, LineAddress, parse_ip
 from mobistream.protocol.frames import TOKEN_SIZE
 from mobistream.system import control, instances, interfaces, locks
-from mobistream.system.interfaces import LocalAddress, Uplink
+from mobistream.system.interfaces import LocalAddress, Uplink, unless_withheld
 from mobistream.system.lifecycle import handover
 from mobistream.system.limits import Descriptors
 from mobistream.system.proxy import Proxy
@@ -191,14 +191,10 @@ class Host:
 
     def source_for(self, ip: str) -> str | None:
         """The local address that the routing table picks for `ip`. No packet is sent."""
-        try:
-            with socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
-                probe.connect((ip, 9))
-                return str(probe.getsockname()[0])
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise  # A lack of descriptors says nothing about routes.
-            return None
+        with unless_withheld(), socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
+            probe.connect((ip, 9))
+            return str(probe.getsockname()[0])
+        return None
 
     def watch(
         self, on_change: Callable[[], None], on_wake: Callable[[], None]

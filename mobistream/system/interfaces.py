@@ -124,7 +124,7 @@ def _is_vpn(interface: str) -> bool:
 
     /sys would tell too, but a sandbox may hide it, or show that of another network namespace.
     """
-    with _unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+    with unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         driver, bus_address = _driver(sock, interface)
         if driver == b"tun":  # This driver also makes taps, which look like Ethernet.
             return True
@@ -151,7 +151,7 @@ def _driver(sock: socket.socket, interface: str) -> tuple[bytes, bytes]:
 
 
 def _linux_addresses() -> list[LocalAddress]:
-    with _unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+    with unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         found = [*_ipv4_addresses(sock), *_ipv6_addresses()]
         return [address for address in found if not _is_down(sock, address.interface)]
     return []
@@ -177,7 +177,7 @@ def _ipv6_addresses() -> Iterator[LocalAddress]:
 
 
 def _is_down(sock: socket.socket, interface: str) -> bool:
-    with _unless_withheld():  # A label need not name its interface, and then this fails.
+    with unless_withheld():  # A label need not name its interface, and then this fails.
         return not _read_short(sock, _SIOCGIFFLAGS, interface) & _IFF_RUNNING
     return False
 
@@ -189,13 +189,13 @@ def _read_short(sock: socket.socket, command: int, interface: str) -> int:
 
 def _table(name: str, most_rows: int | None = None) -> list[list[str]]:
     # Unlike /proc/net, this path is there under systemd's ProcSubset=pid.
-    with _unless_withheld(), open(f"/proc/self/net/{name}", "rb") as file:
+    with unless_withheld(), open(f"/proc/self/net/{name}", "rb") as file:
         return [list(map(os.fsdecode, row.split())) for row in itertools.islice(file, most_rows)]
     return []
 
 
 @contextlib.contextmanager
-def _unless_withheld() -> Iterator[None]:
+def unless_withheld() -> Iterator[None]:
     """Go on without what the system lacks or forbids. A lack of descriptors is not that."""
     try:
         yield

@@ -32,7 +32,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def catching(self, on_stop: Callable[[], object]) -> Iterator[None]:
-        """Call `on_stop` for each signal, on a thread. Enter this before any other starts."""
+        """Each signal calls `on_stop` on a thread. Enter this before any other thread starts."""
         # A signal that is ignored stays so, as SIGHUP must under nohup.
         ignored = {each for each in STOP_SIGNALS if signal.getsignal(each) is signal.SIG_IGN}
         self._wanted = {*STOP_SIGNALS, _WAKE} - ignored
@@ -47,7 +47,7 @@ class StopSignals:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def hold(self) -> None:
-        """Call `on_stop` on another thread for each signal. Enter this before any thread starts."""
+        """Until `release`, a signal that is not yet in `received` stays pending in the kernel."""
         self._is_held = True
         self._stop_waiting()
 

@@ -20,20 +20,22 @@ from mobistream.system.instances import Origin
 from mobistream.system.interfaces import LocalAddress, Uplink
 from mobistream.testing.pipe import PipeEnd, Wire, os_error
 
-HEADERS = 40  # of IPv4 and TCP
-LOOK_UP = 400  # a DNS query and its answer, for each family
-SYN = 60  # with its options
+# These are the bytes of IPv4's and TCP's headers, of a SYN, and of a name's look-up.
+HEADERS, SYN, LOOK_UP = 40, 60, 400
 
 
 class Network:
-    """An address that nobody holds is a black hole. The same seed gives the same run."""
+    """Owns the addresses and DNS names. An address that nobody holds drops every packet.
+
+    `round_trip` and `rate`, in bytes a second, apply to connections that are made from then on.
+    """
 
     def __init__(
         self, *, round_trip: float = 0.002, rate: float | None = None, seed: int = 0
     ) -> None:
-        self.round_trip = round_trip  # of connections made from now on
-        self.rate = rate  # likewise, in bytes a second
-        self.names: dict[str, list[str]] = {}  # the DNS
+        self.round_trip = round_trip
+        self.rate = rate
+        self.names: dict[str, list[str]] = {}
         self.random = random.Random(seed)
         self._holders: dict[str, Machine] = {}
         self._numbers = itertools.count(1)
@@ -58,23 +60,25 @@ class Network:
 
 
 class Machine(Host):
+    """A simulated `Host`, which owns its addresses, listeners and connections."""
+
     def __init__(self, network: Network, *, nat: bool) -> None:
         self.network = network
         self.nat = nat
         self._random = network.random
         self.ips: list[str] = []
-        self.bridges: list[str] = []  # addresses that lead nowhere, like a container host's
-        self.silenced = False  # all its packets vanish, and it is not told
-        self.portal: Address | None = None  # a captive portal, where all its dials end up
-        self.dial_error: int | None = None  # an errno for all its dials
-        self.mtu: int | None = None  # larger packets of new connections vanish, and nobody is told
-        self.modem: str | None = None  # the address of `wwan0`, a second uplink
-        self.dead_uplinks: set[str] = set()  # of `eth0` and `wwan0`: they look up, and pass nothing
+        self.bridges: list[str] = []  # These addresses lead nowhere, like a container host's.
+        self.silenced = False  # If set, all its packets vanish, and it is not told.
+        self.portal: Address | None = None  # All its dials end up at this captive portal.
+        self.dial_error: int | None = None  # All its dials fail with this errno.
+        self.mtu: int | None = None  # New connections lose larger packets silently.
+        self.modem: str | None = None  # This is the address of `wwan0`, a second uplink.
+        self.dead_uplinks: set[str] = set()  # These seem to be up, and pass nothing.
         self.dials = 0
-        self.traffic = 0  # roughly the bytes of its IP packets, in and out
-        self.dials_on: Counter[str] = Counter()  # by uplink
+        self.traffic = 0  # This counts roughly the bytes of its IP packets, in and out.
+        self.dials_on: Counter[str] = Counter()
         self.connections: dict[PipeEnd, None] = {}
-        self._public: dict[str, str] = {}  # how the network sees each of `ips`
+        self._public: dict[str, str] = {}  # This maps each of `ips` to what the network sees.
         self._listeners: dict[int, Callable[[], asyncio.BaseProtocol]] = {}
         self._watchers: list[tuple[Callable[[], None], Callable[[], None]]] = []
         self._remembered: dict[str, list[str]] = {}
@@ -238,7 +242,7 @@ class Machine(Host):
         public, wait = self._public[ip], 1.0
         while not (other := self._reach(public, target.host)):
             self.traffic += SYN
-            await asyncio.sleep(wait)  # as TCP repeats its SYN
+            await asyncio.sleep(wait)  # TCP repeats its SYN at these intervals.
             wait *= 2
         self.traffic += SYN + HEADERS
         await asyncio.sleep(network.round_trip)
@@ -252,19 +256,19 @@ class Machine(Host):
             self.traffic += size
             other.traffic += size
 
-        meter(3 * SYN)  # for the rest of opening it, and for closing it
+        meter(3 * SYN)  # This covers the rest of opening it, and closing it.
         fits = min(self.mtu or inf, other.mtu or inf) - HEADERS
         largest_write = inf if (options.segment_size or inf) <= fits else fits
         wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write)
-        port, their_link = next(self._ports) % 40000 + 20000, cast(Link, accept())
-        ours = PipeEnd(cast(Link, link), Address(ip, port), address, wire, self.connections.pop)
-        theirs = PipeEnd(their_link, target, Address(public, port), wire, other.connections.pop)
+        port = next(self._ports) % 40000 + 20000
+        near, far = cast(Link, link), cast(Link, accept())
+        ours = PipeEnd(near, Address(ip, port), address, wire, self.connections.pop, meter)
+        theirs = PipeEnd(far, target, Address(public, port), wire, other.connections.pop, meter)
         ours.other, theirs.other = theirs, ours
-        ours.meter = theirs.meter = meter
         self.connections[ours] = other.connections[theirs] = None
-        their_link.connection_made(theirs)
-        link.connection_made(ours)
-        if not self._public:  # crashed or unplugged meanwhile
+        far.connection_made(theirs)
+        near.connection_made(ours)
+        if not self._public:  # The machine crashed or was unplugged meanwhile.
             ours.fail(os_error(errno.ENETDOWN), tell=False)
 
     def _reach(self, public: str, ip: str) -> "Machine | None":

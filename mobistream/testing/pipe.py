@@ -14,22 +14,22 @@ from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
 
 SEGMENT = 1400
-OVERHEAD = 78  # for each segment: its headers, and half of an ack
+OVERHEAD = 78  # Each segment costs its headers, and half of an ack.
 SOCKET_BUFFER = 1 << 15
-FASTEST = 1 << 20  # bytes under wire when no rate is set
+FASTEST = 1 << 20  # With no rate set, this many bytes may be in flight.
 FIRST_RETRANSMISSION, LONGEST_RETRANSMISSION = 0.2, 120.0
 GIVE_UP_AFTER = 900.0
-FIN = b""  # the segment that ends the data
+FIN = b""  # An empty segment ends the data.
 
 
 @dataclass(frozen=True, slots=True)
 class Wire:
-    """What lies between a connection's two ends."""
+    """What lies between a connection's two ends. Its rate is in bytes a second."""
 
     delay: float
-    rate: float | None  # in bytes a second
+    rate: float | None
     is_open: Callable[[], bool]
-    largest_write: float = inf  # a larger one makes a packet that vanishes
+    largest_write: float = inf  # A larger write makes a packet that vanishes.
 
 
 def os_error(code: int) -> OSError:
@@ -37,6 +37,8 @@ def os_error(code: int) -> OSError:
 
 
 class PipeEnd(asyncio.Transport):
+    """Owns one end's segments until they arrive. `meter` is told the IP bytes of each write."""
+
     def __init__(
         self,
         link: Link,
@@ -44,19 +46,19 @@ class PipeEnd(asyncio.Transport):
         remote: Address,
         wire: Wire,
         on_close: Callable[["PipeEnd"], None],
+        meter: Callable[[int], None] = lambda size: None,
     ) -> None:
         extra: dict[str, object] = {
             "sockname": (local.host, local.port),
             "peername": (remote.host, remote.port),
         }
-        if wire.rate:  # as `TcpChunkSize` would find
+        if wire.rate:  # A real socket would come to this size.
             extra["chunk_size"] = max(int(wire.rate * CHUNK_TIME), SMALLEST_CHUNK)
         super().__init__(extra)
         self.other: PipeEnd
         self.sent = 0
-        self.meter: Callable[[int], None] = lambda size: None  # told the IP bytes of each write
         self._loop = asyncio.get_running_loop()
-        self._link, self._wire, self._on_close = link, wire, on_close
+        self._link, self._wire, self._on_close, self._meter = link, wire, on_close, meter
         self._capacity = SOCKET_BUFFER + wire.rate * 2 * wire.delay if wire.rate else FASTEST
         self._queue: deque[tuple[float, bytes]] = deque()
         self._queued = 0
@@ -70,8 +72,8 @@ class PipeEnd(asyncio.Transport):
         if self._closed or not data:
             return
         self.sent += len(data)
-        if not self._stuck_for:  # or TCP would hold it back
-            self.meter(len(data) + OVERHEAD * ceil(len(data) / SEGMENT))
+        if not self._stuck_for:  # While TCP is stuck, it sends no new data.
+            self._meter(len(data) + OVERHEAD * ceil(len(data) / SEGMENT))
         self._queued += len(data)
         size = SEGMENT if self._wire.rate else len(data)
         for at in range(0, len(data), size):

@@ -1,11 +1,12 @@
-"""Real endpoints and a real nameserver, on a network in memory."""
+"""Real endpoints and a real nameserver on a network in memory, and a clock that skips waits."""
 
 import asyncio
 import contextlib
 import copy
-from collections.abc import AsyncIterator
+import selectors
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -18,6 +19,8 @@ from mobistream.stream import Stream
 from mobistream.streams.readwrite import Handler
 from mobistream.testing.network import Machine, Network
 from nameserver.daemon import Nameserver
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,7 @@ class Pair:
 
     def outage(self) -> contextlib.AbstractContextManager[None]:
         """Inside `with`, no packet passes between them."""
-        machine = self.client.machine
-        return machine.outage()
+        return self.client.machine.outage()
 
     def move(self) -> None:
         """Give both a new address at once."""
@@ -48,12 +50,11 @@ class Pair:
 
     def lose(self) -> None:
         """Abort the stream from the server's side. Both ends get `StreamLost`."""
-        stream = self.server.stream
-        stream.abort()
+        self.server.stream.abort()
 
 
 class World:
-    """Use it as `async with World() as world`. Leaving aborts whatever is still open."""
+    """Owns a network, its nameserver and its endpoints. Leaving `async with` aborts them all."""
 
     def __init__(self, *, round_trip: float = 0.002, rate: float | None = None, seed: int = 0):
         self.network = Network(round_trip=round_trip, rate=rate, seed=seed)
@@ -146,3 +147,30 @@ async def pair(
         client = await world.endpoint(settings=settings)
         server = await world.endpoint(settings=settings)
         yield await world.connect(client, server, handler=handler)
+
+
+class _VirtualSelector(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise RuntimeError("deadlock: every task is waiting, and no timer is set")
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Its clock jumps to the next timer. It never looks at real sockets or waits for threads."""
+
+    def __init__(self) -> None:
+        self._virtual_selector = _VirtualSelector()
+        super().__init__(self._virtual_selector)
+
+    def time(self) -> float:
+        return self._virtual_selector.now
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, on a virtual clock."""
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        return runner.run(main)

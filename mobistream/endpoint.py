@@ -14,7 +14,7 @@ from mobistream import log
 from mobistream.access import Allow, predicate_of
 from mobistream.bridge.bridges import OpenStream
 from mobistream.bridge.forwarder import Forwarder
-from mobistream.config import Config, Home, is_nickname
+from mobistream.config import Config, Home, is_nickname, parse_place, parse_target
 from mobistream.errors import PeerRefused, PeerUnreachable
 from mobistream.fleet.listing import MemberInfo
 from mobistream.fleet.storage import add_members
@@ -25,7 +25,6 @@ from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.monitor import NetworkEvent
 from mobistream.peers.candidates import Target
-from mobistream.places import parse_place, parse_target
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason

@@ -18,7 +18,7 @@ from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec
 from mobistream.protocol.frames import SESSION
 from mobistream.protocol.rates import TokenBucket
-from mobistream.system.host import DialOptions, Host, Listener
+from mobistream.system.host import BoundPort, DialOptions, Host
 from mobistream.system.limits import max_dials
 from mobistream.system.proxy import ProxySettings
 from mobistream.tasks import Tasks
@@ -85,7 +85,7 @@ class LinkManager:
         self.dials, self.background_dials = DialLimit(), DialLimit(BACKGROUND_ROUNDS)
         self.dial_slots: FreeAt = {}
         self._observers: dict[Route, list[Callable[[], None]]] = {}
-        self._listeners: list[Listener] = []
+        self._listeners: list[BoundPort] = []
         self._source: Address | None = None
 
     @property

@@ -18,7 +18,7 @@ from mobistream.runtime import Runtime
 from mobistream.saved import SavedBridge, SavedState
 from mobistream.server import Allows
 from mobistream.stream import Stream
-from mobistream.system import handover
+from mobistream.system.lifecycle import handover
 
 SETTLE_TIME, SETTLE_STEP = 0.1, 0.002
 

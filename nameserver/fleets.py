@@ -12,8 +12,8 @@ from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.fleet import entries as e
-from mobistream.fleet.audit import author_of, effect_of
 from mobistream.fleet.entries import Entry, Rejected
+from mobistream.fleet.listing import author_of, effect_of
 from mobistream.fleet.roster import Roster
 from mobistream.fleet.screening import screen
 from mobistream.ids import parse_id

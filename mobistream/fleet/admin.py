@@ -1,19 +1,17 @@
-"""What an administrator can ask for, each checked against the current roster."""
+"""What an administrator can ask for: each edit is checked against the roster, signed and sent."""
 
 import contextlib
 import dataclasses
-import functools
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from math import ceil, inf
 
 from mobistream.config import Home, without_suffix
 from mobistream.fleet import entries as e
-from mobistream.fleet.editor import Draft, Editor, draft
-from mobistream.fleet.entries import SHORT_HASH, parse_name
-from mobistream.fleet.grants import Permission
+from mobistream.fleet.entries import MAX_PARENTS, SHORT_HASH, Entry, parse_name
 from mobistream.fleet.members import Invitation, Member
-from mobistream.fleet.nameservers import Nameservers
+from mobistream.fleet.requests import Nameservers
+from mobistream.fleet.roster import Permission
 from mobistream.fleet.screening import check_ousting
 from mobistream.fleet.storage import StoredRoster
 from mobistream.fleet.token import MAX_NAMESERVERS, SECRET_SIZE, Token, looks_like_token
@@ -21,9 +19,10 @@ from mobistream.identity import Identity
 from mobistream.ids import ID_LENGTH, Contact, parse_id, short
 from mobistream.links.manager import LinkManager
 
-SHORTEST_PREFIX = 4  # of an invitation's or an edit's id
-LARGEST_SKEW = 300  # seconds between our clock and a nameserver's, for a time limit
-_EVERY: Sequence[str | None] = [None]  # service
+SHORTEST_PREFIX = 4
+LARGEST_SKEW = 300  # A time limit needs our clock within this many seconds of a nameserver's.
+JOINS_AN_EDIT = 55  # This many fit in an entry beside one parent.
+_EVERY_SERVICE: Sequence[str | None] = [None]
 
 
 def own_roster(home: Home) -> StoredRoster:
@@ -47,7 +46,10 @@ async def synced(
 
 
 class Admin:
-    """With no nameserver, an edit goes only into the roster here, from where peers get it."""
+    """An administrator's key, with the roster that it edits and the nameservers that it tells.
+
+    With no nameserver, an edit goes only into the roster here, from where peers get it.
+    """
 
     def __init__(
         self,
@@ -59,8 +61,7 @@ class Admin:
     ) -> None:
         """`contacts` are the nameservers before the roster changes them."""
         self.id, self.roster, self.nameservers = identity.id, roster, nameservers
-        self._contacts, self._secret = contacts, secret
-        self._editor = Editor(identity, roster, nameservers)
+        self._identity, self._contacts, self._secret = identity, contacts, secret
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -86,7 +87,7 @@ class Admin:
             raise ValueError("an invitation for one name is for one use")
         token = self._token(name=name)
         expires = None if lifetime == inf else self._time_after(lifetime)
-        await self._editor.edit(draft(e.Invite, token.identity.id, group, uses, expires, name))
+        await self._edit(draft(e.Invite, token.identity.id, group, uses, expires, name))
         return token
 
     async def cancel(self, text: str) -> Invitation:
@@ -96,7 +97,7 @@ class Admin:
         if len(found) != 1 or len(start) < SHORTEST_PREFIX:
             raise ValueError("that is not one invitation's id: see `mobistream fleet invitations`")
         if not found[0].is_closed:
-            await self._editor.edit(draft(e.Cancel, found[0].terms.id))
+            await self._edit(draft(e.Cancel, found[0].terms.id))
         return found[0]
 
     # Members
@@ -112,7 +113,7 @@ class Admin:
     async def remove(
         self, name: str, keep_invitation: bool = False, keep_until: str | None = None
     ) -> tuple[Member, list[Invitation]]:
-        """Also give the invitations that this has ended."""
+        """Return the member, and the invitations that its removal has ended."""
         member = self.removable(name, may_be_gone=keep_until is not None)
         self._check_ousting(member)
         claim = self.roster.state.members.claims.get(member.id)
@@ -121,14 +122,12 @@ class Admin:
         ending = self._good_invitations(member.id, with_used=not keep_invitation)
         cancels = [draft(e.Cancel, each.terms.id) for each in ending]
         if member.id == self.id:
-            await self._editor.edit(*cancels, removal)
-        else:  # It goes first, so that it doesn't wait for a long list of joins.
+            await self._edit(*cancels, removal)
+        else:  # The removal goes first, so that it doesn't wait for a long list of joins.
             counted = list(self.roster.state.edits)
-            await self._editor.send([removal], self._parents_until(keep_until))
+            await self._send([removal], self._parents_until(keep_until))
             kept = set(self.roster.state.edits)
-            await self._editor.edit(
-                *cancels, *self._editor.undoing(each for each in counted if each not in kept)
-            )
+            await self._edit(*cancels, *self._undoing(each for each in counted if each not in kept))
         return member, ending
 
     async def accept(self, name: str, new_name: str | None = None) -> Member:
@@ -143,18 +142,18 @@ class Admin:
         if new_name or not is_free:
             self._check_unused(new_name := new_name or member.name, member)
             changes.insert(0, draft(e.Rename, member.id, new_name, None))
-        await self._editor.edit(*changes)
+        await self._edit(*changes)
         return self.member(member.id)
 
     async def rename(self, name: str, new_name: str) -> Member:
         self._check_unused(new_name, member := self._settled(name))
         if new_name != member.name:
-            await self._editor.edit(draft(e.Rename, member.id, new_name, member.name))
+            await self._edit(draft(e.Rename, member.id, new_name, member.name))
         return member
 
     async def move(self, name: str, group: str) -> Member:
         if (member := self.member(name)).group != group:
-            await self._editor.edit(draft(e.Move, member.id, group))
+            await self._edit(draft(e.Move, member.id, group))
         return member
 
     # Grants
@@ -175,33 +174,40 @@ class Admin:
 
     @property
     def groups(self) -> set[str]:
-        """Those that have a member, an invitation or a grant."""
-        roster = self.roster
-        groups = {each.group for each in roster.members.values()}
-        groups |= {each.terms.group for each in roster.invitations.values()}
-        sides = {side for each in roster.grants() for side in (each.source, each.target)}
-        return groups | {side for side in sides if len(side) < ID_LENGTH}
+        """The groups that have a member, an invitation or a grant."""
+        sides = {side for each in self.roster.grants() for side in (each.source, each.target)}
+        return self.groups_in_use | {side for side in sides if len(side) < ID_LENGTH}
+
+    @property
+    def groups_in_use(self) -> set[str]:
+        """The groups that have a member or an invitation."""
+        invited = {each.terms.group for each in self.roster.invitations.values()}
+        return invited | {each.group for each in self.roster.members.values()}
 
     async def grant(
         self, source: str, target: str, services: Sequence[str], lifetime: float = inf
     ) -> int | None:
         """The sides are what `party` gives. Return when the grant ends."""
         until = None if lifetime == inf else self._time_after(lifetime)
-        kind: Callable[..., Draft] = functools.partial(draft, e.Grant)
-        if until or _names_member(source, target):
-            kind = functools.partial(draft, e.NarrowGrant, until=until)
-        wanted = [(service, service and service.lower()) for service in services or _EVERY]
+        is_narrow = until or _names_member(source, target)
+        grants = {
+            service: draft(e.NarrowGrant, source, target, service, until=until)
+            if is_narrow
+            else draft(e.Grant, source, target, service)
+            for service in services or _EVERY_SERVICE
+        }
         held = self._held(source, target)
-        for service, key in wanted if until else ():
-            if any(held.get(each, 0) > (until or 0) for each in (key, None)):
+        for service in grants if until else ():
+            if any(
+                held.get(each, 0) > (until or 0) for each in (service and service.lower(), None)
+            ):
                 what = service or "every service"
                 raise ValueError(f"there is a longer grant for {what} already: revoke that first")
-        await self._editor.edit(*(kind(source, target, service) for service, _ in wanted))
+        await self._edit(*grants.values())
+        # A revocation that we have only just heard of may have undone some.
         held = self._held(source, target)
-        if undone := [service for service, key in wanted if key not in held]:
-            await self._editor.edit(
-                *(kind(source, target, each) for each in undone)
-            )  # by a revocation
+        if undone := [grants[each] for each in grants if (each and each.lower()) not in held]:
+            await self._edit(*undone)
         return until
 
     async def revoke(self, source: str, target: str, services: Sequence[str]) -> None:
@@ -217,7 +223,9 @@ class Admin:
             if service.lower() not in held:
                 raise ValueError(f"{one} has no grant for {service} on {other}")
         kind = e.NarrowRevoke if _names_member(source, target) else e.Revoke
-        await self._editor.edit(*(draft(kind, source, target, each) for each in services or _EVERY))
+        await self._edit(
+            *(draft(kind, source, target, each) for each in services or _EVERY_SERVICE)
+        )
 
     def overlapping(self, source: str, target: str, services: Sequence[str]) -> list[Permission]:
         """The grants that still give some of `source` some of these services of `target`."""
@@ -238,7 +246,7 @@ class Admin:
 
     async def appoint(self, name: str) -> Member:
         if (member := self._settled(name)).id not in self.roster.admins:
-            await self._editor.edit(draft(e.Appoint, member.id))
+            await self._edit(draft(e.Appoint, member.id))
         return member
 
     async def dismiss(self, name: str) -> tuple[Member, list[Invitation]]:
@@ -247,7 +255,7 @@ class Admin:
         self._check_ousting(member)
         ending = self._good_invitations(member.id, with_used=False)
         cancels = (draft(e.Cancel, each.terms.id) for each in ending)
-        await self._editor.edit(*cancels, draft(e.Dismiss, member.id))
+        await self._edit(*cancels, draft(e.Dismiss, member.id))
         return member, ending
 
     async def make_recovery_key(self) -> Token:
@@ -258,7 +266,7 @@ class Admin:
             name = self.roster.name_of(senior)
             raise ValueError(f"only the most senior administrator can do that: {name}")
         key = self._token(is_recovery_key=True)
-        await self._editor.edit(draft(e.Appoint, key.identity.id, True))
+        await self._edit(draft(e.Appoint, key.identity.id, True))
         if self.roster.recovery_key != key.identity.id:
             raise ValueError("another edit came first: see `mobistream fleet log`")
         return dataclasses.replace(key, recovery_hash=self.roster.recovery_hash)
@@ -266,12 +274,12 @@ class Admin:
     # Nameservers
 
     async def add_nameserver(self, contact: Contact) -> list[Contact]:
-        """It must answer. Give those that it replaces, which had another key at its address."""
+        """Add one that answers. Return those that it replaces, which had its address."""
         await self.nameservers.reach([contact])
         current = self.roster.nameservers(self._contacts)
         replaced = [each for each in current if each.address == contact.address and each != contact]
         removals = (draft(e.RemoveNameserver, str(each)) for each in replaced)
-        await self._editor.edit(draft(e.AddNameserver, str(contact)), *removals)
+        await self._edit(draft(e.AddNameserver, str(contact)), *removals)
         for each in replaced:
             self.nameservers.failures.pop(each.id, None)
         return replaced
@@ -288,10 +296,62 @@ class Admin:
         # Some members may know only the one that leaves.
         added = self.roster.state.nameservers
         additions = (draft(e.AddNameserver, str(each)) for each in staying if each not in added)
-        await self._editor.edit(
-            *additions, *(draft(e.RemoveNameserver, str(each)) for each in leaving)
-        )
+        await self._edit(*additions, *(draft(e.RemoveNameserver, str(each)) for each in leaving))
         return leaving
+
+    # Signing
+
+    async def _edit(self, *changes: e.Change) -> None:
+        """Rule 8: first accept the joins that we have seen, and close what has ended since."""
+        members, upkeep = self.roster.state.members, []
+        joins = tuple(members.pending)
+        for at in range(0, len(joins), JOINS_AN_EDIT):
+            upkeep.append(draft(e.Accept, joins[at : at + JOINS_AN_EDIT]))
+        # Without a nameserver, we may not have seen all the joins that came in time.
+        for id, invitation in members.invitations.items() if self.nameservers.reached else ():
+            problem = invitation.problem(time.time() - max(self.nameservers.skew, 0))
+            if problem in ("cancelled", "expired") and not invitation.is_closed:
+                upkeep.append(draft(e.Cancel, id, problem == "expired"))
+        for id, name in members.former_names.items():  # Release 0.2.0 reserved none.
+            if members.was_removed(id) and not (members.is_reserved(name) or members.id_of(name)):
+                upkeep.append(draft(e.Remove, id, None, name))
+        if upkeep and len(self.roster.state.heads) > 1:
+            upkeep.insert(
+                0, draft(e.Accept, ())
+            )  # It leaves the next one parent, and room for joins.
+        await self._send([*upkeep, *changes])
+
+    async def _send(self, changes: Sequence[e.Change], heads: list[bytes] | None = None) -> None:
+        """Sign them one after another, following `heads`, or else all that we know."""
+        if not changes:
+            return
+        roster, entries, heads = self.roster, [], heads or list(self.roster.state.heads)
+        # An entry has only so many parents, so it takes several to follow more edits than that.
+        joining = [draft(e.Accept, ())] * (max(len(heads) - 2, 0) // (MAX_PARENTS - 1))
+        for change in *joining, *changes:
+            parents, date = tuple(heads[-MAX_PARENTS:]), {"at": e.date_now()}
+            signed = dataclasses.replace(change, signer=self.id, parents=parents, **date)
+            entries.append(Entry.sign(roster.fleet, signed, self._identity))
+            heads[-MAX_PARENTS:] = [entries[-1].hash]
+        await self.nameservers.append(entries)
+        if entries[-1] not in reversed(roster.state.edits):
+            raise ValueError(
+                "the change is void, because of another administrator's: see `mobistream fleet log`"
+            )
+
+    def _undoing(self, void: Iterable[Entry]) -> Iterator[e.Change]:
+        """Release 0.2.0 keeps an edit that has become void, so undo it in kinds that it knows."""
+        for change in (edit.change for edit in void):
+            if isinstance(change, e.Invite):
+                yield draft(e.Cancel, change.id)
+            elif isinstance(change, e.Appoint) and change.id not in self.roster.admins:
+                yield draft(e.Dismiss, change.id)
+            elif type(change) is e.Grant:
+                yield draft(e.Revoke, change.source, change.target, change.service)
+                # That revocation must not take away the grants that stand.
+                yield from (
+                    each.entry.change for each in self._between(change.source, change.target)
+                )
 
     # Checks
 
@@ -329,12 +389,12 @@ class Admin:
             if not each.problem(self.roster.clock.now())
         ]
 
+    def _between(self, *sides: str) -> list[Permission]:
+        return [each for each in self.roster.grants() if (each.source, each.target) == sides]
+
     def _held(self, source: str, target: str) -> dict[str | None, float]:
-        """Until when each service is granted."""
-        between = (
-            each for each in self.roster.grants() if (each.source, each.target) == (source, target)
-        )
-        return {each.service: each.until or inf for each in between}
+        """The time until which each service is granted."""
+        return {each.service: each.until or inf for each in self._between(source, target)}
 
     def _time_after(self, seconds: float) -> int:
         if abs(skew := self.nameservers.skew) > LARGEST_SKEW:
@@ -345,7 +405,7 @@ class Admin:
         return min(ceil(time.time() + seconds), e.LATEST_TIME)
 
     def _parents_until(self, start: str | None) -> list[bytes] | None:
-        """Those for a removal that follows only the edit whose id has this `start`."""
+        """The parents for a removal that follows only the edit whose id has this `start`."""
         if start is None:
             return None
         edits, start = self.roster.state.edits, start.strip().lower()
@@ -362,6 +422,11 @@ class Admin:
         roster, secret = self.roster, self._secret()[:SECRET_SIZE]
         nameservers = tuple(roster.nameservers(self._contacts))[:MAX_NAMESERVERS]
         return Token(roster.fleet, nameservers, secret, roster.recovery_hash, name, is_recovery_key)
+
+
+def draft(kind: Callable[..., e.Change], *fields: object, **named: object) -> e.Change:
+    """A change that gets its signer, its parents and its date when it is signed."""
+    return kind("", (), *fields, **named)
 
 
 def _names_member(*sides: str) -> bool:

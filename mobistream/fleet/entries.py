@@ -1,4 +1,4 @@
-"""The roster's entries, and their signatures. docs/fleet-protocol.md has the format."""
+"""What is signed in a fleet: entries and receipts. docs/fleet-protocol.md has the formats."""
 
 import hashlib
 import re
@@ -7,7 +7,7 @@ import time
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from mobistream.discovery.messages import check_id
+from mobistream.discovery.messages import Receipt, check_id
 from mobistream.identity import Identity
 from mobistream.ids import ID_LENGTH, Contact, key_of
 from mobistream.protocol.codec import ProtocolError, decode, pack
@@ -17,13 +17,13 @@ from mobistream.protocol.mux_frames import check_service
 MAX_ENTRY = 1200
 MAX_PARENTS = 16
 MAX_NAME = 32
-LATEST_TIME = 1 << 37  # in Unix time, which `datetime` can still show
+LATEST_TIME = 1 << 37  # `datetime` can still show this Unix time.
 MAX_USES = 100_000
 SIGNATURE_SIZE = 64
 SHORT_HASH = 16
-# Each is followed by the fleet's id and the entry's kind, so no signature fits anything else.
+# A label is followed by the fleet's id and the entry's kind, so no signature fits anything else.
 _LABELS = b"mobistream roster entry 1\0", b"mobistream roster member 1\0"
-# Without dots or other scripts, so that no member passes for a host, or for another member.
+# Names have no dots or other scripts, so that no member passes for a host or another member.
 _NAME = re.compile(rf"[a-z0-9][a-z0-9_-]{{0,{MAX_NAME - 1}}}")
 
 
@@ -36,7 +36,7 @@ class Rejected(ValueError):
 
 
 def date_now() -> int:
-    """For a new entry. It is never 0, which marks those of release 0.2.0."""
+    """The date for a new entry. It is never 0, which marks those of release 0.2.0."""
     return max(int(time.time()), 1)
 
 
@@ -54,25 +54,21 @@ def _check_name(name: str) -> str:
     return name
 
 
-def _check_names(*names: str | None) -> None:
-    for name in names:
-        if name is not None:
-            _check_name(name)
-
-
-def _check_party(party: str) -> None:
-    (check_id if len(party) == ID_LENGTH else _check_name)(party)
-
-
-# `at` is the signer's Unix time. It comes last, and is 0 in the entries of release 0.2.0.
-
-
 @message
 class Change:
-    """What every entry has. One of an unknown kind, from a later release, is only this."""
+    """What an entry says. One of an unknown kind, from a later release, is only this.
+
+    `parents` has the hashes of the latest edits that the signer knew of. Times are Unix times.
+    `at` is the signer's time, and is 0 in the entries of release 0.2.0.
+    """
 
     signer: str
-    parents: tuple[bytes, ...]  # the hashes of the latest edits that it follows
+    parents: tuple[bytes, ...]
+
+    def __post_init__(self) -> None:
+        for field in "group", "name", "former":
+            if (name := getattr(self, field, None)) is not None:
+                _check_name(name)
 
 
 @message
@@ -83,27 +79,22 @@ class Create(Change):
     group: str
     at: int = 0
 
-    def __post_init__(self) -> None:
-        _check_name(self.name)
-        _check_name(self.group)
-
 
 @message
 class Invite(Change):
-    id: str  # of the key that the token holds
+    """A token's key, `id`, may sign joins. If there is a `name`, it gives only that one."""
+
+    id: str
     group: str
     uses: int
-    expires: int | None  # in Unix time
-    name: str | None = None  # the only one that it gives
+    expires: int | None
+    name: str | None = None
     at: int = 0
-
-    def __post_init__(self) -> None:
-        _check_names(self.group, self.name)
 
 
 @message
 class Cancel(Change):
-    """An invitation."""
+    """An invitation admits nobody more."""
 
     id: str
     expired: bool = False
@@ -112,15 +103,12 @@ class Cancel(Change):
 
 @message
 class Join(Change):
-    """Signed by an invitation's key, and by the new member's."""
+    """`id` becomes a member. Both the invitation's key and the new member sign it."""
 
     id: str
     name: str
     unused: bytes = b""
     at: int = 0
-
-    def __post_init__(self) -> None:
-        _check_name(self.name)
 
 
 @message
@@ -132,32 +120,33 @@ class Appeal(Change):
 
 @message
 class Accept(Change):
-    joins: tuple[bytes, ...]  # the first `SHORT_HASH` bytes of each one's hash
+    """These joins stand. Each is given by the first `SHORT_HASH` bytes of its hash."""
+
+    joins: tuple[bytes, ...]
     at: int = 0
 
 
 @message
 class Remove(Change):
-    """A member."""
+    """`id` is no member, and `name` is reserved.
+
+    It names the invitation that `id` used, as a nameserver may have withheld the join from some.
+    """
 
     id: str
-    invitation: str | None = None  # that it used, for those from whom its join was withheld
-    name: str | None = None  # to be reserved
+    invitation: str | None = None
+    name: str | None = None
     at: int = 0
-
-    def __post_init__(self) -> None:
-        _check_names(self.name)
 
 
 @message
 class Rename(Change):
+    """A member has a new name. Its `former` one goes on leading to it."""
+
     id: str
     name: str
-    former: str | None  # which goes on leading to it
+    former: str | None
     at: int = 0
-
-    def __post_init__(self) -> None:
-        _check_names(self.name, self.former)
 
 
 @message
@@ -165,9 +154,6 @@ class Move(Change):
     id: str
     group: str
     at: int = 0
-
-    def __post_init__(self) -> None:
-        _check_name(self.group)
 
 
 @message
@@ -193,30 +179,30 @@ class AboutAccess(Change):
 
     source: str
     target: str
-    service: str | None  # None means every service
+    service: str | None
     at: int = 0
 
     def __post_init__(self) -> None:
-        check = _check_party if isinstance(self, NarrowGrant | NarrowRevoke) else _check_name
-        check(self.source)
-        check(self.target)
+        for side in self.source, self.target:
+            is_id = isinstance(self, NarrowGrant | NarrowRevoke) and len(side) == ID_LENGTH
+            (check_id if is_id else _check_name)(side)
         if self.service is not None:
             check_service(self.service)
 
 
 class Grant(AboutAccess):
-    """`source` may use that service of `target`."""
+    """`source` may use that service of `target`, or with no service, all of them."""
 
 
 class Revoke(AboutAccess):
-    """With no service, it undoes every grant from `source` to `target`."""
+    """A grant is undone, or with no service, every grant from `source` to `target`."""
 
 
 @message
 class NarrowGrant(Grant):
-    """For a member, or for a time. It is a kind of its own, so that release 0.2.0 ignores it."""
+    """A grant for a member or a time. It is a kind of its own, so that release 0.2.0 ignores it."""
 
-    until: int | None = None  # in Unix time
+    until: int | None = None
 
 
 class NarrowRevoke(Revoke):
@@ -264,8 +250,10 @@ _CODES = {kind: code for code, kind in KINDS.items()}
 
 @message
 class Entry:
+    """A change with its signatures, which the hash does not cover."""
+
     change: Change
-    hash: bytes  # of all but the signatures
+    hash: bytes
     raw: bytes
 
     @property
@@ -284,7 +272,7 @@ class Entry:
 
     @property
     def join(self) -> "Entry":
-        """Of a join, or of an appeal."""
+        """The join inside an appeal, or else the entry itself."""
         return Entry.parse(self.change.join) if isinstance(self.change, Appeal) else self
 
     @classmethod
@@ -298,7 +286,7 @@ class Entry:
 
     @classmethod
     def parse(cls, raw: bytes) -> "Entry":
-        """This checks no signature."""
+        """Read an entry without checking its signatures."""
         if not 0 < len(raw) <= MAX_ENTRY:
             raise Rejected(f"an entry of {len(raw)} bytes")
         kind = KINDS.get(raw[0], Change)
@@ -310,7 +298,7 @@ class Entry:
         return cls(change, hashlib.sha256(body).digest(), raw)
 
     def verify(self, fleet: str) -> "Entry":
-        """Check that it is signed by whom it names. Whether they may is the roster's affair."""
+        """Check that it is signed by whom it names. The roster decides whether they may sign."""
         change, signers = self.change, self.signers
         at = len(self.raw) - SIGNATURE_SIZE * len(signers)
         body = self.raw[:at]
@@ -319,8 +307,7 @@ class Entry:
             for signer, label in zip(signers, _LABELS, strict=False):
                 check_id(signer)
                 signature, at = self.raw[at : at + SIGNATURE_SIZE], at + SIGNATURE_SIZE
-                key = Ed25519PublicKey.from_public_bytes(key_of(signer))
-                key.verify(signature, label + fleet.encode() + body)
+                _public_key(signer).verify(signature, label + fleet.encode() + body)
         except (InvalidSignature, ValueError):
             raise Rejected("an entry with a bad signature or id") from None
         if isinstance(change, Appeal):
@@ -328,3 +315,25 @@ class Entry:
                 raise Rejected("an appeal without its signer's join")
             self.join.verify(fleet)
         return self
+
+
+def sign_receipt(fleet: str, digest: bytes, saved: bool, identity: Identity) -> Receipt:
+    """A member's statement of which edits it has, and of whether they are on its disk."""
+    return Receipt(digest, saved, identity.private_key.sign(_receipt_text(fleet, digest, saved)))
+
+
+def is_signed_by(receipt: Receipt, id: str, fleet: str) -> bool:
+    text = _receipt_text(fleet, receipt.digest, receipt.saved)
+    try:
+        _public_key(id).verify(receipt.signature, text)
+    except InvalidSignature:
+        return False
+    return True
+
+
+def _receipt_text(fleet: str, digest: bytes, saved: bool) -> bytes:
+    return b"mobistream roster receipt 1\0" + fleet.encode() + bytes([saved]) + digest
+
+
+def _public_key(id: str) -> Ed25519PublicKey:
+    return Ed25519PublicKey.from_public_bytes(key_of(id))

@@ -9,8 +9,8 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mobistream.fleet.download import Download
 from mobistream.fleet.roster import Roster
+from mobistream.fleet.screening import Download
 from mobistream.links.link import Link
 from mobistream.peers.driver import Driver
 from mobistream.protocol import frames as f

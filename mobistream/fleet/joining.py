@@ -1,17 +1,18 @@
-"""Getting a machine into a fleet: as its founder, or with a token."""
+"""Getting a machine into a fleet: as its founder, with a token, or with the recovery key."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from math import inf
 
 from mobistream import log
 from mobistream.config import Home
 from mobistream.discovery.messages import Code
 from mobistream.fleet import entries as e
+from mobistream.fleet.admin import Admin
 from mobistream.fleet.entries import Entry, Rejected
 from mobistream.fleet.members import Member, name_with_id
-from mobistream.fleet.requests import Denied, Requests, Unanswered, Unreachable
+from mobistream.fleet.requests import Nameservers, NotServed, Requests, Unanswered, Unreachable
 from mobistream.fleet.storage import StoredRoster, fleet_at
 from mobistream.fleet.token import Token
 from mobistream.ids import Contact, short
@@ -22,7 +23,7 @@ from mobistream.tasks import Waiters
 
 FIRST_GROUP = "admins"
 RETRY_AFTER = 5.0
-BUSY_TIMEOUT = 8.0  # for a nameserver that hangs up, as in a rush of joins
+BUSY_TIMEOUT = 8.0  # A nameserver that hangs up, as in a rush of joins, is tried this long.
 
 
 async def create(
@@ -70,7 +71,7 @@ async def join(
                 with contextlib.suppress(OSError):  # We have joined, even if it hears no more.
                     await requests.finish(roster, identity)
                 return member
-        except (Unreachable, Denied) as error:
+        except (Unreachable, NotServed) as error:
             may_be_busy = isinstance(error, Unanswered)
             if not (wait or may_be_busy) or loop.time() > give_up_at:
                 raise
@@ -103,7 +104,7 @@ async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str
             if error.code == Code.ALREADY_MEMBER:
                 return
             if error.code == Code.UNKNOWN_INVITATION:
-                raise Denied(
+                raise NotServed(
                     "the nameserver does not know the invitation: if it has lost the roster, "
                     "try again once a member has reached it"
                 ) from None
@@ -122,9 +123,53 @@ def _explained(refusal: Rejected, name: str) -> str:
     return str(refusal)
 
 
+@contextlib.asynccontextmanager
+async def recovering(home: Home, links: LinkManager, key: Token) -> AsyncIterator[Admin]:
+    """Edit as the recovery key, which `links` must dial with. This machine must end up a member."""
+    if not key.is_recovery_key:
+        raise ValueError("that is a token for `mobistream join`, and no recovery key")
+    roster = roster_for(home, key.fleet, key.recovery_hash)
+    contacts = roster.nameservers([*key.nameservers, *home.config().nameservers])
+    async with Nameservers.open(links, contacts, roster, key.identity) as nameservers:
+        try:
+            nameservers.require_one()
+        except OSError as error:
+            raise ConnectionError(
+                f"{error}. It takes a nameserver of release 0.3.0 or later: "
+                "name one with `mobistream nameserver add`"
+            ) from None
+        if roster.recovery_key != key.identity.id:
+            raise ValueError("the roster does not have this recovery key")
+        yield Admin(key.identity, roster, nameservers, contacts, links.host.token)
+        settle(home, roster, [each for each in contacts if each.id in nameservers.reached])
+
+
+async def take_over(
+    home: Home, admin: Admin, lost: Sequence[str], name: str, keep_until: str | None = None
+) -> None:
+    """Remove `lost`, and make this machine an administrator.
+
+    If it is no member, it joins as `name`, in the group of the first that was lost.
+    """
+    identity, roster = home.identity(), admin.roster
+    leaving = [admin.removable(each, may_be_gone=True) for each in lost]
+    if identity.id in {each.id for each in leaving}:
+        raise ValueError("that would remove this machine: run it on the one that takes over")
+    staying = {each.name for each in roster.members.values() if each not in leaving}
+    if name in staying and identity.id not in roster.members:
+        raise ValueError(f"the name {name} is in use: choose another with --name")
+    for member in leaving:
+        await admin.remove(member.id, keep_until=keep_until)
+    if identity.id not in roster.members:
+        group = next((each.group for each in leaving if each.group), FIRST_GROUP)
+        token = await admin.invite(group, 1, inf, name)
+        await admin.nameservers.append([token.sign_join(identity, name, roster.parents)])
+    await admin.appoint(identity.id)
+
+
 def roster_for(home: Home, fleet: str, recovery_hash: bytes = b"") -> StoredRoster:
-    """The one that this machine has of that fleet, or else a new one."""
-    home.stored_config().usable()  # before an invitation is used up
+    """The roster that this machine has of that fleet, or else a new one."""
+    home.stored_config().usable()  # A broken config must fail before an invitation is used up.
     roster = StoredRoster.load(home.roster_file)
     if roster and roster.fleet == fleet:
         return roster

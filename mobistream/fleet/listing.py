@@ -1,4 +1,4 @@
-"""The members as people and programs see them: the roster, with what the nameservers know."""
+"""The roster as people and programs see it: a list of its members, and its entries in words."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,28 +7,35 @@ from datetime import UTC, datetime
 
 from mobistream.discovery.messages import Presence, Receipt
 from mobistream.fleet import entries as e
+from mobistream.fleet.entries import LATEST_TIME, Entry, is_signed_by
 from mobistream.fleet.members import Member
-from mobistream.fleet.receipts import is_signed_by
 from mobistream.fleet.roster import Roster
+from mobistream.ids import ID_LENGTH, Contact, short
 from mobistream.protocol.codec import printable
 from mobistream.version import VERSION
 
-FIRST_WITH_RULES = 0, 3  # the first release that knows every kind of entry
+FIRST_WITH_RULES = 0, 3  # This release is the first that knows every kind of entry.
 
 
 @dataclass(frozen=True)
 class MemberInfo:
+    """A member, with what the nameservers know of it. What none has told us is None.
+
+    `contested` says why it may reach nobody. `heard` is whether it has the latest edit, and
+    `saved` is whether what it has heard is on its disk.
+    """
+
     name: str
     group: str
     id: str
     admin: bool
-    contested: str | None  # why it may reach nobody
-    online: bool | None  # None if no nameserver has answered
+    contested: str | None
+    online: bool | None
     last_seen: datetime | None
     services: tuple[str, ...]
     version: str | None
-    heard: bool | None  # whether it has the latest edit, or None if that is not known
-    saved: bool | None  # whether what it has heard is on its disk
+    heard: bool | None
+    saved: bool | None
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:
@@ -45,7 +52,7 @@ def list_members(
 
 
 def outdated(roster: Roster, members: Iterable[MemberInfo]) -> list[MemberInfo]:
-    """Those that run release 0.2.0, or may. Its joins have no date."""
+    """The members that run release 0.2.0, or may. Its joins have no date."""
 
     def is_outdated(member: MemberInfo) -> bool:
         if member.version:
@@ -76,7 +83,7 @@ def _info(roster: Roster, member: Member, presences: Sequence[Presence], is_us: 
     sightings = sorted(filter(None, (each.sighting for each in presences)), key=lambda s: -s.at)
     latest = sightings[0] if sightings else None
     online = any(each.online for each in presences) if presences else None
-    last_seen = datetime.fromtimestamp(min(latest.at, e.LATEST_TIME), UTC) if latest else None
+    last_seen = datetime.fromtimestamp(min(latest.at, LATEST_TIME), UTC) if latest else None
     version = printable(latest.version, 40) if latest else ""
     receipts = [each.receipt for each in sightings if each.receipt]
     # A new command on a device that still serves with the old release says nothing of that.
@@ -108,3 +115,68 @@ def _heard(roster: Roster, id: str, receipts: list[Receipt]) -> tuple[bool | Non
         if is_signed_by(receipt, id, roster.fleet):
             return receipt.digest == roster.edit_digest, receipt.saved
     return None, None
+
+
+# Entries in words, for `fleet log` and a nameserver's log
+
+
+def timestamp(at: float | None) -> str | None:
+    if at is None:
+        return None
+    return datetime.fromtimestamp(min(at, LATEST_TIME), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def label(id: str, roster: Roster) -> str:
+    return short(id) if (name := roster.describe(id)) == id else name
+
+
+def side_of(party: str, roster: Roster) -> str:
+    """One side of a grant, as `fleet grant` takes it."""
+    if len(party) < ID_LENGTH:
+        return f"group:{party}" if roster.id_of(party) else party
+    return f"{name}.fleet" if (name := roster.name_of(party)) else label(party, roster)
+
+
+def author_of(entry: Entry, roster: Roster) -> str:
+    change = entry.change
+    return label(change.id if isinstance(change, e.Join) else change.signer, roster)
+
+
+def effect_of(entry: Entry, roster: Roster) -> str:
+    change = entry.change
+    member = label(getattr(change, "id", change.signer), roster)
+    match change:
+        case e.Create(name=name, group=group):
+            return f"created the fleet, as {name} in {group}"
+        case e.Invite(id=id, group=group, uses=uses, name=name, expires=expires):
+            until = f", until {timestamp(expires)}" if expires else ""
+            return f"invited {name or uses} to {group}{until}, with {short(id)}"
+        case e.Cancel(id=id, expired=expired):
+            return f"{'closed the expired' if expired else 'cancelled the'} invitation {short(id)}"
+        case e.Join(signer=invitation, name=name):
+            return f"joined as {name}, with {short(invitation)}"
+        case e.Appeal():
+            return "asked to be accepted, as a nameserver lost its join"
+        case e.Accept(joins=joins):
+            return f"accepted {len(joins)} join{'s' * (len(joins) != 1)}"
+        case e.Remove(id=id, name=name):
+            return f"removed {name or roster.former_name_of(id) or member} ({short(id)})"
+        case e.Rename(id=id, name=name, former=former):
+            return f"renamed {former or short(id)} to {name}"
+        case e.Move(group=group):
+            return f"moved {member} to {group}"
+        case e.Appoint(id=id, recovery=True):
+            return f"named the recovery key {short(id)}"
+        case e.Appoint():
+            return f"made {member} an administrator"
+        case e.Dismiss():
+            return f"dismissed {member} as an administrator"
+        case e.AboutAccess(source=source, target=target, service=service):
+            verb = "granted" if isinstance(change, e.Grant) else "revoked"
+            end = timestamp(getattr(change, "until", None))
+            sides = f"from {side_of(source, roster)} to {side_of(target, roster)}"
+            return f"{verb} {service or 'every service'} {sides}{f', until {end}' if end else ''}"
+        case e.AboutNameserver(contact=contact):
+            verb = "added" if isinstance(change, e.AddNameserver) else "removed"
+            return f"{verb} the nameserver {Contact.parse_nameserver(contact)}"
+    return "made a change that needs a newer mobistream"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from mobistream.discovery.messages import Code
 from mobistream.fleet import entries as e
+from mobistream.fleet.authority import History
 from mobistream.fleet.entries import MAX_NAME, SHORT_HASH, Entry, Rejected
-from mobistream.fleet.history import History
 from mobistream.ids import short
 from mobistream.protocol.message import message
 
@@ -16,11 +16,13 @@ NAME_IN_USE = "that name is in use"  # A device of release 0.2.0 acts on these v
 
 @message
 class Member:
+    """The founder has no `invitation`. `contested` says why a member may reach nobody yet."""
+
     id: str
     name: str
     group: str
-    invitation: str | None  # None for the founder
-    contested: str = ""  # why it may reach nobody, until an administrator accepts it
+    invitation: str | None
+    contested: str = ""
 
     @property
     def how_to_accept(self) -> str:
@@ -61,11 +63,11 @@ class Invitation:
 
 @dataclass(slots=True)
 class Claim:
-    """What a join, or the fleet's creation, makes of an id."""
+    """What a join, or the fleet's creation, asks for an id. It may not get that `name`."""
 
     entry: Entry
     id: str
-    name: str  # that it wants
+    name: str
     group: str
     invitation: str | None
     is_accepted: bool
@@ -77,8 +79,12 @@ def name_with_id(name: str, id: str) -> str:
     return f"{name[: MAX_NAME - len(short(id)) - 1]}-{short(id)}"
 
 
-class Members:
-    """`edits` are those that count, in order. `invites` are all, as a join may use a void one."""
+class MemberTable:
+    """The members, their names and the invitations, as the entries make them.
+
+    `claims` has the one that stands for each member, and `pending` those that are neither accepted
+    nor contested, by short hash. `former_names` has the names of the removed members.
+    """
 
     def __init__(
         self,
@@ -88,17 +94,19 @@ class Members:
         joins: Sequence[Entry],
         history: History,
     ) -> None:
+        """`edits` are those that count, in order. `invites` also has the void ones."""
         self.by_id: dict[str, Member] = {}
-        self.claims: dict[str, Claim] = {}  # the one that stands, for each member
+        self.claims: dict[str, Claim] = {}
         self.invitations: dict[str, Invitation] = {}
         self.removals: dict[str, list[Entry]] = defaultdict(list)
-        self.pending: dict[bytes, Claim] = {}  # neither accepted nor contested, by short hash
-        self.former_names: dict[str, str] = {}  # of those that were removed
+        self.pending: dict[bytes, Claim] = {}
+        self.former_names: dict[str, str] = {}
         self._history = history
         self._accepted: set[bytes] = set()
-        self._changes: dict[str, list[Entry]] = defaultdict(list)  # renames and moves, by id
-        self._reserved: dict[str, str | None] = {}  # each with the id that it still leads to
-        self._freed: dict[str, list[list[Entry]]] = defaultdict(list)  # by undated removals
+        self._renames_and_moves: dict[str, list[Entry]] = defaultdict(list)
+        # A reserved name may still lead to the id that was renamed from it.
+        self._reserved: dict[str, str | None] = {}
+        self._undated_removals: dict[str, list[list[Entry]]] = defaultdict(list)
         self._ids: dict[str, str] = {}
         self._wanted: set[str] = set()
         self._read_invitations(edits, invites)
@@ -106,7 +114,7 @@ class Members:
             self._read(edit)
         creations = (edit for edit in edits if edit.change.signer == fleet)
         creation = next((edit for edit in creations if isinstance(edit.change, e.Create)), None)
-        self._seat_all(creation, joins)
+        self._list_all(creation, joins)
 
     def id_of(self, name: str) -> str | None:
         """A member's former name leads to it too, until an administrator gives that away."""
@@ -165,11 +173,11 @@ class Members:
         invitation.used_by.add(join.id)
         self.claims[join.id] = claim
         self._wanted.add(claim.name)
-        self._seat(claim, claim.name)
+        self._list(claim, claim.name)
         return True
 
     def add_edit(self, edit: Entry) -> bool:
-        """Likewise for an edit that counts and follows all others."""
+        """Take an edit that counts and follows all others, if it changes no member."""
         match change := edit.change:
             case e.Invite(id=id, name=None) if id not in self.invitations:
                 self.invitations[id] = Invitation(edit, change)
@@ -204,17 +212,17 @@ class Members:
             case e.Invite(id=id, name=str(name)) if not self.invitations[id].cancels:
                 self._reserved[name] = None
             case e.Move(id=id):
-                self._changes[id].append(edit)
+                self._renames_and_moves[id].append(edit)
             case e.Rename(id=id, name=name, former=former):
-                self._changes[id].append(edit)
-                # The new name too, as a removal that is made at once reserves only the former.
+                self._renames_and_moves[id].append(edit)
+                # Both are reserved, as a concurrent removal reserves only the former name.
                 for each in filter(None, (former, name)):
                     self._reserved[each] = None if id in self.removals else id
             case e.Remove(id=id, invitation=invitation, name=name):
                 self.removals[id].append(edit)
                 if invitation and self._concerns(edit, invitation):
                     self.invitations[invitation].used_by.add(id)
-                if id in self._changes:
+                if id in self._renames_and_moves:
                     self._reserved |= {
                         each: None for each, to in self._reserved.items() if to == id
                     }
@@ -223,7 +231,7 @@ class Members:
 
     # Joins
 
-    def _seat_all(self, creation: Entry | None, joins: Sequence[Entry]) -> None:
+    def _list_all(self, creation: Entry | None, joins: Sequence[Entry]) -> None:
         claims = []
         if creation and isinstance(create := creation.change, e.Create):
             claim = Claim(creation, create.signer, create.name, create.group, None, True)
@@ -243,13 +251,13 @@ class Members:
         self._wanted = set(rivals)
         for name, claims in rivals.items():
             if holder := claims[0] if len(claims) == 1 else self._holder_among(claims):
-                self._seat(holder, name)
+                self._list(holder, name)
         for id in sorted(self.claims.keys() - self.by_id.keys()):
             claim = self.claims[id]
             if not (claim.problem or claim.is_accepted):
                 claim.problem = "its name is taken"
             name = name_with_id(claim.name, id)
-            self._seat(claim, id if name in self._ids or name in self._reserved else name)
+            self._list(claim, id if name in self._ids or name in self._reserved else name)
 
     def _judge(self, joins: Sequence[Entry]) -> list[Claim]:
         # A device may have a join, its appeal or both, and the last two must mean the same.
@@ -277,10 +285,10 @@ class Members:
         if not is_accepted:
             problem = self._problem(entry, join)
         claim = Claim(entry, join.id, join.name, group, join.signer, is_accepted, problem)
-        return self._changed(claim) if join.id in self._changes else claim
+        return self._changed(claim) if join.id in self._renames_and_moves else claim
 
     def _problem(self, entry: Entry, join: e.Join) -> str:
-        """Rule 8, apart from the names that other members want."""
+        """Rule 8: why a join is contested, apart from a name that another member wants."""
         invitation, follows = self.invitations[join.signer], self._history.follows
         if (ending := invitation.ending) and (
             invitation.is_closed or any(follows(entry, cancel) for cancel in invitation.cancels)
@@ -293,10 +301,10 @@ class Members:
     def _lacks_right_to_name(self, entry: Entry, join: e.Join) -> bool:
         if (name := self.invitations[join.signer].terms.name) is not None:
             return name != join.name
-        # Or a join that lost the name once could be played again after the holder's removal.
+        # A join that lost the name once must not be played again after the holder's removal.
         return join.name in self._reserved or not all(
             any(self._knew_of(entry, removal) for removal in removals)
-            for removals in self._freed.get(join.name, ())
+            for removals in self._undated_removals.get(join.name, ())
         )
 
     def _knew_of(self, join: Entry, edit: Entry) -> bool:
@@ -305,13 +313,13 @@ class Members:
 
     def _note_removed(self, id: str, name: str) -> None:
         if not any(removal.date for removal in self.removals[id]):
-            self._freed[name].append(self.removals[id])
+            self._undated_removals[name].append(self.removals[id])
         self.former_names.setdefault(id, name)
 
     # Names and groups
 
     def _changed(self, claim: Claim) -> Claim:
-        for edit in self._changes.get(claim.id, ()):
+        for edit in self._renames_and_moves.get(claim.id, ()):
             if not self._history.follows_all(edit, self.removals.get(claim.id, ())):
                 continue
             if isinstance(edit.change, e.Rename):
@@ -321,14 +329,14 @@ class Members:
         return claim
 
     def _holder_among(self, rivals: list[Claim]) -> Claim | None:
-        """Rule 9: the latest to be given the name, or else the only one that was accepted."""
+        """Rule 9: a name goes to the last that was given it, or else to the only accepted one."""
         order = self._history.order
         if renamed := {order(each.renaming): each for each in rivals if each.renaming}:
             return renamed[max(renamed)]
         accepted = [each for each in rivals if each.is_accepted]
         return accepted[0] if len(accepted) == 1 else None
 
-    def _seat(self, claim: Claim, name: str) -> None:
+    def _list(self, claim: Claim, name: str) -> None:
         self._ids[name] = claim.id
         if not (claim.is_accepted or claim.problem):
             self.pending[claim.entry.hash[:SHORT_HASH]] = claim

@@ -16,9 +16,7 @@ from mobistream.errors import ConfigError, describe
 from mobistream.fleet.entries import Entry
 from mobistream.fleet.exchange import Exchange
 from mobistream.fleet.listing import MemberInfo, list_members
-from mobistream.fleet.nameservers import Nameservers
-from mobistream.fleet.requests import Requests
-from mobistream.fleet.source import Source
+from mobistream.fleet.requests import Nameservers, Requests, Source
 from mobistream.fleet.storage import StoredRoster
 from mobistream.identity import Identity
 from mobistream.links.link import Link

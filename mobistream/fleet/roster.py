@@ -4,26 +4,118 @@ The outcome depends on which entries there are, and not on the order in which th
 restores, several nameservers and entries from other members need no rules of their own.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from math import inf
 
 from mobistream.discovery.messages import Code
 from mobistream.fleet import entries as e
-from mobistream.fleet.authority import judge, may_name_recovery_key
+from mobistream.fleet.authority import History, judge, may_name_recovery_key
 from mobistream.fleet.entries import MAX_PARENTS, SHORT_HASH, Entry, Rejected
-from mobistream.fleet.grants import Clock, Grants, Permission
-from mobistream.fleet.history import History
-from mobistream.fleet.members import Invitation, Member, Members
+from mobistream.fleet.members import Invitation, Member, MemberTable
 from mobistream.ids import Contact
 from mobistream.protocol.codec import MAX_ARRAY
 from mobistream.protocol.frames import DIGEST_SIZE, Cursor, Entries
+from mobistream.protocol.message import message
 
-_FRAMING = 3  # bytes that msgpack puts before an entry
+CLOCK_TOLERANCE = 3600  # A clock this far behind an edit's date is still believed.
+_FRAMING = 3  # msgpack puts this many bytes before an entry.
 _DIGESTS = 1 << 8 * DIGEST_SIZE
 
 
-class State:
-    """What one set of entries adds up to."""
+@message
+class Permission:
+    """A grant that stands. A side is a group or an id, and the service is in lower case."""
+
+    source: str
+    target: str
+    service: str | None
+    until: int | None
+    entry: Entry
+
+
+class Clock:
+    """A device's latest known time, and the grants seen to end, which no reset of it revives."""
+
+    def __init__(self) -> None:
+        self.ended: set[bytes] = set()
+        self._told: Callable[[], float] = lambda: 0.0
+
+    def tell(self, now: int) -> None:
+        """Take a nameserver's time, and let it run on by the monotonic clock."""
+        elapsed = asyncio.get_running_loop().time
+        offset = now - elapsed()
+        self._told = lambda: elapsed() + offset
+
+    def now(self, not_before: int = 0) -> float:
+        """A clock that is behind a date that has passed is no guide, so then it is infinity."""
+        now = max(time.time(), self._told())
+        return now if now >= not_before - CLOCK_TOLERANCE else inf
+
+    def allows(self, permission: Permission) -> bool:
+        if permission.until is None:
+            return True
+        entry = permission.entry
+        return entry.hash not in self.ended and self.now(entry.date) < permission.until
+
+
+class Grants:
+    """Who may use what, and until when (rules 10 and 11)."""
+
+    def __init__(
+        self, edits: Sequence[Entry], removals: Mapping[str, list[Entry]], history: History
+    ) -> None:
+        """`edits` are those that count, in order."""
+        self._between: dict[tuple[str, str], list[Permission]] = defaultdict(list)
+        revocations: dict[tuple[str, str, str | None], list[Entry]] = defaultdict(list)
+        for edit in edits:
+            if isinstance(edit.change, e.Revoke):
+                key = _key(edit.change)
+                revocations[key] = history.latest([*revocations[key], edit])
+        newest_first = sorted(edits, key=lambda edit: -edit.date)
+        for edit in edits:
+            if not isinstance(change := edit.change, e.Grant):
+                continue
+            source, target, _ = key = _key(change)
+            undoing = [*revocations.get(key, ()), *revocations.get((source, target, None), ())]
+            undoing += [*removals.get(source, ()), *removals.get(target, ())]
+            until = change.until if isinstance(change, e.NarrowGrant) else None
+            if history.follows_all(edit, undoing) and not (
+                until is not None and _is_outlived(edit, until, newest_first, history)
+            ):
+                self._between[source, target].append(Permission(*key, until, edit))
+        self.timed = [each for each in self if each.until is not None]
+
+    def __iter__(self) -> Iterator[Permission]:
+        return (each for permissions in self._between.values() for each in permissions)
+
+    def allow(self, source: Member, target: Member, service: str, clock: Clock) -> bool:
+        return not source.contested and any(
+            each.service in (None, service.lower()) and clock.allows(each)
+            for one in (source.group, source.id)
+            for other in (target.group, target.id)
+            for each in self._between.get((one, other), ())
+        )
+
+
+def _key(change: e.AboutAccess) -> tuple[str, str, str | None]:
+    return change.source, change.target, change.service and change.service.lower()
+
+
+def _is_outlived(grant: Entry, until: int, newest_first: list[Entry], history: History) -> bool:
+    """Only later edits count, or one wrong date would end all the grants that are yet to come."""
+    for edit in newest_first:
+        if edit.date < until:
+            break
+        if history.follows(edit, grant):
+            return True
+    return False
+
+
+class Outcome:
+    """What one set of entries adds up to. `nameservers` says of each whether it is added."""
 
     def __init__(
         self,
@@ -38,9 +130,9 @@ class State:
         self.former_admins = authority.former_admins
         self.void = len(edits) - len(self.edits)
         self.heads = [edit.hash for edit in history.latest(self.edits)]
-        self.members = Members(fleet, self.edits, edits, joins, history)
+        self.members = MemberTable(fleet, self.edits, edits, joins, history)
         self.grants = Grants(self.edits, self.members.removals, history)
-        self.nameservers: dict[Contact, bool] = {}  # whether each is added, or removed
+        self.nameservers: dict[Contact, bool] = {}
         removals: dict[Contact, list[Entry]] = {}
         for edit in self.edits:
             if isinstance(edit.change, e.AboutNameserver):
@@ -65,36 +157,38 @@ class State:
 
 
 class Roster:
+    """It owns the entries, in their order of arrival, and works out their outcome on demand."""
+
     def __init__(self, fleet: str, recovery_hash: bytes = b"") -> None:
         """`fleet` is the founder's id. A token gives the hash of the recovery key's appointment."""
         self.fleet, self.recovery_hash = fleet, recovery_hash
-        self.entries: list[Entry] = []  # in the order of their arrival
+        self.entries: list[Entry] = []
         self.edits: list[Entry] = []
         self.history = History()
         self.clock = Clock()
         self.edit_digest = bytes(DIGEST_SIZE)
         self.newest_date = 0
-        self.uses_of: dict[str, int] = {}  # each invitation, even a void one
-        self.joins_by_invitation: Counter[str] = Counter()  # appeals too
+        # These two are for limits, so they include void invitations and appeals.
+        self.uses_of: dict[str, int] = {}
+        self.joins_by_invitation: Counter[str] = Counter()
         self._joins: list[Entry] = []
         self._recovery: Entry | None = None
-        self._counts: dict[bytes, int] = {}  # of the entries up to each, by its hash
-        self._digests = [0]  # of each prefix of `entries`
-        self._signers = {fleet}  # all that any entry appoints
+        self._positions: dict[bytes, int] = {}
+        self._prefix_digests = [bytes(DIGEST_SIZE)]
+        self._signers = {fleet}  # Even a void appointment adds to these.
         self._cancelled_undated: set[str] = set()
-        self._state: State | None = None
+        self._state: Outcome | None = None
 
     # What the entries add up to
 
     @property
-    def state(self) -> State:
+    def state(self) -> Outcome:
         if not self._state:
-            self._state = State(self.fleet, self.edits, self._joins, self.history, self._recovery)
+            self._state = Outcome(self.fleet, self.edits, self._joins, self.history, self._recovery)
         return self._state
 
     @property
     def members(self) -> dict[str, Member]:
-        """By id."""
         return self.state.members.by_id
 
     @property
@@ -103,7 +197,7 @@ class Roster:
 
     @property
     def admins(self) -> list[str]:
-        """The most senior first."""
+        """The administrators' ids, with the most senior first."""
         return self.state.admins
 
     @property
@@ -112,7 +206,7 @@ class Roster:
 
     @property
     def parents(self) -> tuple[bytes, ...]:
-        """For a new entry."""
+        """The parents for a new entry."""
         return tuple(self.state.heads[-MAX_PARENTS:])
 
     def id_of(self, name: str) -> str | None:
@@ -122,7 +216,7 @@ class Roster:
         return member.name if (member := self.members.get(id)) else None
 
     def former_name_of(self, id: str) -> str | None:
-        """Of a member that was removed."""
+        """The name that a removed member had."""
         return None if id in self.members else self.state.members.former_names.get(id)
 
     def describe(self, id: str) -> str:
@@ -136,7 +230,7 @@ class Roster:
         return self.state.members.was_removed(id)
 
     def admits(self, id: str) -> bool:
-        """May it read the roster?"""
+        """May that id read the roster?"""
         return id in self.members or id == self.recovery_key
 
     def allows(self, source: str, target: str, service: str) -> bool:
@@ -162,7 +256,7 @@ class Roster:
         )
 
     def grants(self) -> list[Permission]:
-        """Those that hold now. Of several that are alike, the one that lasts longest."""
+        """The grants that hold now. Of several that are alike, only the longest is given."""
         by_end = sorted(self.state.grants, key=lambda each: each.until or e.LATEST_TIME + 1)
         held = filter(self.clock.allows, by_end)
         return list({(each.source, each.target, each.service): each for each in held}.values())
@@ -186,7 +280,7 @@ class Roster:
     # Comparing with another's entries
 
     def __contains__(self, entry: Entry) -> bool:
-        return entry.hash in self._counts
+        return entry.hash in self._positions
 
     @property
     def cursor(self) -> Cursor:
@@ -194,12 +288,12 @@ class Roster:
 
     @property
     def earlier_cursors(self) -> tuple[Cursor, ...]:
-        """Ever further back, so that another can find about where our entries part from its own."""
+        """Cursors from ever further back, by which another finds where its entries differ."""
         counts = (len(self.entries) - 4**power for power in range(9))
         return tuple(self.cursor_at(count) for count in counts if count > 0)
 
     def cursor_at(self, count: int) -> Cursor:
-        return Cursor(count, self._digests[count].to_bytes(DIGEST_SIZE))
+        return Cursor(count, self._prefix_digests[count])
 
     def shared_with(self, *cursors: Cursor) -> int:
         """How many of our first entries the holder of `cursors` is known to have."""
@@ -208,18 +302,18 @@ class Roster:
 
     def difference(self, cursor: Cursor) -> int:
         """Zero if the holder of `cursor` has the same entries. It stays as both get new ones."""
-        return (self._digests[-1] - int.from_bytes(cursor.digest)) % _DIGESTS
+        return (int.from_bytes(self.cursor.digest) - int.from_bytes(cursor.digest)) % _DIGESTS
 
     def visible_to(self, id: str) -> int:
-        """How many entries. One that was removed hears up to that, and a stranger nothing.
+        """How many entries `id` may see. A removed member sees those up to its removal.
 
-        Nor does one that has only appealed, as any token that was ever good can do that.
+        A stranger sees none, nor does one that has only appealed, as any old token can do that.
         """
         if self.admits(id):
             claim = self.state.members.claims.get(id)
             return 0 if claim and claim.problem and claim.entry not in self else len(self.entries)
         removals = self.state.members.removals.get(id, ())
-        return max((self._counts[removal.hash] for removal in removals), default=0)
+        return max((self._positions[removal.hash] for removal in removals), default=0)
 
     def entries_for(self, id: str, cursors: Iterable[Cursor], room: int) -> Entries:
         """The next `room` bytes of what `id` may see, and lacks by its `cursors`."""
@@ -255,8 +349,8 @@ class Roster:
             return False
         self.check(entry)
         self.entries.append(entry)
-        self._counts[entry.hash] = len(self.entries)
-        self._digests.append((self._digests[-1] + int.from_bytes(entry.hash)) % _DIGESTS)
+        self._positions[entry.hash] = len(self.entries)
+        self._prefix_digests.append(_digest_with(self._prefix_digests[-1], entry))
         if entry.is_edit:
             self._add_edit(entry)
         else:
@@ -270,8 +364,7 @@ class Roster:
         self.edits.append(edit)
         self.history.add(edit)
         self.newest_date = max(self.newest_date, edit.date)
-        digest = (int.from_bytes(self.edit_digest) + int.from_bytes(edit.hash)) % _DIGESTS
-        self.edit_digest = digest.to_bytes(DIGEST_SIZE)
+        self.edit_digest = _digest_with(self.edit_digest, edit)
         match edit.change:
             case e.Invite(id=id, uses=uses):
                 self.uses_of.setdefault(id, uses)
@@ -293,3 +386,8 @@ class Roster:
         if id not in self._cancelled_undated:
             return False
         return bool(self.invitations[id].cancels) and not self.invitations[id].is_closed
+
+
+def _digest_with(digest: bytes, entry: Entry) -> bytes:
+    """A digest is a sum of hashes, so it does not depend on the order of arrival."""
+    return ((int.from_bytes(digest) + int.from_bytes(entry.hash)) % _DIGESTS).to_bytes(DIGEST_SIZE)

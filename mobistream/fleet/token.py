@@ -16,7 +16,7 @@ from mobistream.protocol.message import message
 FORMAT = 1
 SECRET_SIZE, CHECKSUM_SIZE = 16, 5
 MAX_NAMESERVERS = 8
-MAX_TEXT = 1 << 16  # that is searched for a token, such as a whole mail
+MAX_TEXT = 1 << 16  # A token is sought in a text of up to this size, such as a whole mail.
 # What follows the prefix may run on into other words, or into the next token.
 _CANDIDATE = re.compile(r"mobi([0-9]{1,3})_(?=([a-z2-7]{0,8192}))")
 
@@ -43,12 +43,17 @@ class _Fields:
 
 @dataclass(frozen=True)
 class Token:
+    """The secret of an invitation, which may be for one `name`, or of the recovery key.
+
+    `recovery_hash` identifies the recovery key's appointment, if the fleet has one.
+    """
+
     fleet: str
     nameservers: tuple[Contact, ...]
     secret: bytes = field(repr=False)
-    recovery_hash: bytes = b""  # of the recovery key's appointment, if the fleet has one
-    name: str | None = None  # if the invitation is for one
-    is_recovery_key: bool = False  # and no invitation
+    recovery_hash: bytes = b""
+    name: str | None = None
+    is_recovery_key: bool = False
 
     @property
     def identity(self) -> Identity:

@@ -1,10 +1,12 @@
 """Names held by this user's running processes. The kernel lets go of them when a process dies."""
 
+import contextlib
 import fcntl
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from mobistream.system import handover
 from mobistream.system.upkeep import Upkeep
@@ -35,6 +37,17 @@ def claim(name: str) -> Callable[[], None] | None:
     path = runtime_folder() / f"{name}.lock"
     descriptor = handover.take(label := f"lock {name}") or _lock(path)
     return None if descriptor is None else handover.keep(label, _Claim(path, descriptor)).release
+
+
+@contextlib.contextmanager
+def open_locked(path: Path) -> Iterator[BinaryIO]:
+    """Open an existing file for updating, once no other process has it locked."""
+    while True:
+        with open(path, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if _is_at(path, file.fileno()):  # It may have been replaced while we waited.
+                yield file
+                return
 
 
 class _Claim:

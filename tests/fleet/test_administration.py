@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from mobistream.discovery import messages as m
-from mobistream.fleet.requests import Denied
+from mobistream.fleet.requests import NotServed
 from mobistream.ids import short
 from mobistream.links.link import Link
 from tests.fleet.support import Site, granted, let_invitations_age, reaches
@@ -116,7 +116,7 @@ async def test_a_second_administrator_carries_on_without_the_founder(site):
     await site.join("drone", await site.edit("invite", "robots", 1, 60, by="alice"))
     await site.start("drone")
     assert await reaches(await site.start("alice"), "drone")
-    with pytest.raises((Denied, ValueError), match=r"removed|only an administrator"):
+    with pytest.raises((NotServed, ValueError), match=r"removed|only an administrator"):
         await site.invite("ops")
 
 

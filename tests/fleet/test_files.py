@@ -11,8 +11,7 @@ import pytest
 from mobistream import ConfigError
 from mobistream.config import Config, Home
 from mobistream.fleet import entries as e
-from mobistream.fleet.record import record_file
-from mobistream.fleet.storage import StoredRoster, add_members
+from mobistream.fleet.storage import StoredRoster, add_members, membership_file
 from mobistream.fleet.token import MAX_TEXT, Token
 from mobistream.redaction import redacted
 from tests.fleet.branches import FOUNDER, Branch, founded, id_of
@@ -142,7 +141,7 @@ def test_several_programs_save_each_entry_once(path, roster):
 def test_a_file_that_is_not_ours_is_left_alone_and_grants_nothing(path, roster, content, cause):
     program = StoredRoster.load(path)
     path.write_text(content)
-    record_file(path).unlink()
+    membership_file(path).unlink()
     config = add_members(Config(), Home(path.parent))
     assert config.members is None and cause in str(*config.faults)
     with pytest.raises(ConfigError, match=cause):

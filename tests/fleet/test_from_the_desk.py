@@ -8,9 +8,9 @@ import pytest
 
 from mobistream import PeerRefused
 from mobistream.fleet import entries as e
-from mobistream.fleet import recovery
+from mobistream.fleet import joining
 from mobistream.fleet.entries import Rejected
-from mobistream.fleet.record import record_file
+from mobistream.fleet.storage import membership_file
 from mobistream.ids import Contact
 from mobistream.links.manager import LinkManager
 from nameserver.daemon import Nameserver
@@ -160,7 +160,7 @@ async def test_a_running_member_writes_its_roster_again(site, lose):
 
 
 async def test_a_member_of_the_released_version_gets_its_record_when_it_starts(site):
-    (record := record_file(site.home("rover").roster_file)).unlink()
+    (record := membership_file(site.home("rover").roster_file)).unlink()
     await site.start("rover")
     assert site.id("desk") in record.read_text()
 
@@ -169,9 +169,9 @@ async def recover(site, key, device, *lost, name=None, keep_until=None):
     links = LinkManager(site.world.network.machine(), key.identity)
     async with (
         contextlib.aclosing(links),
-        recovery.recovering(site.home(device), links, key) as admin,
+        joining.recovering(site.home(device), links, key) as admin,
     ):
-        await recovery.take_over(site.home(device), admin, lost, name or device, keep_until)
+        await joining.take_over(site.home(device), admin, lost, name or device, keep_until)
 
 
 async def test_a_lost_founder_is_replaced_under_its_name_with_the_recovery_key(site):

@@ -9,8 +9,8 @@ import pytest
 from mobistream import FLEET, PeerRefused
 from mobistream.config import Home
 from mobistream.discovery import messages as m
-from mobistream.fleet import download
 from mobistream.fleet import entries as e
+from mobistream.fleet import screening
 from mobistream.fleet.entries import Entry
 from mobistream.fleet.storage import StoredRoster
 from mobistream.protocol.codec import pack
@@ -153,7 +153,7 @@ async def test_a_stolen_administrators_key_is_useless_once_its_removal_is_heard(
 async def test_a_download_without_end_fills_neither_the_memory_nor_the_log(
     robot, roster, monkeypatch, caplog
 ):
-    monkeypatch.setattr(download, "MAX_PENDING", 20)
+    monkeypatch.setattr(screening, "MAX_PENDING", 20)
     junk = [roster.sign(e.Cancel, id_of(str(number)), by="liar") for number in range(400)]
     same = set(junk)
     for at in range(0, len(junk), 10):

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from mobistream.discovery import messages as m
-from mobistream.fleet.requests import Denied, Requests
+from mobistream.fleet.requests import NotServed, Requests
 from mobistream.fleet.roster import Roster
 from mobistream.ids import Contact
 from mobistream.links.link import Link
@@ -163,7 +163,7 @@ async def test_a_nameserver_without_the_fleet_that_answers_first_hinders_nothing
 
 async def test_a_nameserver_without_the_fleet_says_what_it_needs(site, world):
     await world.start_nameserver()
-    with pytest.raises(Denied, match=f"--admin {site.id('desk')}"):
+    with pytest.raises(NotServed, match=f"--admin {site.id('desk')}"):
         await site.invite("ops")
 
 
@@ -176,21 +176,21 @@ async def stranger(site, world):
 
 
 async def test_a_stranger_cannot_read_the_roster(site, stranger):
-    with pytest.raises(Denied, match="not in the fleet"):
+    with pytest.raises(NotServed, match="not in the fleet"):
         await stranger.fetch(roster := Roster(site.id("desk")))
     assert not roster.entries
 
 
 async def test_a_stranger_cannot_ask_who_is_online(site, stranger):
     await stranger.outline()
-    with pytest.raises(Denied, match="not admitted"):
+    with pytest.raises(NotServed, match="not admitted"):
         await stranger.census([site.id("rover")])
 
 
 async def test_a_strangers_questions_are_limited(stranger):
     for _ in range(strangers.MAX_FRUITLESS):
         await stranger.outline()
-    with pytest.raises(Denied, match="too many requests"):
+    with pytest.raises(NotServed, match="too many requests"):
         await stranger.outline()
 
 

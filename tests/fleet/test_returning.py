@@ -8,7 +8,7 @@ import pytest
 from mobistream import PeerRefused
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry
-from mobistream.fleet.requests import Denied
+from mobistream.fleet.requests import NotServed
 from mobistream.ids import Contact
 from tests.fleet.support import let_invitations_age, reaches
 from tests.needs import slow
@@ -159,7 +159,7 @@ async def test_without_a_recovery_key_any_member_that_has_heard_undoes_that(site
     await site.start("rover")
     await asyncio.sleep(30)
     assert (await site.synced("desk")).admins == [site.id("desk")]
-    with pytest.raises((Denied, ValueError), match="removed"):
+    with pytest.raises((NotServed, ValueError), match="removed"):
         await site.edit("grant", "ops", "admins", [], by="alice")
 
 

@@ -7,8 +7,8 @@ import pytest
 from mobistream.fleet import entries as e
 from mobistream.fleet import screening
 from mobistream.fleet.entries import Entry, Rejected
-from mobistream.fleet.grants import CLOCK_TOLERANCE
 from mobistream.fleet.members import name_with_id
+from mobistream.fleet.roster import CLOCK_TOLERANCE
 from mobistream.ids import Contact
 from mobistream.protocol.codec import pack
 from tests.fleet.branches import FOUNDER, Branch, appeal, forks, founded, id_of, key, merged

@@ -8,7 +8,7 @@ import pytest
 from mobistream import FLEET
 from mobistream.discovery import messages as m
 from mobistream.fleet.admin import Admin
-from mobistream.fleet.requests import Denied
+from mobistream.fleet.requests import NotServed
 from nameserver import daemon as daemon_module
 from nameserver import fleets, sightings
 from nameserver.fleets import POLL_INTERVAL
@@ -161,7 +161,7 @@ async def test_without_redis_edits_are_refused_and_known_members_admitted(site, 
     async with site.admin.links() as links, Admin.open(site.admin.home, links) as admin:
         await admin.grant("robots", "admins", [])
     assert "its store is failing: Redis is unusable" in str(*admin.nameservers.failures.values())
-    with pytest.raises(Denied, match="its store is failing: Redis is unusable"):
+    with pytest.raises(NotServed, match="its store is failing: Redis is unusable"):
         await Device(site, "new").join(token, pair[1])
     for daemon in pair:
         await rover.attach(daemon)

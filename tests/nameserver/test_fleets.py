@@ -8,7 +8,7 @@ import pytest
 
 from mobistream import ANYONE, FLEET
 from mobistream.discovery import messages as m
-from mobistream.fleet.requests import Denied
+from mobistream.fleet.requests import NotServed
 from nameserver import fleets
 from nameserver.sqlite import SqliteStore
 from nameserver.stores.memory import MemoryStore
@@ -198,7 +198,7 @@ async def test_a_full_roster_still_takes_a_removal(site, daemon, monkeypatch):
 async def test_another_administrator_is_told_which_option_the_daemon_lacks(site, daemon, tmp_path):
     other = Site(tmp_path / "other")
     other.network = site.network
-    with pytest.raises(Denied, match=f"--admin {other.fleet}"):
+    with pytest.raises(NotServed, match=f"--admin {other.fleet}"):
         await other.create(daemon)
 
 

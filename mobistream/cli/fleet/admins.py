@@ -17,7 +17,7 @@ from mobistream.cli.fleet.members import keep_until_option
 from mobistream.cli.join import mention_restarts, own_name, read_token
 from mobistream.cli.options import name_option, proxy_option
 from mobistream.config import Home
-from mobistream.fleet import recovery
+from mobistream.fleet import joining
 from mobistream.fleet.admin import Admin
 from mobistream.process import run
 
@@ -95,9 +95,9 @@ def recover(
     async def work() -> Admin:
         async with (
             dialling(home, proxy, key.identity) as links,
-            recovery.recovering(home, links, key) as admin,
+            joining.recovering(home, links, key) as admin,
         ):
-            await recovery.take_over(home, admin, lost, own_name(name), keep_until)
+            await joining.take_over(home, admin, lost, own_name(name), keep_until)
             await mention_outdated(admin)
         return admin
 

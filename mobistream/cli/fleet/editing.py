@@ -10,7 +10,7 @@ from mobistream.config import Home
 from mobistream.fleet.admin import Admin
 from mobistream.fleet.listing import MemberInfo, list_members, outdated, unknown_to_outdated
 from mobistream.fleet.members import Invitation
-from mobistream.fleet.nameservers import Nameservers
+from mobistream.fleet.requests import Nameservers
 from mobistream.ids import short
 from mobistream.process import run
 

@@ -7,7 +7,7 @@ import click
 from mobistream.cli.fleet.editing import edit
 from mobistream.cli.options import Duration, proxy_option
 from mobistream.fleet.admin import Admin
-from mobistream.fleet.audit import timestamp
+from mobistream.fleet.listing import timestamp
 from mobistream.protocol.mux_frames import check_service
 
 SIDES = """FROM and TO are each a group or a member. If a name is both, write NAME.fleet for the

@@ -12,9 +12,9 @@ from mobistream.config import Home
 from mobistream.errors import ConfigError
 from mobistream.fleet import joining, storage
 from mobistream.fleet.admin import Admin, own_roster
-from mobistream.fleet.audit import timestamp
 from mobistream.fleet.entries import MAX_USES, parse_name
 from mobistream.fleet.joining import FIRST_GROUP
+from mobistream.fleet.listing import timestamp
 from mobistream.fleet.members import Member
 from mobistream.ids import Contact, short
 from mobistream.process import run

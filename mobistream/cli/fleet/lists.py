@@ -13,9 +13,8 @@ from mobistream.cli.options import SECONDS_IN, proxy_option
 from mobistream.config import Home
 from mobistream.fleet import listing
 from mobistream.fleet.admin import own_roster, synced
-from mobistream.fleet.audit import author_of, effect_of, label, side_of, timestamp
 from mobistream.fleet.entries import parse_name
-from mobistream.fleet.listing import MemberInfo
+from mobistream.fleet.listing import MemberInfo, author_of, effect_of, label, side_of, timestamp
 from mobistream.fleet.members import Member
 from mobistream.fleet.requests import Unreachable
 from mobistream.fleet.roster import Roster

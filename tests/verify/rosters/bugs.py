@@ -10,7 +10,7 @@ def bug(complaint, module, old, new):
 BUGS = {
     "1: edits are in the order of their arrival": bug(
         "the order of arrival matters",
-        "history",
+        "authority",
         "return self._nodes[edit.hash].depth, edit.hash",
         "return list(self._nodes).index(edit.hash), edit.hash",
     ),
@@ -60,7 +60,7 @@ BUGS = {
         "if False:",
     ),
     "8: an expired invitation is left open": bug(
-        "an expired invitation is open", "editor", '("cancelled", "expired")', '("cancelled",)'
+        "an expired invitation is open", "admin", '("cancelled", "expired")', '("cancelled",)'
     ),
     "8: a refused robot makes no appeal": bug(
         "an honest robot is stranded", "requests", "if may_appeal:", "if False:"
@@ -78,16 +78,16 @@ BUGS = {
         "if False:",
     ),
     "10: a contested member has access": bug(
-        "access is not as granted", "grants", "not source.contested and any(", "any("
+        "access is not as granted", "roster", "not source.contested and any(", "any("
     ),
     "10: a grant beats a revocation made at once": bug(
         "access is not as granted",
-        "grants",
+        "roster",
         "history.follows_all(edit, undoing)",
         "not any(history.follows(each, edit) for each in undoing)",
     ),
     "11: only an edit ends a timed grant": bug(
-        "access is not as granted", "grants", " and self.now(entry.date) < permission.until", ""
+        "access is not as granted", "roster", " and self.now(entry.date) < permission.until", ""
     ),
     "screening: members don't vouch": bug(
         "honest members disagree", "screening", "not vouches(roster, sender, state)", "True"

@@ -9,11 +9,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from mobistream import Identity
 from mobistream.discovery import messages as m
-from mobistream.fleet.download import Download
 from mobistream.fleet.entries import Invite, Rejected
 from mobistream.fleet.requests import Requests, Unreachable
 from mobistream.fleet.roster import Roster
-from mobistream.fleet.screening import screen
+from mobistream.fleet.screening import Download, screen
 from mobistream.protocol.frames import Entries
 
 ROOM = 1 << 20

@@ -1,4 +1,4 @@
-"""`mobistream join`"""
+"""`mobistream join`, and what other commands that make this machine a member share with it."""
 
 import contextlib
 import os
@@ -75,7 +75,7 @@ def welcome(member: Member, warning: str | None, *, was_member: bool, ssh: bool)
 def mention_restarts() -> None:
     """Name this identity's processes that will miss that it has joined or left a fleet."""
     id = Home().identity().id
-    with contextlib.suppress(OSError):  # without a runtime folder, none can be found
+    with contextlib.suppress(OSError):  # Without a runtime folder, no process can be found.
         ours = [each for each in query_endpoints(Config()).values() if each["id"] == id]
         serves = {each.pid for each in running_lists()} if ours else set()
         for pid in sorted({each["pid"] for each in ours} - serves):

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from math import ceil, inf
+from typing import Any
 
 from mobistream.config import Home, without_suffix
 from mobistream.fleet import entries as e
@@ -19,10 +21,10 @@ from mobistream.identity import Identity
 from mobistream.ids import ID_LENGTH, Contact, parse_id, short
 from mobistream.links.manager import LinkManager
 
-SHORTEST_PREFIX = 4
+SHORTEST_PREFIX = 4  # An invitation or an edit is named by at least this much of its id.
 LARGEST_SKEW = 300  # A time limit needs our clock within this many seconds of a nameserver's.
 JOINS_AN_EDIT = 55  # This many fit in an entry beside one parent.
-_EVERY_SERVICE: Sequence[str | None] = [None]
+_ALL: Sequence[str | None] = [None]  # A service of None means all of them.
 
 
 def own_roster(home: Home) -> StoredRoster:
@@ -87,7 +89,7 @@ class Admin:
             raise ValueError("an invitation for one name is for one use")
         token = self._token(name=name)
         expires = None if lifetime == inf else self._time_after(lifetime)
-        await self._edit(draft(e.Invite, token.identity.id, group, uses, expires, name))
+        await self._edit(_draft(e.Invite, token.identity.id, group, uses, expires, name))
         return token
 
     async def cancel(self, text: str) -> Invitation:
@@ -97,7 +99,7 @@ class Admin:
         if len(found) != 1 or len(start) < SHORTEST_PREFIX:
             raise ValueError("that is not one invitation's id: see `mobistream fleet invitations`")
         if not found[0].is_closed:
-            await self._edit(draft(e.Cancel, found[0].terms.id))
+            await self._edit(_draft(e.Cancel, found[0].terms.id))
         return found[0]
 
     # Members
@@ -118,9 +120,9 @@ class Admin:
         self._check_ousting(member)
         claim = self.roster.state.members.claims.get(member.id)
         held = member.name if claim and claim.name == member.name else None
-        removal = draft(e.Remove, member.id, member.invitation, held)
+        removal = _draft(e.Remove, member.id, member.invitation, held)
         ending = self._good_invitations(member.id, with_used=not keep_invitation)
-        cancels = [draft(e.Cancel, each.terms.id) for each in ending]
+        cancels = [_draft(e.Cancel, each.terms.id) for each in ending]
         if member.id == self.id:
             await self._edit(*cancels, removal)
         else:  # The removal goes first, so that it doesn't wait for a long list of joins.
@@ -138,22 +140,22 @@ class Admin:
         claim = members.claims[member.id]
         rivals = [each for each in members.claims.values() if each.name == claim.name]
         is_free = len(rivals) == 1 and not members.is_reserved(claim.name)
-        changes = [draft(e.Accept, (claim.entry.hash[:SHORT_HASH],))]
+        changes = [_draft(e.Accept, (claim.entry.hash[:SHORT_HASH],))]
         if new_name or not is_free:
             self._check_unused(new_name := new_name or member.name, member)
-            changes.insert(0, draft(e.Rename, member.id, new_name, None))
+            changes.insert(0, _draft(e.Rename, member.id, new_name, None))
         await self._edit(*changes)
         return self.member(member.id)
 
     async def rename(self, name: str, new_name: str) -> Member:
         self._check_unused(new_name, member := self._settled(name))
         if new_name != member.name:
-            await self._edit(draft(e.Rename, member.id, new_name, member.name))
+            await self._edit(_draft(e.Rename, member.id, new_name, member.name))
         return member
 
     async def move(self, name: str, group: str) -> Member:
         if (member := self.member(name)).group != group:
-            await self._edit(draft(e.Move, member.id, group))
+            await self._edit(_draft(e.Move, member.id, group))
         return member
 
     # Grants
@@ -189,25 +191,20 @@ class Admin:
     ) -> int | None:
         """The sides are what `party` gives. Return when the grant ends."""
         until = None if lifetime == inf else self._time_after(lifetime)
-        is_narrow = until or _names_member(source, target)
-        grants = {
-            service: draft(e.NarrowGrant, source, target, service, until=until)
-            if is_narrow
-            else draft(e.Grant, source, target, service)
-            for service in services or _EVERY_SERVICE
-        }
+        kind: Callable[..., e.Change] = e.Grant
+        if until or _names_member(source, target):
+            kind = functools.partial(e.NarrowGrant, until=until)
+        wanted = [(service, service and service.lower()) for service in services or _ALL]
         held = self._held(source, target)
-        for service in grants if until else ():
-            if any(
-                held.get(each, 0) > (until or 0) for each in (service and service.lower(), None)
-            ):
+        for service, key in wanted if until else ():
+            if any(held.get(each, 0) > (until or 0) for each in (key, None)):
                 what = service or "every service"
                 raise ValueError(f"there is a longer grant for {what} already: revoke that first")
-        await self._edit(*grants.values())
+        await self._edit(*(_draft(kind, source, target, service) for service, _ in wanted))
         # A revocation that we have only just heard of may have undone some.
         held = self._held(source, target)
-        if undone := [grants[each] for each in grants if (each and each.lower()) not in held]:
-            await self._edit(*undone)
+        if undone := [service for service, key in wanted if key not in held]:
+            await self._edit(*(_draft(kind, source, target, each) for each in undone))
         return until
 
     async def revoke(self, source: str, target: str, services: Sequence[str]) -> None:
@@ -223,9 +220,7 @@ class Admin:
             if service.lower() not in held:
                 raise ValueError(f"{one} has no grant for {service} on {other}")
         kind = e.NarrowRevoke if _names_member(source, target) else e.Revoke
-        await self._edit(
-            *(draft(kind, source, target, each) for each in services or _EVERY_SERVICE)
-        )
+        await self._edit(*(_draft(kind, source, target, each) for each in services or _ALL))
 
     def overlapping(self, source: str, target: str, services: Sequence[str]) -> list[Permission]:
         """The grants that still give some of `source` some of these services of `target`."""
@@ -246,7 +241,7 @@ class Admin:
 
     async def appoint(self, name: str) -> Member:
         if (member := self._settled(name)).id not in self.roster.admins:
-            await self._edit(draft(e.Appoint, member.id))
+            await self._edit(_draft(e.Appoint, member.id))
         return member
 
     async def dismiss(self, name: str) -> tuple[Member, list[Invitation]]:
@@ -254,8 +249,8 @@ class Admin:
             raise ValueError(f"{member.name} is no administrator")
         self._check_ousting(member)
         ending = self._good_invitations(member.id, with_used=False)
-        cancels = (draft(e.Cancel, each.terms.id) for each in ending)
-        await self._edit(*cancels, draft(e.Dismiss, member.id))
+        cancels = (_draft(e.Cancel, each.terms.id) for each in ending)
+        await self._edit(*cancels, _draft(e.Dismiss, member.id))
         return member, ending
 
     async def make_recovery_key(self) -> Token:
@@ -266,7 +261,7 @@ class Admin:
             name = self.roster.name_of(senior)
             raise ValueError(f"only the most senior administrator can do that: {name}")
         key = self._token(is_recovery_key=True)
-        await self._edit(draft(e.Appoint, key.identity.id, True))
+        await self._edit(_draft(e.Appoint, key.identity.id, True))
         if self.roster.recovery_key != key.identity.id:
             raise ValueError("another edit came first: see `mobistream fleet log`")
         return dataclasses.replace(key, recovery_hash=self.roster.recovery_hash)
@@ -278,8 +273,8 @@ class Admin:
         await self.nameservers.reach([contact])
         current = self.roster.nameservers(self._contacts)
         replaced = [each for each in current if each.address == contact.address and each != contact]
-        removals = (draft(e.RemoveNameserver, str(each)) for each in replaced)
-        await self._edit(draft(e.AddNameserver, str(contact)), *removals)
+        removals = (_draft(e.RemoveNameserver, str(each)) for each in replaced)
+        await self._edit(_draft(e.AddNameserver, str(contact)), *removals)
         for each in replaced:
             self.nameservers.failures.pop(each.id, None)
         return replaced
@@ -295,8 +290,8 @@ class Admin:
             raise ValueError("that is the only nameserver: first add another")
         # Some members may know only the one that leaves.
         added = self.roster.state.nameservers
-        additions = (draft(e.AddNameserver, str(each)) for each in staying if each not in added)
-        await self._edit(*additions, *(draft(e.RemoveNameserver, str(each)) for each in leaving))
+        additions = (_draft(e.AddNameserver, str(each)) for each in staying if each not in added)
+        await self._edit(*additions, *(_draft(e.RemoveNameserver, str(each)) for each in leaving))
         return leaving
 
     # Signing
@@ -306,19 +301,17 @@ class Admin:
         members, upkeep = self.roster.state.members, []
         joins = tuple(members.pending)
         for at in range(0, len(joins), JOINS_AN_EDIT):
-            upkeep.append(draft(e.Accept, joins[at : at + JOINS_AN_EDIT]))
+            upkeep.append(_draft(e.Accept, joins[at : at + JOINS_AN_EDIT]))
         # Without a nameserver, we may not have seen all the joins that came in time.
         for id, invitation in members.invitations.items() if self.nameservers.reached else ():
             problem = invitation.problem(time.time() - max(self.nameservers.skew, 0))
             if problem in ("cancelled", "expired") and not invitation.is_closed:
-                upkeep.append(draft(e.Cancel, id, problem == "expired"))
+                upkeep.append(_draft(e.Cancel, id, problem == "expired"))
         for id, name in members.former_names.items():  # Release 0.2.0 reserved none.
             if members.was_removed(id) and not (members.is_reserved(name) or members.id_of(name)):
-                upkeep.append(draft(e.Remove, id, None, name))
+                upkeep.append(_draft(e.Remove, id, None, name))
         if upkeep and len(self.roster.state.heads) > 1:
-            upkeep.insert(
-                0, draft(e.Accept, ())
-            )  # It leaves the next one parent, and room for joins.
+            upkeep.insert(0, _draft(e.Accept, ()))  # The next then has room for its joins.
         await self._send([*upkeep, *changes])
 
     async def _send(self, changes: Sequence[e.Change], heads: list[bytes] | None = None) -> None:
@@ -327,10 +320,10 @@ class Admin:
             return
         roster, entries, heads = self.roster, [], heads or list(self.roster.state.heads)
         # An entry has only so many parents, so it takes several to follow more edits than that.
-        joining = [draft(e.Accept, ())] * (max(len(heads) - 2, 0) // (MAX_PARENTS - 1))
+        joining = [_draft(e.Accept, ())] * (max(len(heads) - 2, 0) // (MAX_PARENTS - 1))
         for change in *joining, *changes:
-            parents, date = tuple(heads[-MAX_PARENTS:]), {"at": e.date_now()}
-            signed = dataclasses.replace(change, signer=self.id, parents=parents, **date)
+            stamp: dict[str, Any] = {"parents": tuple(heads[-MAX_PARENTS:]), "at": e.date_now()}
+            signed = dataclasses.replace(change, signer=self.id, **stamp)
             entries.append(Entry.sign(roster.fleet, signed, self._identity))
             heads[-MAX_PARENTS:] = [entries[-1].hash]
         await self.nameservers.append(entries)
@@ -343,15 +336,14 @@ class Admin:
         """Release 0.2.0 keeps an edit that has become void, so undo it in kinds that it knows."""
         for change in (edit.change for edit in void):
             if isinstance(change, e.Invite):
-                yield draft(e.Cancel, change.id)
+                yield _draft(e.Cancel, change.id)
             elif isinstance(change, e.Appoint) and change.id not in self.roster.admins:
-                yield draft(e.Dismiss, change.id)
+                yield _draft(e.Dismiss, change.id)
             elif type(change) is e.Grant:
-                yield draft(e.Revoke, change.source, change.target, change.service)
+                yield _draft(e.Revoke, change.source, change.target, change.service)
                 # That revocation must not take away the grants that stand.
-                yield from (
-                    each.entry.change for each in self._between(change.source, change.target)
-                )
+                for standing in self._between(change.source, change.target):
+                    yield standing.entry.change
 
     # Checks
 
@@ -424,9 +416,9 @@ class Admin:
         return Token(roster.fleet, nameservers, secret, roster.recovery_hash, name, is_recovery_key)
 
 
-def draft(kind: Callable[..., e.Change], *fields: object, **named: object) -> e.Change:
+def _draft(kind: Callable[..., e.Change], *fields: object) -> e.Change:
     """A change that gets its signer, its parents and its date when it is signed."""
-    return kind("", (), *fields, **named)
+    return kind("", (), *fields)
 
 
 def _names_member(*sides: str) -> bool:

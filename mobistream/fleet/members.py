@@ -114,7 +114,7 @@ class MemberTable:
             self._read(edit)
         creations = (edit for edit in edits if edit.change.signer == fleet)
         creation = next((edit for edit in creations if isinstance(edit.change, e.Create)), None)
-        self._list_all(creation, joins)
+        self._add_members(creation, joins)
 
     def id_of(self, name: str) -> str | None:
         """A member's former name leads to it too, until an administrator gives that away."""
@@ -173,7 +173,7 @@ class MemberTable:
         invitation.used_by.add(join.id)
         self.claims[join.id] = claim
         self._wanted.add(claim.name)
-        self._list(claim, claim.name)
+        self._add_member(claim, claim.name)
         return True
 
     def add_edit(self, edit: Entry) -> bool:
@@ -231,7 +231,7 @@ class MemberTable:
 
     # Joins
 
-    def _list_all(self, creation: Entry | None, joins: Sequence[Entry]) -> None:
+    def _add_members(self, creation: Entry | None, joins: Sequence[Entry]) -> None:
         claims = []
         if creation and isinstance(create := creation.change, e.Create):
             claim = Claim(creation, create.signer, create.name, create.group, None, True)
@@ -251,13 +251,13 @@ class MemberTable:
         self._wanted = set(rivals)
         for name, claims in rivals.items():
             if holder := claims[0] if len(claims) == 1 else self._holder_among(claims):
-                self._list(holder, name)
+                self._add_member(holder, name)
         for id in sorted(self.claims.keys() - self.by_id.keys()):
             claim = self.claims[id]
             if not (claim.problem or claim.is_accepted):
                 claim.problem = "its name is taken"
             name = name_with_id(claim.name, id)
-            self._list(claim, id if name in self._ids or name in self._reserved else name)
+            self._add_member(claim, id if name in self._ids or name in self._reserved else name)
 
     def _judge(self, joins: Sequence[Entry]) -> list[Claim]:
         # A device may have a join, its appeal or both, and the last two must mean the same.
@@ -336,7 +336,7 @@ class MemberTable:
         accepted = [each for each in rivals if each.is_accepted]
         return accepted[0] if len(accepted) == 1 else None
 
-    def _list(self, claim: Claim, name: str) -> None:
+    def _add_member(self, claim: Claim, name: str) -> None:
         self._ids[name] = claim.id
         if not (claim.is_accepted or claim.problem):
             self.pending[claim.entry.hash[:SHORT_HASH]] = claim

@@ -29,7 +29,7 @@ from mobistream.protocol.codec import ProtocolError, printable
 T = TypeVar("T")
 
 DIAL_TIMEOUT, ANSWER_TIMEOUT = 10.0, 30.0
-PIPELINE = 16
+PIPELINE = 16  # This many requests are sent at once.
 GRACE = 3.0  # Once one nameserver has answered, the others get this long.
 UPLOAD_SPREAD = 1.0  # Uploads are spread over this long, and as long again for each 1,000 members.
 UPLOAD_REST = 30.0

@@ -37,7 +37,7 @@ class Permission:
 
 
 class Clock:
-    """A device's latest known time, and the grants seen to end, which no reset of it revives."""
+    """The latest time that a device knows. It notes ended grants, so a reset revives none."""
 
     def __init__(self) -> None:
         self.ended: set[bytes] = set()
@@ -302,7 +302,7 @@ class Roster:
 
     def difference(self, cursor: Cursor) -> int:
         """Zero if the holder of `cursor` has the same entries. It stays as both get new ones."""
-        return (int.from_bytes(self.cursor.digest) - int.from_bytes(cursor.digest)) % _DIGESTS
+        return (int.from_bytes(self._prefix_digests[-1]) - int.from_bytes(cursor.digest)) % _DIGESTS
 
     def visible_to(self, id: str) -> int:
         """How many entries `id` may see. A removed member sees those up to its removal.

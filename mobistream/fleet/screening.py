@@ -12,7 +12,7 @@ from mobistream.ids import short
 from mobistream.protocol.frames import Entries
 
 MAX_ENTRIES = 100_000  # Past this, only entries that take access away are taken.
-MAX_VOID = 1000
+MAX_VOID = 1000  # Past this many void edits, only administrators' edits are taken.
 SPARE_JOINS = 8  # An invitation has room for twice its uses, and this many more.
 MAX_PENDING = 10_000  # A download without end must not fill the memory.
 MAX_FROM_STRANGER = 1000

@@ -115,6 +115,13 @@ def test_a_file_that_was_put_back_to_an_older_one_gets_all_that_it_lacks(path, r
     assert saving(program, roster.remove("rover")) == roster.entries
 
 
+def test_an_entry_that_was_refused_where_it_stood_is_saved_again_once_taken(path, roster):
+    *earlier, parent, child = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join([*earlier, child, parent]))
+    assert (program := StoredRoster.load(path)).entries == roster.entries[:-1]
+    assert saving(program, roster.entries[-1]) == roster.entries
+
+
 def test_a_join_is_synced_too_since_a_hole_would_damage_the_file(path, roster, syncs):
     syncs.clear()
     saving(StoredRoster.load(path), roster.join("ops", "carol"))

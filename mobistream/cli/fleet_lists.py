@@ -22,7 +22,7 @@ from mobistream.ids import short
 from mobistream.process import run
 
 Row = dict[str, Any]
-MAX_NAMED = 20  # members in one warning
+MAX_NAMED = 20  # A warning names up to this many members.
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
 
 

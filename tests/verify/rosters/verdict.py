@@ -253,10 +253,7 @@ def _why_stranded(machine, roster):
     if lost & roster.state.former_admins:
         return "stranded: its join needs a former administrator's lost edit"
     invitation = machine.roster.members[machine.id].invitation
-    appeals = among(
-        [each.join for each in among(roster.entries, e.Appeal)], e.Join, signer=invitation
-    )
-    require(
-        len(appeals) >= roster.invitations[invitation].terms.uses, "an honest robot is stranded"
-    )
+    used = among([each.join for each in roster.entries], e.Join, signer=invitation)
+    room = 2 * roster.invitations[invitation].terms.uses + 8
+    require(len(used) >= room, "an honest robot is stranded")
     return "stranded: others have used up the appeals"

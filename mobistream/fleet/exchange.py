@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mobistream.driver import Driver, DriverEvent
-from mobistream.fleet.download import Download
 from mobistream.fleet.roster import Roster
+from mobistream.fleet.screening import Download
 from mobistream.protocol import frames as f
 from mobistream.protocol.codec import MAX_CONTROL
 from mobistream.protocol.session import Phase, Resumed

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.manager import LinkManager
-from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import LineAddress
 from mobistream.protocol.frames import SESSION

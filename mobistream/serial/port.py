@@ -9,6 +9,7 @@ from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
+from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import Path
 from mobistream.protocol.addresses import LineAddress
 from mobistream.serial.line import THEIRS, Closed, Event, Line, LineReset, Received
@@ -31,12 +32,10 @@ class SerialPort(asyncio.Protocol):
     A device that fails is reopened, and what is written until then is dropped.
     """
 
-    def __init__(
-        self, address: LineAddress, links: LinkManager, epoch: int, on_answer: Callable[[], None]
-    ) -> None:
+    def __init__(self, address: LineAddress, links: LinkManager, epoch: int) -> None:
         self.line = Line(links.instance, address.rate, epoch)
         self.problem = ""  # While the device is not open, this says why.
-        self._address, self._links, self._on_answer = address, links, on_answer
+        self._address, self._links = address, links
         self._loop = asyncio.get_running_loop()
         self._device: asyncio.Transport | None = None
         self._channels: dict[int, ChannelTransport] = {}
@@ -81,7 +80,7 @@ class SerialPort(asyncio.Protocol):
         before = self.line.far_name
         self._act_on(self.line.receive(data, self._loop.time()))
         if self.line.far_name not in (None, before):
-            self._on_answer()
+            self._links.on_event(NetworkEvent.LINE_ANSWERED)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._device:

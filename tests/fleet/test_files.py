@@ -11,8 +11,7 @@ import pytest
 from mobistream import ConfigError
 from mobistream.config import Config, Home
 from mobistream.fleet import entries as e
-from mobistream.fleet.record import record_file
-from mobistream.fleet.storage import StoredRoster, add_members
+from mobistream.fleet.storage import StoredRoster, add_members, membership_file
 from mobistream.fleet.token import MAX_TEXT, Token
 from mobistream.redaction import redacted
 from tests.fleet.branches import FOUNDER, Branch, founded, id_of
@@ -116,6 +115,13 @@ def test_a_file_that_was_put_back_to_an_older_one_gets_all_that_it_lacks(path, r
     assert saving(program, roster.remove("rover")) == roster.entries
 
 
+def test_an_entry_that_was_refused_where_it_stood_is_saved_again_once_taken(path, roster):
+    *earlier, parent, child = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join([*earlier, child, parent]))
+    assert (program := StoredRoster.load(path)).entries == roster.entries[:-1]
+    assert saving(program, roster.entries[-1]) == roster.entries
+
+
 def test_a_join_is_synced_too_since_a_hole_would_damage_the_file(path, roster, syncs):
     syncs.clear()
     saving(StoredRoster.load(path), roster.join("ops", "carol"))
@@ -142,7 +148,7 @@ def test_several_programs_save_each_entry_once(path, roster):
 def test_a_file_that_is_not_ours_is_left_alone_and_grants_nothing(path, roster, content, cause):
     program = StoredRoster.load(path)
     path.write_text(content)
-    record_file(path).unlink()
+    membership_file(path).unlink()
     config = add_members(Config(), Home(path.parent))
     assert config.members is None and cause in str(*config.faults)
     with pytest.raises(ConfigError, match=cause):

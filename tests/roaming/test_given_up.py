@@ -9,8 +9,8 @@ import pytest
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, Reason, Settings, State, StreamLost
 from mobistream.protocol import endings
-from mobistream.protocol.reasons import Loss
 from mobistream.protocol.codec import MAX_ARRAY
+from mobistream.protocol.reasons import Loss
 from tests.internals import drivers_of
 from tests.needs import slow
 from tests.roaming.support import HOUR, MINUTE, connected, now, one_way, there_and_back

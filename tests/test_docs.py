@@ -27,7 +27,7 @@ from mobistream.system.host import Host
 from tests import loopback
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
 
@@ -144,17 +144,17 @@ def members(kind):
 @pytest.mark.parametrize(
     ("page", "module"),
     [
-        ("api", mobistream),
-        ("api", mobistream.blocking),
-        ("testing", mobistream.testing),
-        ("snapshots", mobistream.snapshot),
+        ("reference/api", mobistream),
+        ("reference/api", mobistream.blocking),
+        ("guides/testing", mobistream.testing),
+        ("guides/snapshots", mobistream.snapshot),
     ],
     ids=["mobistream", "blocking", "testing", "snapshot"],
 )
 def test_the_reference_names_every_public_name(page, module):
     code = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs" / f"{page}.md")))
     names = set(module.__all__)
-    if page != "testing":
+    if page != "guides/testing":
         kinds = filter(inspect.isclass, (getattr(module, name) for name in module.__all__))
         names.update(*map(members, kinds))
     assert names - set(re.findall(r"\w+", code)) == set()

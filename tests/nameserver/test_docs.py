@@ -1,4 +1,4 @@
-"""docs/nameserver-protocol.md says what the code does."""
+"""docs/spec/nameserver-protocol.md says what the code does."""
 
 import dataclasses
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nameserver.replicas import CODEC
 
-PAGE = Path(__file__).parents[2] / "docs" / "nameserver-protocol.md"
+PAGE = Path(__file__).parents[2] / "docs/spec/nameserver-protocol.md"
 
 
 def test_the_message_tables_match_the_codec():

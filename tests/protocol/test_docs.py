@@ -1,4 +1,4 @@
-"""docs/protocol.md says what the code does."""
+"""docs/spec/protocol.md says what the code does."""
 
 import dataclasses
 import json
@@ -25,7 +25,7 @@ from mobistream.protocol.windows import LARGEST_STEP, Budget, Share, Window
 from mobistream.settings import DAY, KIB, Settings
 from mobistream.system import instances
 
-PAGE = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/spec/protocol.md").read_text(encoding="utf-8")
 SETTINGS = Settings()
 
 

@@ -1,4 +1,4 @@
-"""Draw demo.svg from a real run of `mobistream demo`. Run as `python docs/make_demo_svg.py`."""
+"""Draw demo.svg from a run of `mobistream demo`. Run as `python docs/guides/make_demo_svg.py`."""
 
 import re
 import subprocess

@@ -1,5 +1,5 @@
 # `docker compose up`: two peers send each other a file while their addresses change.
-# See docs/demo.md.
+# See docs/guides/demo.md.
 
 x-container: &container
   build:

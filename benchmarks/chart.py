@@ -1,11 +1,11 @@
-"""Draw docs/performance.svg from the tables in docs/performance.md."""
+"""Draw performance.svg from the tables in docs/reference/performance.md."""
 
 import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/performance.md"
 OURS, SLOWER, OTHERS = "#2a7ab0", "#c9772b", "#9a9a9a"
 
 

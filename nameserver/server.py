@@ -1,6 +1,6 @@
 """Serving control links: publishing records, looking them up and watching them.
 
-docs/nameserver-protocol.md has the rules. Each link has a `ClientHandler`, and they share one
+docs/spec/nameserver-protocol.md has the rules. Each link has a `ClientHandler`, and they share one
 `Registry`.
 """
 

@@ -1,4 +1,4 @@
-"""What endpoints and nameservers say to each other. See docs/nameserver-protocol.md."""
+"""What endpoints and nameservers say to each other. See docs/spec/nameserver-protocol.md."""
 
 import enum
 import itertools

@@ -1,4 +1,4 @@
-"""The roster's entries, and their signatures. docs/fleet-protocol.md has the format."""
+"""The roster's entries, and their signatures. docs/spec/fleet-protocol.md has the format."""
 
 import hashlib
 import re

@@ -1,7 +1,7 @@
 """Members give each other the entries that either lacks, so that an edit needs no nameserver.
 
 Each end sends a `Summary`. The one with more entries sends what the other may lack, a frame for
-each `Next`, and then the other does the same. docs/fleet-protocol.md has the details.
+each `Next`, and then the other does the same. docs/spec/fleet-protocol.md has the details.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Who may use what, and until when (rules 10 and 11 of docs/fleet-protocol.md)."""
+"""Who may use what, and until when (rules 10 and 11 of docs/spec/fleet-protocol.md)."""
 
 import asyncio
 import time

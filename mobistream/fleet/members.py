@@ -1,4 +1,4 @@
-"""Who is a member, and under which name (rules 6 to 9 of docs/fleet-protocol.md)."""
+"""Who is a member, and under which name (rules 6 to 9 of docs/spec/fleet-protocol.md)."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

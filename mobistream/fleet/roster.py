@@ -1,4 +1,4 @@
-"""A fleet's entries, and what they add up to. docs/fleet-protocol.md has the rules.
+"""A fleet's entries, and what they add up to. docs/spec/fleet-protocol.md has the rules.
 
 The outcome depends on which entries there are, and not on the order in which they came. So
 restores, several nameservers and entries from other members need no rules of their own.

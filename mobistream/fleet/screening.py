@@ -1,4 +1,4 @@
-"""Which entries a nameserver or a member takes from whom. docs/fleet-protocol.md says why."""
+"""Which entries a nameserver or a member takes from whom. docs/spec/fleet-protocol.md says why."""
 
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import Entry, Rejected

@@ -1,4 +1,4 @@
-"""The protocol, without I/O. The numbered rules are in docs/protocol.md.
+"""The protocol, without I/O. The numbered rules are in docs/spec/protocol.md.
 
 A `Session` (session.py) is one pipe of bytes between two instances, which outlives its links. A
 `Mux` (mux.py) carries many streams through that pipe. Start with those two files.

@@ -1,1 +1,1 @@
-"""Links over serial lines. docs/serial.md specifies the line protocol."""
+"""Links over serial lines. docs/spec/serial-protocol.md specifies the line protocol."""

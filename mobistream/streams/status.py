@@ -1,4 +1,4 @@
-"""What an endpoint tells `mobistream status`. docs/troubleshooting.md lists the fields."""
+"""What an endpoint tells `mobistream status`. docs/reference/monitoring.md lists the fields."""
 
 import asyncio
 import sys

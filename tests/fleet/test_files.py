@@ -62,7 +62,7 @@ def test_a_token_of_format_1_still_joins_its_roster():
 
 
 def test_the_specification_lists_each_kind_with_its_fields():
-    page = (Path(__file__).parents[2] / "docs/fleet-protocol.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/spec/fleet-protocol.md").read_text(encoding="utf-8")
     rows = re.findall(r"(?m)^\| (\d+) \| `(\w+)` \| (.*?) \|", page)
     assert {int(code): (name, fields.split(", ")) for code, name, fields in rows} == {
         code: (kind.__name__, [field.name for field in dataclasses.fields(kind)[2:]])

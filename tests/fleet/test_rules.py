@@ -1,4 +1,4 @@
-"""Each clause of the rules in docs/fleet-protocol.md. `merged` tries each order of arrival."""
+"""Each clause of the rules in docs/spec/fleet-protocol.md. `merged` tries each order of arrival."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Real nginx and HAProxy on loopback, with the configuration in docs/nameserver.md."""
+"""Real nginx and HAProxy on loopback, with the configuration in docs/guides/nameserver.md."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from mobistream import Identity
 from tests import needs
 from tests.nameserver.redis_servers import reserve_port
 
-PAGE = Path(__file__).parents[2] / "docs" / "nameserver.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/nameserver.md"
 STREAM_MODULE = Path("/usr/lib/nginx/modules/ngx_stream_module.so")
 NAME = "ns.example.org"
 

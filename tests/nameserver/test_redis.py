@@ -24,7 +24,7 @@ from tests.nameserver.test_stores import FLEET, ID, SEEN, detached, record
 
 pytestmark = pytest.mark.one_loop
 
-MANUAL = Path(__file__).parents[2] / "docs/replicas.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/replicas.md"
 IMPATIENT = dataclasses.replace(QUICK, timeout=0.5)
 DOWN, UP = "store unreachable, serving from memory", "store reachable again"
 

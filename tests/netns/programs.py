@@ -9,7 +9,7 @@ from tests import needs
 from tests.netns.fleet import Fleet
 from tests.netns.namespace import PATH, wait_for
 
-GUIDE = Path(__file__).parents[2] / "docs" / "ssh.md"
+GUIDE = Path(__file__).parents[2] / "docs/guides/ssh.md"
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
 
 # Each process in a lab has its own mounts, so the machine sees none of these.

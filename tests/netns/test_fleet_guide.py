@@ -11,7 +11,7 @@ from tests import needs
 from tests.needs import slow
 from tests.netns.namespace import PATH, wait_for
 
-GUIDE = Path(__file__).parents[2] / "docs" / "fleet.md"
+GUIDE = Path(__file__).parents[2] / "docs/guides/fleet.md"
 PRINTED = {"ADMIN_ID": r"\w{56}", "NAMESERVER_ID": r"(\w{56})@", "TOKEN": r"mobi1_\w+"}
 
 # ssh finds its files by the account's home. These mounts are the process's own.

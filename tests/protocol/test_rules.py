@@ -1,4 +1,4 @@
-"""The session's rules, 1 to 10 of docs/protocol.md."""
+"""The session's rules, 1 to 10 of docs/spec/protocol.md."""
 
 import pytest
 

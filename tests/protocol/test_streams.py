@@ -1,4 +1,4 @@
-"""The multiplexer's rules, 11 to 16 of docs/protocol.md, over a pipe that never fails."""
+"""The multiplexer's rules, 11 to 16 of docs/spec/protocol.md, over a pipe that never fails."""
 
 import pytest
 

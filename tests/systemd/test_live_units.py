@@ -12,9 +12,9 @@ from tests.systemd.container import CHECKOUT, Container
 UNITS = "mobistream-nameserver", "mobistream-join", "mobistream-serve"
 
 
-def commands(page, heading):
-    """The lines of the `sh` block under a heading."""
-    text = (CHECKOUT / "docs" / page).read_text(encoding="utf-8")
+def commands(heading):
+    """The lines of the `sh` block under a heading of the systemd guide."""
+    text = (CHECKOUT / "docs/guides/systemd.md").read_text(encoding="utf-8")
     section = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     return re.search(r"(?ms)^```sh\n(.*?)^```$", section)[1].splitlines()
 
@@ -36,7 +36,7 @@ def machine(tmp_path):
 def start_the_fleet(machine):
     """Give a token."""
     admin = machine.run("mobistream id").strip()
-    *setup, show_contact = commands("fleet.md", "The nameserver")
+    *setup, show_contact = commands("The nameserver")
     for command in setup:
         machine.run(command.replace("ADMIN_ID", admin))
     nameserver = re.search(r"(\w{56})@", machine.wait_for(show_contact.partition("#")[0]))[1]
@@ -83,16 +83,16 @@ def clean_tmp(machine):
 @pytest.mark.timeout(900)
 @slow
 def test_a_device_joins_at_boot_and_keeps_a_stream_through_reloads_and_a_cleaning(machine):
-    for command in commands("fleet.md", "Installing for systemd"):
+    for command in commands("Installing"):
         machine.run(command)
     token = start_the_fleet(machine)
-    for command in commands("fleet.md", "Each device"):
+    for command in commands("Each device"):
         machine.run(command, input=f"{token}\n")
     machine.run("systemctl reload mobistream-serve")  # As a script would, with no pause.
     assert echoes(open_stream(machine))
     original = status(machine)["id"]
 
-    for command in commands("fleet.md", "Disk images"):
+    for command in commands("Disk images"):
         machine.run(command)
     machine.shut_down()
     machine.boot()
@@ -115,7 +115,7 @@ def test_a_device_joins_at_boot_and_keeps_a_stream_through_reloads_and_a_cleanin
     clean_tmp(machine)
     assert_kept()
     assert first["id"] in machine.run("sudo -u mobistream-nameserver mobistream-nameserver list")
-    for command in commands("upgrading.md", "Under systemd"):
+    for command in commands("Upgrading"):
         machine.run(command)
     assert "/opt/mobistream-next/" in machine.run(f"cat /proc/{first['pid']}/cmdline")
     assert_kept()

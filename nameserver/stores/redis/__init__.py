@@ -1,4 +1,4 @@
-"""The store that replicas share, over Redis or Valkey. See docs/replicas.md.
+"""The store that replicas share, over Redis or Valkey. See docs/spec/storage.md.
 
 Its modules need the `redis` extra, so this file imports none of them.
 """

@@ -57,9 +57,9 @@ class DriverOwner(Protocol):
 class Driver:
     """Owns a connection, its timer and its links.
 
-    `run` is the loop: it hands the events to the owner, transmits, and sets the timer. It never runs
-    inside itself: what an application or the owner asks for while an event is handled changes the
-    connection at once, and only adds events to the queue.
+    `run` is the loop: it hands the events to the owner, transmits, and sets the timer. It never
+    runs inside itself: what an application or the owner asks for while an event is handled
+    changes the connection at once, and only adds events to the queue.
     """
 
     def __init__(
@@ -201,11 +201,11 @@ class Driver:
 
     def _transmit(self) -> None:
         connection, session, self._owes_run = self.connection, self.session, False
-        while (link := session.link) and (
+        while (link := session.links.sending) and (
             frames := connection.transmit(self.loop.time(), link.room)
         ):
             link.send(frames)
-            if not (connection.mux.has_output or session.has_unsent):
+            if not (session.buffer.unsent or connection.mux.has_output):
                 break
         if session.phase is not Phase.CLOSED:
             self._timer.set(connection.deadline)

@@ -50,6 +50,7 @@ class Contact:
     line: LineAddress | None = None
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def parse(cls, text: str, default_port: int = PEER_PORT) -> "Contact":
         """Read `ID`, or `ID@` and `host[:port]`, `serial://...` or both with a comma between."""
         id, at, where = text.partition("@")

@@ -33,7 +33,7 @@ class Reader(asyncio.StreamReader, OwnProtocol):
         self._held: bytes | bytearray = b""
         self._ended = False
         self._error: BaseException | None = None
-        self._arrival: asyncio.Future[None] | None = None
+        self._arrival: asyncio.Future[bool] | None = None
 
     def connection_made(self, transport: StreamTransport) -> None:  # type: ignore[override]
         self.transport = transport
@@ -43,7 +43,9 @@ class Reader(asyncio.StreamReader, OwnProtocol):
             self._resizable().extend(data)
         else:
             self._held = data
-        self._wake()
+        self.wants_data = False
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(True)
 
     data_received = feed_data
 
@@ -67,11 +69,11 @@ class Reader(asyncio.StreamReader, OwnProtocol):
 
     def feed_eof(self) -> None:
         self._ended = True
-        self._wake()
+        self.feed_data(b"")
 
     def set_exception(self, exc: BaseException) -> None:
         self._error = exc
-        self._wake()
+        self.feed_data(b"")
 
     def exception(self) -> BaseException | None:  # type: ignore[override]
         return None if self._held else self._error
@@ -129,24 +131,19 @@ class Reader(asyncio.StreamReader, OwnProtocol):
             raise asyncio.LimitOverrunError(message, start)
         return end
 
-    async def _more(self) -> bool:
-        """Wait until something changes. False at end of file."""
-        if self._arrival:
+    def _more(self) -> asyncio.Future[bool]:
+        """This is done once something has changed, and gives False at the end of file."""
+        if self._arrival and not self._arrival.done():
             raise RuntimeError("a read was called while another is already waiting for data")
         if self._error:
             raise self._error
+        self._arrival = arrival = asyncio.get_running_loop().create_future()
         if self._ended:
-            return False
-        if not self.wants_data:
+            arrival.set_result(False)
+        elif not self.wants_data:
             self.wants_data = True
             self.transport.catch_up()
-        if self.wants_data:
-            self._arrival = asyncio.get_running_loop().create_future()
-            try:
-                await self._arrival
-            finally:
-                self._arrival = None
-        return True
+        return arrival
 
     def _take(self, count: int) -> bytes:
         if count < len(self._held):
@@ -155,18 +152,15 @@ class Reader(asyncio.StreamReader, OwnProtocol):
             del held[:count]
             return data
         data, self._held, self.wants_data = bytes(self._held), b"", True
-        self.transport.catch_up()
+        core = self.transport.core
+        if core.unread or core.heard_eof or core.loss:
+            self.transport.catch_up()
         return data
 
     def _resizable(self) -> bytearray:
         if not isinstance(self._held, bytearray):
             self._held = bytearray(self._held)
         return self._held
-
-    def _wake(self) -> None:
-        self.wants_data = False
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
 
 
 class Writer(asyncio.StreamWriter):

@@ -39,7 +39,7 @@ class StreamTransport(asyncio.Transport):
 
     def __init__(self, stream: "Stream") -> None:
         self.stream = stream
-        self._core = stream.core
+        self.core = stream.core
         self._protocol: Any = None
         self._own = _PLAIN
         self._context = contextvars.copy_context()
@@ -112,7 +112,7 @@ class StreamTransport(asyncio.Transport):
     def write_eof(self) -> None:
         if not self._sealed:
             self._seal()
-            self._core.write_eof()
+            self.core.write_eof()
             self.stream.on_change()
 
     def send_batch(self) -> None:
@@ -120,7 +120,7 @@ class StreamTransport(asyncio.Transport):
             self._send(self._take_batch())
 
     def get_write_buffer_size(self) -> int:
-        return self._core.unsent + self._batched
+        return self.core.unsent + self._batched
 
     def get_write_buffer_limits(self) -> tuple[int, int]:
         return self._low, self._high
@@ -151,11 +151,11 @@ class StreamTransport(asyncio.Transport):
 
     def _seal(self) -> None:
         if self._batch:
-            self._core.write(self._take_batch())
+            self.core.write(self._take_batch())
         self._sealed, self._batch = True, None
 
     def _send(self, data: bytes) -> None:
-        core, stream = self._core, self.stream
+        core, stream = self.core, self.stream
         core.write(data)
         if stream.driver:
             stream.driver.wrote(core)
@@ -172,7 +172,7 @@ class StreamTransport(asyncio.Transport):
 
     def pause_reading(self) -> None:
         self._reading = False
-        if self.writing_paused and self._core.abandoned:
+        if self.writing_paused and self.core.abandoned:
             self.stream.loop.call_soon(self._tell_of_writes)
 
     def resume_reading(self) -> None:
@@ -183,17 +183,21 @@ class StreamTransport(asyncio.Transport):
     def stop_reading(self, taken: int | None = None) -> None:
         """A protocol that confirms its input says how much of it has reached its goal."""
         self._leftover = b""
-        self._core.stop(taken)
+        self.core.stop(taken)
         self.stream.on_change()
 
     def deliver(self, *, regardless: bool = False) -> None:
         """Give the protocol what has come, while it wants more or else `regardless`."""
         if self._delivering or not self._protocol:
             return
-        self._delivering, core = True, self._core
+        self._delivering, core = True, self.core
         while not self.closing and (regardless or (self._reading and self._own.wants_data)):
             if self._leftover or core.unread:
-                self._feed(self._leftover or self._read())
+                data, self._leftover = self._leftover or self._read(), b""
+                if isinstance(self._protocol, asyncio.BufferedProtocol):
+                    self._call(self._fill_buffer, data)
+                else:
+                    self._call(self._protocol.data_received, bytes(data))
                 continue
             if core.heard_eof and not self.gave_eof:
                 self.gave_eof = True
@@ -204,7 +208,7 @@ class StreamTransport(asyncio.Transport):
 
     def _read(self) -> bytes:
         # A stream that was over before a reload has no session, and may still have bytes.
-        core, driver = self._core, self.stream.driver
+        core, driver = self.core, self.stream.driver
         round_trip = driver.session.round_trip.latest if driver else 1.0
         data = core.read(self.stream.loop.time(), round_trip)
         if core.over:
@@ -212,13 +216,6 @@ class StreamTransport(asyncio.Transport):
         elif driver and core.owes_credit:
             driver.changed(core)
         return data
-
-    def _feed(self, data: Buffer) -> None:
-        self._leftover = b""
-        if isinstance(self._protocol, asyncio.BufferedProtocol):
-            self._call(self._fill_buffer, data)
-        else:
-            self._call(self._protocol.data_received, bytes(data))
 
     def _fill_buffer(self, data: Buffer) -> None:
         with memoryview(self._protocol.get_buffer(len(data))) as view, view.cast("B") as buffer:
@@ -236,12 +233,12 @@ class StreamTransport(asyncio.Transport):
     def close(self) -> None:
         if not self.closing:
             self._stop_delivering()
-            self._core.write_eof()
+            self.core.write_eof()
             self.stop_reading()
 
     def end_with_endpoint(self) -> bool:
         """Close it if an end of file would be the truth. If not, abort it and give False."""
-        core = self._core
+        core = self.core
         whole = core.opener or core.ending or self.handler_returned
         if not (whole and (core.accepted or core.written or self._batched)):
             self.fail(Reason.SHUTDOWN)
@@ -264,7 +261,7 @@ class StreamTransport(asyncio.Transport):
         self._own.before_close()
         self._seal()
         self.closing = True
-        self._core.unread.clear()
+        self.core.unread.clear()
 
     @property
     def read_error(self) -> OSError | None:
@@ -278,14 +275,14 @@ class StreamTransport(asyncio.Transport):
 
     def catch_up(self) -> None:
         """Make each call that the protocol is owed."""
-        core = self._core
+        core = self.core
         if core.unread or self._leftover or (core.heard_eof and not self.gave_eof):
             self.deliver()
         if core.abandoned or self.writing_paused or core.written - core.sent > self._high:
             self._tell_of_writes()
 
     def _tell_of_writes(self) -> None:
-        core = self._core
+        core = self.core
         if not self._protocol or self._said_lost:
             return
         if core.abandoned:
@@ -298,11 +295,11 @@ class StreamTransport(asyncio.Transport):
             self._call(self._protocol.resume_writing)
 
     def _pause_writing(self) -> None:
-        self.writing_paused = self._core.watched = True
+        self.writing_paused = self.core.watched = True
         self._call(self._protocol.pause_writing)
 
     def _tell_of_ending(self) -> None:
-        core, error = self._core, self.stream.error
+        core, error = self.core, self.stream.error
         if error and self.stream.undelivered > self._high and not self.writing_paused:
             self._pause_writing()
         if error and self.writing_paused and not self._reading and self._own is _PLAIN:

@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, Protocol, cast
 
 from mobistream.ids import short
+from mobistream.links import tls
 from mobistream.links.flow import (
     LARGEST_CHUNK,
     ChunkSize,
@@ -166,7 +167,7 @@ class Link(asyncio.BufferedProtocol):
         self._transport.write(ciphertext)
         if self.room:
             self.room = self.chunk.size if self.chunk.sent(len(ciphertext)) else 0
-        if self._tls.is_worn_out:
+        if self._tls.records > tls.MAX_RECORDS:
             self.room = 0
             self._loop.call_soon(self.fail, ConnectionAbortedError("its TLS keys are used up"))
 
@@ -258,10 +259,12 @@ class Link(asyncio.BufferedProtocol):
         if self.error:
             return
         try:
-            self._tls.feed(ciphertext)
-            if not self.peer_id and not self._shake_hands():
-                return
-            plaintext = self._tls.decrypt()
+            if not self.peer_id:
+                self._tls.feed(ciphertext)
+                ciphertext = b""
+                if not self._shake_hands():
+                    return
+            plaintext = self._tls.decrypt(ciphertext)
             frames = self._parser.feed(plaintext)
         except TlsError as error:
             self.fail(error)

@@ -6,6 +6,7 @@ process it has reached before it sends anything. Names and dates mean nothing.
 
 import datetime
 import mmap
+import struct
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -23,6 +24,8 @@ RECORD_SIZE = 1 << 14
 # RFC 8446 allows 2^24.5 records under one AES-GCM key. pyOpenSSL can't update a key, so the link
 # is replaced.
 MAX_RECORDS = 1 << 23
+# A record is its type and version, its length, its plaintext, and a trailer of type and tag.
+_HEADER, _APPLICATION_DATA, _TRAILER = struct.Struct("!3sH"), b"\x17\x03\x03", 17
 _MODE_PARTIAL_WRITE = 1  # from openssl/ssl.h
 _CIPHERS = b"TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256:TLS_AES_256_GCM_SHA384"
 
@@ -72,18 +75,14 @@ class TlsContext:
 class Tls:
     """One end of a TLS connection. Feed it ciphertext, and collect what it has to send."""
 
-    __slots__ = ("_connection", "_plaintext", "_records")
+    __slots__ = ("_connection", "_plaintext", "records")
 
     def __init__(self, connection: SSL.Connection, plaintext: memoryview) -> None:
         self._plaintext = plaintext
         self._connection = connection
-        self._records = 0  # at least as many as we have sent
+        self.records = 0  # We have sent no more records than this.
 
-    @property
-    def is_worn_out(self) -> bool:
-        return self._records > MAX_RECORDS
-
-    def feed(self, ciphertext: bytes | memoryview) -> None:
+    def feed(self, ciphertext: Chunk) -> None:
         if ciphertext:
             self._connection.bio_write(ciphertext)
 
@@ -105,16 +104,23 @@ class Tls:
         instance = certificate.serial_number % (1 << 8 * TOKEN_SIZE)
         return id_of(key.public_bytes_raw()), instance.to_bytes(TOKEN_SIZE)
 
-    def decrypt(self) -> Chunk:
+    def decrypt(self, ciphertext: Chunk) -> Chunk:
         """The result holds only until the endpoint's next read, as its buffer is used again.
 
         Fresh ones would have the allocator give their pages back, and fault them in anew.
         """
         buffer, count = self._plaintext, 0
         try:
+            if ciphertext:
+                self._connection.bio_write(ciphertext)
+            count = self._connection.recv_into(buffer, RECORD_SIZE)
+            header = _HEADER.pack(_APPLICATION_DATA, length := count + _TRAILER)
+            if len(ciphertext) == len(header) + length and ciphertext[: len(header)] == header:
+                # That was one whole record, and asking for another would only raise.
+                return buffer[:count]
             while count + RECORD_SIZE <= len(buffer):
                 count += self._connection.recv_into(buffer[count:], RECORD_SIZE)
-            return bytes(buffer[:count]) + self.decrypt()
+            return bytes(buffer[:count]) + self.decrypt(b"")
         except SSL.WantReadError:
             return buffer[:count]
         except SSL.Error as error:
@@ -125,17 +131,18 @@ class Tls:
         try:
             for piece in pieces:
                 size += self._connection.send(piece)
+            ciphertext = self._connection.bio_read(size)
         except SSL.Error as error:
             raise _failure(error) from None
-        self._records += len(pieces) + size // RECORD_SIZE - 1
-        return self.output(size)
+        self.records += len(pieces) + size // RECORD_SIZE - 1
+        return ciphertext + self.output() if len(ciphertext) == size else ciphertext
 
-    def output(self, size: int = RECORD_SIZE) -> bytes:
+    def output(self) -> bytes:
         try:
-            ciphertext = self._connection.bio_read(size)
+            ciphertext = self._connection.bio_read(RECORD_SIZE)
         except SSL.WantReadError:
             return b""
-        return ciphertext + self.output(size) if len(ciphertext) == size else ciphertext
+        return ciphertext + self.output() if len(ciphertext) == RECORD_SIZE else ciphertext
 
 
 def _buffer(size: int) -> memoryview:

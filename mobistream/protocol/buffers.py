@@ -44,15 +44,15 @@ class SendBuffer:
     furthest: int = 0  # the highest cursor on any link, so the most that the peer can have
     written: int = 0
     _kept: deque[Chunk] = field(default_factory=deque)
-    _unsent: deque[Chunk] = field(default_factory=deque)
+    unsent: deque[Chunk] = field(default_factory=deque)
 
     def write(self, chunks: list[Chunk]) -> None:
-        self._unsent += chunks
+        self.unsent += chunks
         self.written += sum(map(len, chunks))
 
     def advance(self, position: int) -> list[Chunk]:
         """Move the cursor forward to `position`, and give what it passes."""
-        chunks = pop(self._unsent, position - self.cursor)
+        chunks = pop(self.unsent, position - self.cursor)
         for chunk in chunks:
             append(self._kept, chunk)
         self.cursor = position
@@ -67,12 +67,12 @@ class SendBuffer:
 
     def roll_back(self) -> None:
         """Rule 8: return to the last acked checkpoint."""
-        self._unsent.extendleft(reversed(self._kept))
+        self.unsent.extendleft(reversed(self._kept))
         self._kept.clear()
         self.cursor = self.freed
 
     def unfreed(self) -> Chunks:
-        return Chunks((*self._kept, *self._unsent))
+        return Chunks((*self._kept, *self.unsent))
 
     def restore(self, freed: int, furthest: int, unfreed: Chunks) -> None:
         self.freed = self.cursor = self.written = freed
@@ -81,4 +81,4 @@ class SendBuffer:
 
     def discard(self) -> None:
         self._kept.clear()
-        self._unsent.clear()
+        self.unsent.clear()

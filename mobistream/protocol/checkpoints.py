@@ -90,7 +90,7 @@ class Checkpoints:
         return Request(self.on_wire(self.pend))
 
     def start_timer(self, now: float) -> None:
-        if self.request_at == inf and self.needed > self.wanted and not self.pend:
+        if self.needed > self.wanted and not self.pend:
             self.request_at = now + REQUEST_DELAY
 
     def expire(self, now: float) -> None:

@@ -8,6 +8,7 @@ which the parser holds to their annotations, so that no other code meets a value
 import dataclasses
 import enum
 import functools
+import operator
 import struct
 import types
 import typing
@@ -93,8 +94,8 @@ class Codec:
         return decode(self.messages[kind], body)
 
 
-def pack(message: object) -> bytes:
-    return msgpack.packb(message, default=values_of)
+# It is given a message, and gives its bytes.
+pack: Callable[[object], bytes] = functools.partial(msgpack.packb, default=values_of)
 
 
 def convert(message: type, unpacked: object) -> Any:
@@ -103,7 +104,7 @@ def convert(message: type, unpacked: object) -> Any:
 
 def decode(message: type, body: Chunk) -> Any:
     try:
-        return convert(message, msgpack.unpackb(body, use_list=False, max_array_len=MAX_ARRAY))
+        return _reader(message)(msgpack.unpackb(body, use_list=False, max_array_len=MAX_ARRAY))
     except (ValueError, TypeError) as error:
         cause = printable(str(error) or type(error).__name__)
         raise ProtocolError(f"malformed {message.__name__} frame: {cause}") from error
@@ -138,7 +139,8 @@ class Parser:
             if body > end:
                 break
             kind, length = divmod(HEADER.unpack_from(received, at)[0], 1 << 24)
-            self._check_header(kind, length)
+            if kind != DATA or length > MAX_DATA or not self.greeted:
+                self._check_header(kind, length)
             if kind == DATA:
                 at, self._data_left = body, length
                 if not length:
@@ -203,7 +205,7 @@ def _read_message(
     if len(_expect(tuple, values)) < required:
         raise ValueError(f"{len(values)} fields instead of {required}")
     # So that releases can add fields, extra ones are ignored, and those with a default may lack.
-    return message(*[read(value) for read, value in zip(fields, values, strict=False)])
+    return message(*map(operator.call, fields, values))
 
 
 def _expect(kind: type, value: Any) -> Any:

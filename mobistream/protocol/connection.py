@@ -89,8 +89,7 @@ class Connection(Generic[LinkT]):
         self.heard_at = now
         self._hung_up_at = -inf
         self._idle_at = now + IDLE_TIMEOUT
-        # What the session has given waits here while a `Requested` awaits its answer.
-        self._input: deque[s.SessionEvent] = deque()
+        # Until this has its answer, the session's events wait.
         self._request: Requested | None = None
         # Each open of ours is marked if news that could change its answer has followed it.
         self._unanswered: dict[StreamState, bool] = {}
@@ -271,8 +270,8 @@ class Connection(Generic[LinkT]):
         if has_cancels := bool(mux.cancels):
             self._take_cancels(now)
         room = min(link_room, session.room)
-        if room and mux.has_output and not session.has_unsent:
-            session.write(mux.transmit(room))
+        if room and not session.buffer.unsent and (chunks := mux.transmit(room)):
+            session.write(chunks)
         if self.flushes:
             session.flush()
         if session.checkpoint_is_due:
@@ -308,8 +307,7 @@ class Connection(Generic[LinkT]):
 
     def _advance(self, now: float) -> None:
         """Turn what has come in into events, up to the next request for a stream."""
-        session, mux, waiting = self.session, self.mux, self._input
-        waiting += session.events()
+        session, mux, waiting = self.session, self.mux, self.session.events
         while (mux.backlog or waiting) and not self._request:
             try:
                 if mux.backlog:
@@ -350,11 +348,12 @@ class Connection(Generic[LinkT]):
 
     def _fail(self, error: ProtocolError) -> None:
         """Nothing that follows a broken rule can be understood."""
+        waiting = self.session.events
+        about_links = [event for event in waiting if isinstance(event, s.LinkEvent)]
         self.mux.backlog.clear()
+        waiting.clear()
+        waiting += about_links
         self.session.give_up(Loss.of_error(error))
-        events = [*self._input, *self.session.events()]
-        self._input.clear()
-        self._input += (event for event in events if isinstance(event, s.LinkEvent))
 
     def _tell_news(self, now: float) -> None:
         news, self.mux.news = self.mux.news, {}

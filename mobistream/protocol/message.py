@@ -19,7 +19,7 @@ def message(cls: type[T]) -> type[T]:
 
 
 def values_of(instance: Any) -> list[object]:
-    return [getattr(instance, name) for name in instance.__match_args__]
+    return list(map(instance.__getattribute__, instance.__match_args__))
 
 
 def _equals(one: object, other: object) -> bool:

@@ -8,13 +8,14 @@ The caller owns the links and the clock. It gives any of these inputs:
 
 and then collects the outputs, in this order:
 
-    1. act on `events()`
+    1. take `events`, oldest first
     2. send `transmit()` on `link`, and once the phase is CLOSED, close `link`
     3. dial while `wants_link`
     4. call `expire()` at `deadline`
 """
 
 import enum
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -102,13 +103,13 @@ class Session(Generic[LinkT]):
         self._parameters = parameters
         self._window = window  # of bytes that are sent and not yet freed
         self._checkpoints = Checkpoints(parameters.initiator, parameters.wrap)
-        self._buffer = self._checkpoints.buffer
-        self._links = Links[LinkT](parameters.initiator)
+        self.buffer = self._checkpoints.buffer
+        self.links = Links[LinkT](parameters.initiator)
         self.round_trip = RoundTrip()
         self._liveness = Liveness(parameters.idle_time, self.round_trip)
         self._notices = Notices()
         self._cancelled: dict[int, int] = {}  # streams, each with the position where it ends
-        self._events: list[SessionEvent] = []
+        self.events: deque[SessionEvent] = deque()
         self._early_limit = 0  # the position up to which we may send on an unanswered link
         self._sent_early: int | None = None  # and how far we have, once its `seek` has left
         self._owes_seek = self._said_close = False  # on this link
@@ -119,9 +120,9 @@ class Session(Generic[LinkT]):
 
     def write(self, chunks: list[Chunk], *, lazily: bool = False) -> None:
         """Bytes written `lazily` start no checkpoint, and are covered by the next that comes."""
-        self._buffer.write(chunks)
+        self.buffer.write(chunks)
         if not lazily:
-            self._checkpoints.needed = self._buffer.written
+            self._checkpoints.needed = self.buffer.written
 
     def flush(self) -> None:
         """Have a checkpoint cover what was written, without waiting for the timer."""
@@ -130,9 +131,9 @@ class Session(Generic[LinkT]):
     def cancel(self, streams: Mapping[int, int], now: float) -> None:
         """Rule 19. Each stream's frames end within that many bytes after what is written."""
         for number, beyond in streams.items():
-            if (end := self._buffer.written + beyond) > self._buffer.freed:
+            if (end := self.buffer.written + beyond) > self.buffer.freed:
                 self._cancelled[number] = end
-                self._owes_seek |= end > self._buffer.cursor
+                self._owes_seek |= end > self.buffer.cursor
         if self.phase is Phase.SILENT:
             self._update(now)
 
@@ -153,14 +154,14 @@ class Session(Generic[LinkT]):
 
     def dialled(self, link: LinkT, now: float, round_trip: float) -> f.Start | f.Resume:
         """Rule 4: we made a link to the peer's instance. Send this frame on it first."""
-        self._links.dial(link, now, RoundTrip.first(round_trip).timeout)
+        self.links.dial(link, now, RoundTrip.first(round_trip).timeout)
         self._notices.waiting.clear()
         self._checkpoints.forget_link()
         if self.state < Lifecycle.CLOSING:
             self._checkpoints.roll_back()
-            limit = self._buffer.cursor + EARLY_DATA
+            limit = self.buffer.cursor + EARLY_DATA
             # If what the peer may have would fill that, nothing new could arrive sooner.
-            self._early_limit = limit if self._buffer.furthest < limit else 0
+            self._early_limit = limit if self.buffer.furthest < limit else 0
         self._owes_seek, self._sent_early = True, None
         self._update(now)
         parameters, state = self._parameters, self._resume_state()
@@ -180,7 +181,7 @@ class Session(Generic[LinkT]):
 
     def received(self, link: LinkT, frames: Sequence[f.Frame], now: float) -> None:
         """Bytes came in. They are a sign of life even if they complete no frame."""
-        links = self._links
+        links = self.links
         for frame in frames:
             try:
                 if link == links.current:
@@ -197,8 +198,8 @@ class Session(Generic[LinkT]):
             self._update(now)
 
     def broke(self, link: LinkT, now: float) -> None:
-        if link in (self._links.current, self._links.dialled):
-            self._links.drop(link)
+        if link in (self.links.current, self.links.dialled):
+            self.links.drop(link)
             self._update(now)
 
     def probe(self, now: float) -> None:
@@ -209,11 +210,11 @@ class Session(Generic[LinkT]):
     # Input from the clock
 
     def expire(self, now: float) -> None:
-        if now >= self._give_up_at:
+        if now >= min(self._close_by, self._absent_since + self._parameters.patience):
             self.give_up(Loss(Reason.PATIENCE, by_peer=False))
         if now >= self._trim_at:
             self._trim(now)
-        self._links.expire(now)
+        self.links.expire(now)
         self._notices.expire(now)
         self._checkpoints.expire(now)
         self._liveness.expire(now)
@@ -221,24 +222,20 @@ class Session(Generic[LinkT]):
 
     # Outputs
 
-    def events(self) -> list[SessionEvent]:
-        events, self._events = self._events, []
-        return events
-
     @property
     def link(self) -> LinkT | None:
         """The link to send on."""
-        return self._links.sending
+        return self.links.sending
 
     @property
     def current_link(self) -> LinkT | None:
         """The link that has had its handshake."""
-        return None if self.phase is Phase.CLOSED else self._links.current
+        return None if self.phase is Phase.CLOSED else self.links.current
 
     @property
     def is_dialling(self) -> bool:
         """Does a `start` or `resume` of ours await its answer?"""
-        return self._links.dialled is not None
+        return self.links.dialled is not None
 
     @property
     def wants_link(self) -> bool:
@@ -247,7 +244,7 @@ class Session(Generic[LinkT]):
     @property
     def is_settled(self) -> bool:
         """Is the peer known to have all that was written, other than lazily?"""
-        return self._checkpoints.needed <= self._buffer.freed
+        return self._checkpoints.needed <= self.buffer.freed
 
     @property
     def has_cancelled(self) -> bool:
@@ -257,17 +254,13 @@ class Session(Generic[LinkT]):
     @property
     def was_heard(self) -> bool:
         """Is the peer known to have had anything from us, or to have ended the session itself?"""
-        return self._buffer.freed > 0 or bool(self.loss and self.loss.by_peer)
-
-    @property
-    def has_unsent(self) -> bool:
-        return self._buffer.cursor < self._buffer.written
+        return self.buffer.freed > 0 or bool(self.loss and self.loss.by_peer)
 
     @property
     def checkpoint_is_due(self) -> bool:
         """May `transmit` give a request or a reply?"""
         checkpoints = self._checkpoints
-        return checkpoints.owes_reply or checkpoints.is_due(self._buffer.written, self._window.step)
+        return checkpoints.owes_reply or checkpoints.is_due(self.buffer.written, self._window.step)
 
     @property
     def checkpoint_id(self) -> int:
@@ -276,18 +269,18 @@ class Session(Generic[LinkT]):
     @property
     def room(self) -> int:
         """How many more bytes could leave now. Whatever is written beyond that has to wait."""
-        return (
-            max(self._send_limit - self._buffer.written, 0) if self.state is Lifecycle.OPEN else 0
-        )
+        return max(self._send_limit - self.buffer.written, 0) if self.state is Lifecycle.OPEN else 0
 
     @property
     def deadline(self) -> float:
         if self.state is Lifecycle.CLOSED:
             return inf
         deadline = min(
-            self._give_up_at, self._links.answer_by, self._trim_at, self._notices.paused_until
+            self._close_by, self.links.answer_by, self._trim_at, self._notices.paused_until
         )
-        if self._links.current is None:
+        if self.phase not in LINKED:
+            deadline = min(deadline, self._absent_since + self._parameters.patience)
+        if self.links.current is None:
             return deadline
         return min(deadline, self._checkpoints.request_at, self._liveness.deadline)
 
@@ -297,7 +290,7 @@ class Session(Generic[LinkT]):
         With no room, only what is bounded by our own clock goes out. Answers wait, so a peer that
         asks and never reads can't make the link's queue grow.
         """
-        links, liveness, notices = self._links, self._liveness, self._notices
+        links, liveness, notices = self.links, self._liveness, self._notices
         if links.sending is None:
             return []
         frames: list[f.Frame] = []
@@ -328,7 +321,7 @@ class Session(Generic[LinkT]):
 
     def save(self, now: float) -> SavedSession:
         """Nothing may be sent on a link after this, or the peer could hear of what it lacks."""
-        parameters, checkpoints, buffer = self._parameters, self._checkpoints, self._buffer
+        parameters, checkpoints, buffer = self._parameters, self._checkpoints, self.buffer
         return SavedSession(
             id=parameters.id,
             initiator=parameters.initiator,
@@ -338,8 +331,8 @@ class Session(Generic[LinkT]):
             state=int(self.state),
             loss=self.loss,
             handshakes=self.handshakes,
-            numbered=self._links.numbered,
-            highest_taken=self._links.highest_taken,
+            numbered=self.links.numbered,
+            highest_taken=self.links.highest_taken,
             acked=checkpoints.acked,
             received=checkpoints.received,
             reported=checkpoints.reported,
@@ -355,14 +348,14 @@ class Session(Generic[LinkT]):
         """For a new session with the same id, role and wrap. It then wants a link."""
         self._parameters.patience, self._parameters.heartbeat = saved.patience, saved.heartbeat
         self.loss, self.handshakes = saved.loss, saved.handshakes
-        self._links.numbered, self._links.highest_taken = saved.numbered, saved.highest_taken
+        self.links.numbered, self.links.highest_taken = saved.numbered, saved.highest_taken
         checkpoints = self._checkpoints
         checkpoints.acked, checkpoints.received = saved.acked, saved.received
         checkpoints.reported, checkpoints.needed = saved.reported, saved.needed
-        self._buffer.restore(saved.acked.sent, saved.furthest, saved.unfreed)
+        self.buffer.restore(saved.acked.sent, saved.furthest, saved.unfreed)
         self._absent_since, self._close_by = now - saved.absent_for, now + saved.close_within
         self._cancelled = {each.number: each.end for each in saved.cancelled}
-        self._events += Interrupted(), self.phase
+        self.events += Interrupted(), self.phase
         self.state = Lifecycle(saved.state)
         if self.state < Lifecycle.CLOSING:  # kept bytes stay charged
             self._window.restore(saved.furthest - saved.acked.sent, saved.acked.sent)
@@ -371,15 +364,15 @@ class Session(Generic[LinkT]):
 
     @property
     def _send_limit(self) -> int:
-        limit = self._buffer.freed + self._window.size
-        return min(limit, self._early_limit) if self._links.current is None else limit
+        limit = self.buffer.freed + self._window.size
+        return min(limit, self._early_limit) if self.links.current is None else limit
 
     def _cancelled_ahead(self) -> tuple[int, ...]:
-        return tuple(number for number, end in self._cancelled.items() if end > self._buffer.cursor)
+        return tuple(number for number, end in self._cancelled.items() if end > self.buffer.cursor)
 
     def _send_seek(self, frames: list[f.Frame], now: float) -> None:
         self._owes_seek = False
-        position, streams = self._buffer.cursor % self._parameters.wrap, self._cancelled_ahead()
+        position, streams = self.buffer.cursor % self._parameters.wrap, self._cancelled_ahead()
         for at in range(0, len(streams) or 1, MAX_ARRAY):
             self._notices.send(frames, f.Seek(position, streams[at : at + MAX_ARRAY]), now)
 
@@ -390,13 +383,13 @@ class Session(Generic[LinkT]):
         self._notices.waiting.clear()
 
     def _send_data(self, frames: list[f.Frame], now: float, room: int) -> None:
-        buffer = self._buffer
+        buffer = self.buffer
         if self._owes_seek:
             self._send_seek(frames, now)
         reach = min(buffer.written, self._send_limit, buffer.cursor + min(room, MAX_DATA))
         if reach > buffer.cursor:
             frames += buffer.advance(reach)
-        if self._links.current is None:
+        if self.links.current is None:
             self._sent_early = buffer.cursor
 
     def _send_checkpoint(self, frames: list[f.Frame], now: float, room: int) -> None:
@@ -404,14 +397,14 @@ class Session(Generic[LinkT]):
         if checkpoints.owes_reply and room:
             checkpoints.owes_reply = False
             frames.append(f.Reply(checkpoints.acked.id, idle=self.is_settled))
-        if checkpoints.is_due(self._buffer.cursor, self._window.step):
+        if checkpoints.is_due(self.buffer.cursor, self._window.step):
             self._liveness.asked(now)
             frames.append(checkpoints.request(now))
-        elif checkpoints.needed > self._buffer.freed:
+        elif checkpoints.request_at == inf and checkpoints.needed > self.buffer.freed:
             checkpoints.start_timer(now)
 
     def _send_close(self, frames: list[f.Frame], loss: Loss) -> None:
-        drained = self.state > Lifecycle.DRAINING or self._buffer.cursor == self._buffer.written
+        drained = self.state > Lifecycle.DRAINING or self.buffer.cursor == self.buffer.written
         if drained and not self._said_close:
             self._said_close = True
             self._liveness.owes_ping = self.state < Lifecycle.CLOSED  # to notice if it goes unheard
@@ -421,12 +414,12 @@ class Session(Generic[LinkT]):
         checkpoints = self._checkpoints
         acked = checkpoints.on_wire(checkpoints.acked)
         received = checkpoints.received % checkpoints.wrap
-        return f.ResumeState(self._links.next_number(), acked, received, *self._parameters.offer())
+        return f.ResumeState(self.links.next_number(), acked, received, *self._parameters.offer())
 
     # Receiving
 
     def _on_answer(self, link: LinkT, frame: f.Frame, now: float) -> None:
-        links = self._links
+        links = self.links
         if isinstance(frame, f.ResumeOk):
             answered_at = min(now, links.answer_by)  # any later, and we were not running
             self._shake_hands(link, frame.state, now, answered_at - links.dialled_at)
@@ -440,14 +433,14 @@ class Session(Generic[LinkT]):
             self.give_up(Loss.told(frame.reason, frame.detail))
 
     def _shake_hands(self, link: LinkT, peer: f.ResumeState, now: float, round_trip: float) -> None:
-        if not self._links.is_fresh(peer.number) or self.state is Lifecycle.CLOSED:
-            self._links.drop(link)
+        if not self.links.is_fresh(peer.number) or self.state is Lifecycle.CLOSED:
+            self.links.drop(link)
             return
         # The peer may count what we sent early, even if another link has carried us meanwhile.
-        sent_early = self._sent_early if link == self._links.dialled else None
-        self._links.take(link, peer.number)
+        sent_early = self._sent_early if link == self.links.dialled else None
+        self.links.take(link, peer.number)
         self.handshakes += 1
-        self._events.append(Resumed(link))
+        self.events.append(Resumed(link))
         self._parameters.settle(peer)
         self.round_trip = RoundTrip.first(round_trip)
         self._liveness = Liveness(self._parameters.idle_time, self.round_trip)
@@ -456,10 +449,10 @@ class Session(Generic[LinkT]):
         self._checkpoints.forget_link()
         if self.state < Lifecycle.CLOSING:
             self._checkpoints.take_state(peer, at_least=sent_early or 0)
-            self._owes_seek = self._buffer.cursor != sent_early or bool(self._cancelled_ahead())
+            self._owes_seek = self.buffer.cursor != sent_early or bool(self._cancelled_ahead())
             self._on_commit(now)
         elif sent_early is None:
-            self._buffer.roll_back()  # This link will carry no data.
+            self.buffer.roll_back()  # This link will carry no data.
 
     def _on_frame(self, frame: f.Frame, now: float) -> None:
         checkpoints = self._checkpoints
@@ -467,7 +460,7 @@ class Session(Generic[LinkT]):
             case bytes() if frame and self.state < Lifecycle.CLOSING:
                 self._liveness.receiving(now)
                 if (data := checkpoints.on_data(frame)) and self.state is Lifecycle.OPEN:
-                    self._events.append(data)
+                    self.events.append(data)
             case f.Close(reason, detail):
                 self.give_up(Loss.told(reason, detail))
             case _ if self.state >= Lifecycle.CLOSING:
@@ -488,15 +481,15 @@ class Session(Generic[LinkT]):
             case f.Seek(position, cancelled):
                 self._checkpoints.on_seek(position)
                 if cancelled:
-                    self._events.append(Cancelled(cancelled))
+                    self.events.append(Cancelled(cancelled))
             case f.Ping():
                 self._liveness.owes_pong = True
             case f.Pong():
                 pass
             case AddressUpdate() | f.Query() | f.Dead():
-                self._events.append(frame)
+                self.events.append(frame)
             case f.Summary() | f.Entries() | f.Next() if f.ROSTER in self._parameters.extensions:
-                self._events.append(frame)
+                self.events.append(frame)
             case _:
                 name = type(frame).__name__ if frame else "empty data"
                 raise ProtocolError(f"{name} in the middle of a link")
@@ -504,47 +497,43 @@ class Session(Generic[LinkT]):
     def _on_commit(self, now: float) -> None:
         window, round_trip = self._window, self.round_trip.latest
         if self._cancelled:
-            freed = self._buffer.freed
+            freed = self.buffer.freed
             self._cancelled = {each: end for each, end in self._cancelled.items() if end > freed}
         # A byte waits for the checkpoint under way, and then for its own.
-        window.slide(self._buffer.freed, now, 2 * round_trip)
+        window.slide(self.buffer.freed, now, 2 * round_trip)
         if self._trim_at == inf and window.size > window.floor:
-            self._trim_at, self._freed_at_trim = now + idle_time(round_trip), self._buffer.freed
+            self._trim_at, self._freed_at_trim = now + idle_time(round_trip), self.buffer.freed
 
     def _trim(self, now: float) -> None:
         """Give the budget back what an idle window holds. Kept bytes stay charged."""
-        buffer, window = self._buffer, self._window
+        buffer, window = self.buffer, self._window
         if idle := buffer.freed - self._freed_at_trim < window.floor:
             window.shrink(min(buffer.furthest - buffer.freed, window.size))
         self._trim_at = inf
-        if self._links.current is not None or not idle:
+        if self.links.current is not None or not idle:
             self._on_commit(now)
 
     # The life cycle
 
     @property
-    def _give_up_at(self) -> float:
-        return min(self._close_by, self._absent_since + self._parameters.patience)
-
-    @property
     def _link_holds_given_up_bytes(self) -> bool:
         given_up = self.has_cancelled or (self.state >= Lifecycle.CLOSING and not self.is_settled)
-        return given_up and self._buffer.cursor > self._buffer.freed
+        return given_up and self.buffer.cursor > self.buffer.freed
 
     def _end(self, loss: Loss, state: Lifecycle) -> None:
         if state <= self.state:
             return
         self.state, self.loss = state, self.loss or loss
         if state >= Lifecycle.CLOSING:
-            self._buffer.discard()
+            self.buffer.discard()
             self._checkpoints.forget_link()
             self._window.close()
         if state is Lifecycle.CLOSED:
-            self._links.drop(self._links.dialled)
+            self.links.drop(self.links.dialled)
             self._enter(Phase.CLOSED)
 
     def _update(self, now: float) -> None:
-        links, liveness = self._links, self._liveness
+        links, liveness = self.links, self._liveness
         if liveness.silent and self._link_holds_given_up_bytes:
             links.drop(links.current)  # Rule 19: TCP would deliver them when the path is back.
         if self.state is Lifecycle.CLOSED:
@@ -559,10 +548,10 @@ class Session(Generic[LinkT]):
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:
-        self._events += map(Dropped, self._links.dropped)
-        self._links.dropped.clear()
+        self.events += map(Dropped, self.links.dropped)
+        self.links.dropped.clear()
         if phase is not self.phase:
             if self.phase is Phase.CONNECTED and phase in (Phase.PROBING, *ABSENT):
-                self._events.append(Interrupted())
+                self.events.append(Interrupted())
             self.phase = phase
-            self._events.append(phase)
+            self.events.append(phase)

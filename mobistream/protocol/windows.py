@@ -72,11 +72,13 @@ class Window:
         self._position = self._lap_position = position
 
     def shrink(self, size: int) -> None:
-        self._resize(max(size, self.floor))
-        self._target = min(self._target, self.size)
+        if (size := max(size, self.floor)) != self.size:
+            self._resize(size)
+        self._target = min(self._target, size)
 
     def close(self) -> None:
-        self.shrink(0)
+        if self.size > self.floor:
+            self.shrink(0)
         self.ceiling = self.floor
 
     def _end_lap(self, round_trips: float) -> None:

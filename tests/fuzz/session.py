@@ -8,6 +8,7 @@ from mobistream.protocol.reasons import Loss
 from mobistream.protocol.session import Lifecycle, Session
 from mobistream.protocol.windows import Budget, Share, Window
 from tests.fuzz.frames import TOKEN, WRAP, parse
+from tests.protocol.pair import taken
 
 WINDOW = 4
 SHUTDOWN = Loss(Reason.SHUTDOWN, by_peer=False)
@@ -35,7 +36,7 @@ def check_session(data):
             session.expire(now)
         _transmit(session, now)
         offered += len(frame) if type(frame) is bytes else 0
-        got += sum(len(event) for event in session.events() if type(event) is bytes)
+        got += sum(len(event) for event in taken(session.events) if type(event) is bytes)
         assert got <= offered
         assert session.room <= window.size < wrap and budget.left >= 0
         if session.state is Lifecycle.CLOSED:

@@ -34,6 +34,11 @@ def payload(size, seed=0):
     return random.Random(seed).randbytes(size)
 
 
+def taken(events):
+    while events:
+        yield events.popleft()
+
+
 class WatchedSession(Session):
     """It remembers what it was given, and shows the data that it gives."""
 
@@ -48,11 +53,11 @@ class WatchedSession(Session):
         self.needed = self.needed if lazily else len(self.written)
         super().write(chunks, lazily=lazily)
 
-    def events(self):
-        for event in (events := super().events()):
-            if isinstance(event, bytes):
-                self._on_data(event)
-        return events
+    def _on_frame(self, frame, now):
+        before = len(self.events)
+        super()._on_frame(frame, now)
+        if isinstance(frame, bytes) and len(self.events) > before:
+            self._on_data(self.events[-1])
 
 
 class End:
@@ -184,7 +189,7 @@ class End:
         return self.session.transmit(self.pair.now, room)
 
     def take_events(self):
-        for event in self.session.events():
+        for event in taken(self.session.events):
             if not isinstance(event, bytes):
                 self.on_event(event)
 

@@ -28,6 +28,7 @@ from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import LARGEST_STEP, Budget, Share, Window
 from mobistream.settings import DAY, KIB, Settings
 from mobistream.system import instances
+from tests.protocol.pair import taken
 
 PAGE = (Path(__file__).parents[2] / "docs/spec/protocol.md").read_text(encoding="utf-8")
 SETTINGS = Settings()
@@ -170,7 +171,7 @@ class End:
 
     def hear(self, link, frames):
         self.session.received(link, frames, NOW)
-        for event in self.session.events():
+        for event in taken(self.session.events):
             if isinstance(event, bytes):
                 self.mux.receive(event)
                 while request := self.mux.next_request(NOW, ROUND_TRIP):

@@ -13,7 +13,7 @@ def test_ten_windows_written_during_an_outage_wait_and_then_all_arrive():
     pair.outage()
     pair.client.write(payload(10 * pair.window))
     pair.run(600)
-    assert pair.client.session.has_unsent and not pair.client.session.room
+    assert pair.client.session.buffer.unsent and not pair.client.session.room
     pair.heal()
     pair.deliver()
     assert pair.server.got == pair.client.written

@@ -31,7 +31,7 @@ class Bug:
             (package / path).write_text(source)
 
 
-IS_STALE = "not self._links.is_fresh(peer.number)"
+IS_STALE = "not self.links.is_fresh(peer.number)"
 DROPS_OWN_DIAL = "if not self.initiator:"
 
 CHECKPOINTS_AND_RESUME = {
@@ -43,7 +43,7 @@ CHECKPOINTS_AND_RESUME = {
     "only resume is numbered": Bug(
         "resumes",
         "impossible position",
-        ("session", IS_STALE, f"(link != self._links.dialled and {IS_STALE})"),
+        ("session", IS_STALE, f"(link != self.links.dialled and {IS_STALE})"),
         (
             "handshake",
             "self.highest_taken, self._backoff = number, 1",
@@ -57,7 +57,7 @@ CHECKPOINTS_AND_RESUME = {
         (
             "session",
             f"if {IS_STALE}",
-            "dialling = self.wants_link or self._links.dialled not in (None, link)\n"
+            "dialling = self.wants_link or self.links.dialled not in (None, link)\n"
             f"        if (self._parameters.initiator and dialling) or {IS_STALE}",
         ),
     ),
@@ -118,7 +118,7 @@ EARLY_DATA_AND_CLOSE = {
     "no seek follows an answer that skips": Bug(
         "early-limit",
         "impossible position",
-        ("session", "self._buffer.cursor != sent_early", "sent_early is None"),
+        ("session", "self.buffer.cursor != sent_early", "sent_early is None"),
     ),
     "a request names all that was received, not the link's position": Bug(
         "crossing-congested",
@@ -130,8 +130,8 @@ EARLY_DATA_AND_CLOSE = {
         "impossible position",
         (
             "session",
-            "self._sent_early if link == self._links.dialled",
-            "self._sent_early if link == self._links.sending",
+            "self._sent_early if link == self.links.dialled",
+            "self._sent_early if link == self.links.sending",
         ),
     ),
     "close overtakes the data that is draining": Bug(

@@ -34,7 +34,7 @@ class TlsContext:
 
 
 class Tls:
-    is_worn_out = False
+    records = 0
 
     def __init__(self, certificate, dialling):
         self._certificate = certificate
@@ -56,7 +56,8 @@ class Tls:
             return None
         return flight[:ID_LENGTH].decode(), flight[ID_LENGTH:][:TOKEN_SIZE]
 
-    def decrypt(self):
+    def decrypt(self, ciphertext):
+        self.feed(ciphertext)
         return b"".join(iter(self._next_record, None))
 
     def encrypt(self, pieces):

@@ -11,6 +11,7 @@ from mobistream.protocol.handshake import Parameters
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Dropped, Lifecycle, Phase, Session
 from mobistream.protocol.windows import Budget, Share, Window
+from tests.protocol.pair import taken
 from tests.verify.search.moves import BUDGET, NOW, PLENTY, Runner, payload, require
 from tests.verify.search.session.checks import App, Facts
 from tests.verify.search.session.links import (
@@ -27,7 +28,7 @@ PATIENCE = 3600
 TIMERS = {
     "request": (attrgetter("_checkpoints"), "request_at"),
     "trim": (lambda session: session, "_trim_at"),
-    "answer": (attrgetter("_links"), "answer_by"),
+    "answer": (attrgetter("links"), "answer_by"),
     "ping": (attrgetter("_liveness"), "_ping_at"),
     "silence": (attrgetter("_liveness"), "_silent_at"),
     "pong": (attrgetter("_liveness"), "_pong_at"),
@@ -121,7 +122,7 @@ class SessionRunner(Runner):
         self._app = self._app._replace(quit=True)
 
     def renumber(self, counters):
-        self._session._links.numbered, self._session._links.highest_taken = counters
+        self._session.links.numbered, self._session.links.highest_taken = counters
 
     # The driver
 
@@ -133,7 +134,7 @@ class SessionRunner(Runner):
         while self._transmit(0 if self._scenario.congested else PLENTY):
             pass
         roles = {NEW: self._fate_of_new}
-        for event in self._session.events():
+        for event in taken(self._session.events):
             if isinstance(event, Dropped):
                 roles[event.link] = DROPPED
             elif isinstance(event, bytes):
@@ -154,7 +155,7 @@ class SessionRunner(Runner):
 
     def _rename_links(self):
         """Links are named by their roles, so that states recur. Give each one's next role."""
-        links = self._session._links
+        links = self._session.links
         if self._session.state is Lifecycle.CLOSED:
             current, links.current, links.sending = links.current, None, None
             return {current: DROPPED}
@@ -191,6 +192,6 @@ class SessionRunner(Runner):
             checkpoints.acked,
             checkpoints.received,
             self._window.share.held,
-            (session._links.numbered, session._links.highest_taken),
+            (session.links.numbered, session.links.highest_taken),
             [name for name, (reach, at) in TIMERS.items() if getattr(reach(session), at) < inf],
         )

@@ -11,7 +11,7 @@ from typing import Protocol
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.links.budget import DataBudget, cost_of
-from mobistream.links.fallbacks import HoldDown, on_backups, through_proxy
+from mobistream.links.fallbacks import HoldDown, variants
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
@@ -207,14 +207,8 @@ class Dialler:
     def _routes(self) -> dict[Route, float] | None:
         if (routes := self._goal.routes()) is None:
             return None
-        routes = {**routes, **through_proxy(routes, self._links)}
-        routes |= {
-            route.at(ip): delay
-            for route, delay in routes.items()
-            for ip in self._resolved.get(route.name or "", ())
-        }
-        if (lag := self._goal.backup_delay()) is not None:
-            routes |= on_backups(routes, self._links, lag, self._refused)
+        lag = self._goal.backup_delay()
+        routes = variants(routes, self._links, self._resolved, lag, self._refused)
         return {route: delay for route, delay in routes.items() if self._improves(route)}
 
     def _improves(self, route: Route) -> bool:

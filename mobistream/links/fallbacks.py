@@ -1,6 +1,6 @@
 """The other ways to a destination, through a proxy or on a backup uplink, and coming back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
@@ -12,6 +12,28 @@ UNKNOWN_ROUND_TRIP = 0.3
 FIRST_HOLD, LONGEST_HOLD = 2.0, 60.0
 
 Routes = Mapping[Route, float]  # each with how long the others get to go first
+
+
+def variants(
+    routes: Routes,
+    links: LinkManager,
+    resolved: Mapping[str, Sequence[str]],
+    backup_delay: float | None,
+    answered: Collection[Route],
+) -> dict[Route, float]:
+    """Each route as it is, through the proxy, at its name's IP addresses, and on backup uplinks.
+
+    A `backup_delay` of None leaves the backup uplinks alone.
+    """
+    every = {**routes, **through_proxy(routes, links)}
+    every |= {
+        route.at(ip): delay
+        for route, delay in every.items()
+        for ip in resolved.get(route.name or "", ())
+    }
+    if backup_delay is not None:
+        every |= on_backups(every, links, backup_delay, answered)
+    return every
 
 
 def through_proxy(routes: Routes, links: LinkManager) -> dict[Route, float]:

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 from mobistream import ANYONE, Identity, Settings, StreamLost
 from mobistream.cli import doctor
-from mobistream.cli.doctor import examine, search
-from mobistream.cli.doctor.checks import Finding, Verdict
+from mobistream.cli.doctor import examine, probe
+from mobistream.cli.doctor.probe import Finding, Verdict
 from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.ids import Contact
@@ -299,7 +299,7 @@ def test_a_bad_service_name_is_a_one_line_error():
 def test_a_look_up_that_never_returns_does_not_hold_up_the_exit(monkeypatch):
     over = threading.Event()
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: over.wait() and [])
-    monkeypatch.setattr(search, "TIME_LIMIT", 0.05)
+    monkeypatch.setattr(probe, "TIME_LIMIT", 0.05)
     try:
         assert "robot.test: no answer" in invoke(f"{STRANGER}@robot.test").stdout
     finally:

@@ -12,9 +12,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from mobistream import ANYONE, Identity
-from mobistream.cli.doctor import examine, network
+from mobistream.cli.doctor import examine
 from mobistream.config import Home
 from mobistream.ids import Contact
+from mobistream.system import commands
 from mobistream.system.host import Host
 from mobistream.testing import World
 from nameserver.daemon import Nameserver
@@ -96,7 +97,7 @@ async def test_a_strict_filter_on_a_backup_is_named(site, monkeypatch, tmp_path,
     for name, value in {"all": every, "eth0": 1, "wwan0": own}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "rp_filter").write_text(f"{value}\n")
-    monkeypatch.setattr(network, "IPV4_SETTINGS", tmp_path)
+    monkeypatch.setattr(commands, "IPV4_SETTINGS", tmp_path)
     site.machine.add_modem()
     assert await site.examine()
     cures = [each.cure for each in site.findings if each.verdict == "warn"]

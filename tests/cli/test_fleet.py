@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from mobistream import FLEET, Endpoint, Identity
 from mobistream.cli import join
-from mobistream.cli.doctor import fleet as fleet_check
+from mobistream.cli.doctor import machine
 from mobistream.cli.main import main
 from mobistream.config import Home
 from mobistream.fleet import requests
@@ -276,7 +276,7 @@ def test_doctor_tells_no_fleet_from_a_removal_and_from_damage(desk, monkeypatch)
     assert "was fetched again" in desk.run("doctor").stdout
     damage()
     desk.stop_servers()
-    monkeypatch.setattr(fleet_check, "TIME_LIMIT", 0.05)
+    monkeypatch.setattr(machine, "ROSTER_TIME", 0.05)
     assert "roster is damaged" in desk.fails("doctor")
 
 

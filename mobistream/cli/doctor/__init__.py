@@ -1,19 +1,14 @@
-"""`mobistream doctor`"""
+"""`mobistream doctor`: the order of its checks, and how their findings are shown."""
 
 import contextlib
 
 import click
 
-from mobistream.cli.access import how_to_grant
-from mobistream.cli.doctor import machine, network
-from mobistream.cli.doctor.checks import Finding, Report, Verdict
-from mobistream.cli.doctor.fleet import check_fleet
-from mobistream.cli.doctor.handshake import check_handshake
-from mobistream.cli.doctor.nameservers import check_nameservers
-from mobistream.cli.doctor.probe import Probe
-from mobistream.cli.doctor.routes import check_records, check_routes
+from mobistream.cli.doctor import machine
+from mobistream.cli.doctor.peer import check_nameservers, check_peer
+from mobistream.cli.doctor.probe import Finding, Probe, Report, Verdict, skip
 from mobistream.cli.options import proxy_option
-from mobistream.config import Config, Home
+from mobistream.config import Home
 from mobistream.links.manager import LinkManager
 from mobistream.process import run
 from mobistream.protocol.codec import printable
@@ -79,43 +74,21 @@ async def examine(
     machine.check_addresses(host, note)
     if not identity or not config:
         return False
-    # On links of its own, so that the probe meets each of the network's conditions afresh.
-    config.use_fleet(await check_fleet(home, LinkManager(host, identity, proxies), note))
-    async with contextlib.aclosing(Probe(host, identity, proxies)) as probe:
-        await probe.links.start([])
-        network.check_uplinks(probe.links.monitor, note)
-        network.check_proxy(probe.links, note)
+    # The roster is fetched on other links, so that the probe meets the network's faults afresh.
+    config.use_fleet(await machine.check_fleet(home, LinkManager(host, identity, proxies), note))
+    links = LinkManager(host, identity, proxies)
+    async with contextlib.aclosing(Probe(links)) as probe:
+        await links.start([])
+        machine.check_uplinks(links.monitor, note)
+        machine.check_proxy(links, note)
         # With a peer, the time that a look-up may take is needed for the peer.
-        await network.check_advertised(probe, note, look_up=peer is None)
+        await machine.check_advertised(links, note, with_dns=peer is None)
         if peer is not None:
-            return await _examine_peer(probe, config, peer, service, note)
+            return await check_peer(probe, identity.id, config, peer, service, note)
         if not config.nameservers:
-            note(Finding(Verdict.SKIP, "nameserver", "none is set, so peers need an address"))
+            note(skip("nameserver", "none is set, so peers need an address"))
         await check_nameservers(probe, config.nameservers, identity.id, note)
         return Verdict.FAIL not in verdicts
-
-
-async def _examine_peer(
-    probe: Probe, config: Config, peer: str, service: str | None, report: Report
-) -> bool:
-    try:
-        contact = config.contact(peer)
-    except ValueError as error:
-        names = "fleet list" if config.members else "peer list"
-        cure = f"give an id from `mobistream id` there, or a name from `mobistream {names}`"
-        report(Finding(Verdict.FAIL, "peer", str(error), cure))
-        return False
-    if not (contact.address or contact.line or config.nameservers):
-        cure = "give it as ID@HOST[:PORT], or run `mobistream nameserver add ID@HOST`"
-        report(Finding(Verdict.FAIL, "peer", "it has no address, and no nameserver is set", cure))
-        return False
-    report(Finding(Verdict.OK, "peer", str(contact)))
-    if cure_by_grant := how_to_grant(config.members, probe.id, contact.id, service or ""):
-        probe.cure_for_refusal = cure_by_grant
-    listings = await check_nameservers(probe, config.nameservers, contact.id, report)
-    routes = check_records(listings, service, report) if listings else []
-    links = await check_routes(probe, contact, routes, report)
-    return await check_handshake(probe, links, service, report)
 
 
 def show(finding: Finding) -> None:

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from volume import NAMESERVER, PEERS, IdVolume
 
 from mobistream import Endpoint, Identity, Stream
-from mobistream.cli.demo.transfer import GENERATED_SIZE, Sums, Transfer, generate, race, resumes
+from mobistream.cli.demo.peer import GENERATED_SIZE, Sums, Transfer, generate, race, resumes
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 

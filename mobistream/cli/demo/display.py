@@ -3,7 +3,7 @@
 import errno
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from rich.console import Console, Group
 from rich.filesize import decimal
@@ -19,7 +19,7 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
-from mobistream.cli.demo.transfer import Resume, Sums
+from mobistream.cli.demo.peer import Recovery, Sums
 
 
 class _Console(Console):
@@ -46,24 +46,18 @@ class Display:
             Group("", self._bars, ""), console=self._console, refresh_per_second=12, transient=True
         )
         self._rows: dict[str, TaskID] = {}
-        self._addresses: dict[str, str] = {}
-        self._size = 0
 
     def begin(self, what: str, size: int) -> None:
-        self._size = size
         self._print((f"Sending {what} ({decimal(size)}) both ways while the peers move", "bold"))
         self._print()
 
     def started(self, name: str, pid: int, address: str) -> None:
-        self._addresses[name] = address
         self._print(f"{name:10} is process {pid}, at ", (address, "cyan"))
 
-    def connected(self, names: Sequence[str]) -> None:
+    def connected(self, addresses: Mapping[str, str], size: int) -> None:
         self._print()
-        for name in names:
-            self._rows[name] = self._bars.add_task(
-                name, total=self._size, address=self._addresses[name]
-            )
+        for name, address in addresses.items():
+            self._rows[name] = self._bars.add_task(name, total=size, address=address)
         if self._console.is_interactive:
             self._live.start()
 
@@ -71,7 +65,7 @@ class Display:
         for name, row in self._rows.items():
             self._bars.update(row, completed=received[name])
 
-    def moved(self, number: int, addresses: Mapping[str, str], resume: Resume) -> None:
+    def moved(self, number: int, addresses: Mapping[str, str], resume: Recovery) -> None:
         together = len(addresses) > 1
         who = (
             ("both move at once", "bold magenta")

@@ -1,85 +1,186 @@
-"""A peer's process. It takes commands on stdin and reports events on stdout, as lines of JSON.
+"""A peer of the demo: one end of a two-way file transfer, which the compose demo uses too.
 
-Its arguments are the file to send, and its descriptor of a socket pair shared with the other peer.
+As a process, it takes commands on stdin and reports events on stdout, as lines of JSON.
 """
 
 import asyncio
+import hashlib
 import json
+import os
 import socket
 import sys
-from dataclasses import asdict
+import time
+from collections.abc import AsyncIterator, Coroutine
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
-from mobistream.cli.demo.transfer import Transfer, race, resumes
 from mobistream.endpoint import Endpoint
 from mobistream.errors import describe
-from mobistream.identity import Identity
+from mobistream.stream import State, Stream
 
+T = TypeVar("T")
+
+CHUNK = 1 << 18
+GENERATED_SIZE = 48_000_000
 SERVICE = "demo"
 REPORT_INTERVAL = 0.02
 
 
-class Peer:
-    def __init__(self, commands: asyncio.StreamReader, barrier: socket.socket) -> None:
-        self._commands = commands
-        self._barrier = barrier
+@dataclass(frozen=True, slots=True)
+class Sums:
+    """The SHA-256 of what one end sent, and of what it received."""
 
-    async def run(self, path: Path) -> None:
-        identity = Identity.generate()
-        _report("started", id=identity.id)
-        setup = await self._next_command()
-        endpoint = Endpoint(identity, nameserver=setup["nameserver"], listen=setup["listen"])
-        async with endpoint:
-            try:
-                transfer = await (_dial if setup["dials"] else _answer)(endpoint, setup["peer"])
-                _report("connected", address=endpoint.addresses[0])
-                helpers = self._run_commands(endpoint, transfer), _report_progress(transfer)
-                sums = await race(transfer.run(path), *helpers)
-            except OSError as error:
-                # Report it now, before the other peer notices and fails too.
-                _report("failed", cause=describe(error))
-                raise
-        _report("progress", received=transfer.received)
-        _report("done", sums=asdict(sums))
-        await self._commands.read()  # so that any exit before the demo's own is a failure
+    sent: str
+    received: str
 
-    async def _next_command(self) -> Any:
-        return json.loads(await self._commands.readuntil())
-
-    async def _run_commands(self, endpoint: Endpoint, transfer: Transfer) -> NoReturn:
-        while True:
-            match await self._next_command():
-                case {"allow": limit}:
-                    transfer.allow(limit)
-                case {"move": to, "together": together}:
-                    await endpoint.migrate(to)
-                    if together:
-                        self._wait_for_the_other()
-                    if resume := await anext(resumes(transfer.stream), None):
-                        _report("resumed", address=endpoint.addresses[0], resume=asdict(resume))
-
-    def _wait_for_the_other(self) -> None:
-        """Block the whole loop, so that neither can dial or publish until both have moved.
-
-        Otherwise the quicker would reach the slower at its old address, without the nameserver.
-        """
-        self._barrier.send(b".")
-        self._barrier.recv(1)
+    def agree_with(self, other: "Sums") -> bool:
+        return (self.sent, self.received) == (other.received, other.sent)
 
 
-async def _dial(endpoint: Endpoint, peer: str) -> Transfer:
-    return Transfer(*await endpoint.open_connection(peer, SERVICE))
+@dataclass(frozen=True, slots=True)
+class Recovery:
+    """A resume: the checkpoint that it began at, our bytes that the peer held, and its seconds."""
+
+    checkpoint: int
+    delivered: int
+    stall: float
 
 
-async def _answer(endpoint: Endpoint, peer: str) -> Transfer:
+class Transfer:
+    """Sends a file as far as it is allowed to, and hashes what comes the other way."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.stream: Stream = writer.get_extra_info("stream")
+        self.received = 0
+        self._reader = reader
+        self._writer = writer
+        self._limits: asyncio.Queue[int | None] = asyncio.Queue()
+
+    def allow(self, limit: int | None) -> None:
+        """Let the file's first `limit` bytes go, or with None the rest and its end."""
+        self._limits.put_nowait(limit)
+
+    async def run(self, path: Path) -> Sums:
+        halves = asyncio.create_task(self._send(path)), asyncio.create_task(self._receive())
+        try:
+            sent, received = await asyncio.gather(*halves)
+        finally:
+            for half in halves:
+                half.cancel()
+        self._writer.close()
+        await self._writer.wait_closed()
+        return Sums(sent, received)
+
+    async def _send(self, path: Path) -> str:
+        digest = hashlib.sha256()
+
+        async def send(chunk: bytes) -> None:
+            digest.update(chunk)
+            self._writer.write(chunk)
+            await self._writer.drain()
+
+        with path.open("rb") as file:
+            while (limit := await self._limits.get()) is not None:
+                while (allowed := limit - file.tell()) > 0:
+                    if not (chunk := file.read(min(allowed, CHUNK))):
+                        raise OSError(f"{path} has shrunk to under {limit} bytes")
+                    await send(chunk)
+            while chunk := file.read(CHUNK):
+                await send(chunk)
+        self._writer.write_eof()
+        return digest.hexdigest()
+
+    async def _receive(self) -> str:
+        digest = hashlib.sha256()
+        while chunk := await self._reader.read(CHUNK):
+            digest.update(chunk)
+            self.received += len(chunk)
+        return digest.hexdigest()
+
+
+async def resumes(stream: Stream) -> AsyncIterator[Recovery]:
+    """Each resume from now on, until the stream ends."""
+    down_since = None
+    async for state in stream.changes():
+        if state is State.RESUMING:
+            down_since = time.monotonic()
+        elif state is State.CONNECTED and down_since is not None:
+            stats, stall = stream.stats, time.monotonic() - down_since
+            yield Recovery(stats.checkpoint, stats.sent - stats.unacked, stall)
+
+
+def generate(path: Path) -> Path:
+    """Make a file of random bytes, so that any misplaced piece changes the sum."""
+    with path.open("wb") as file:
+        for start in range(0, GENERATED_SIZE, CHUNK):
+            file.write(os.urandom(min(CHUNK, GENERATED_SIZE - start)))
+    return path
+
+
+async def race(work: Coroutine[Any, Any, T], *guards: Coroutine[Any, Any, NoReturn]) -> T:
+    """The result of `work`, unless a guard raises first. No task outlives this."""
+    tasks: list[asyncio.Task[T]] = [asyncio.create_task(each) for each in (work, *guards)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return min(done, key=tasks.index).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def main(path: str, barrier: str) -> None:
+    """Send `path`. `barrier` is our descriptor of a socket pair that the two peers share."""
+    uvloop.run(_run(Path(path), socket.socket(fileno=int(barrier))))
+
+
+async def _run(path: Path, barrier: socket.socket) -> None:
+    commands = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(commands)
+    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
+    nameserver, listen, peer, dials = json.loads(await commands.readuntil())
+    async with Endpoint(nameserver=nameserver, listen=listen) as endpoint:
+        try:
+            transfer = await _connect(endpoint, peer, dials=dials)
+            _report("connected", address=endpoint.addresses[0])
+            obeying = _obey(commands, endpoint, transfer, barrier)
+            sums = await race(transfer.run(path), obeying, _report_progress(transfer))
+        except OSError as error:
+            # Report it now, before the other peer notices and fails too.
+            _report("failed", cause=describe(error))
+            raise
+    _report("progress", received=transfer.received)
+    _report("done", sums=asdict(sums))
+    await commands.read()  # Then any exit before the demo's own is a failure.
+
+
+async def _connect(endpoint: Endpoint, peer: str, *, dials: bool) -> Transfer:
+    if dials:
+        return Transfer(*await endpoint.open_connection(peer, SERVICE))
     accepted: asyncio.Queue[Transfer] = asyncio.Queue()
-    await endpoint.start_server(
-        lambda reader, writer: accepted.put(Transfer(reader, writer)), SERVICE, allow=[peer]
-    )
+    await endpoint.start_server(lambda *end: accepted.put(Transfer(*end)), SERVICE, allow=[peer])
     return await accepted.get()
+
+
+async def _obey(
+    commands: asyncio.StreamReader, endpoint: Endpoint, transfer: Transfer, barrier: socket.socket
+) -> NoReturn:
+    while True:
+        match json.loads(await commands.readuntil()):
+            case {"allow": limit}:
+                transfer.allow(limit)
+            case {"move": to, "together": together}:
+                await endpoint.migrate(to)
+                if together:
+                    # Block the whole loop until both have moved. Otherwise the quicker would reach
+                    # the slower at its old address, without the nameserver.
+                    barrier.send(b".")
+                    barrier.recv(1)
+                if resume := await anext(resumes(transfer.stream), None):
+                    _report("resumed", address=endpoint.addresses[0], resume=asdict(resume))
 
 
 async def _report_progress(transfer: Transfer) -> NoReturn:
@@ -90,14 +191,3 @@ async def _report_progress(transfer: Transfer) -> NoReturn:
 
 def _report(event: str, **fields: object) -> None:
     print(json.dumps({"event": event, **fields}), flush=True)
-
-
-async def main(path: str, barrier: str) -> None:
-    commands = asyncio.StreamReader()
-    protocol = asyncio.StreamReaderProtocol(commands)
-    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
-    await Peer(commands, socket.socket(fileno=int(barrier))).run(Path(path))
-
-
-if __name__ == "__main__":
-    uvloop.run(main(*sys.argv[1:]))

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +14,14 @@ from mobistream.fleet.roster import Roster
 from mobistream.ids import ID_LENGTH
 from mobistream.protocol.mux_frames import check_service
 
-# Anyone can make new ids, so without these limits they could fill the log and our memory.
-REFUSALS_A_MINUTE = 20
-MAX_REMEMBERED = 4096
+MAX_REMEMBERED = 4096  # Anyone can make new ids, and so could fill our memory.
 
 
-class Grant(NamedTuple):
-    service: str | None  # None means every service
-    peer: str  # an id or, until it is looked up, a nickname
+class Permission(NamedTuple):
+    """A service of None means all. The peer is an id or, until it is looked up, a nickname."""
+
+    service: str | None
+    peer: str
 
 
 def how_to_grant(members: Members | None, source: str, target: str, service: str) -> str | None:
@@ -53,14 +52,14 @@ class AccessList:
         self.grants = AllowList([self._config_file, *self._files], self._parse_files)
 
     def check_services(self) -> None:
-        """Only `--allow`: a file may name other services, as several `serve`s may share it."""
+        """Check only `--allow`, as several `serve`s may share a file."""
         for grant in self._given:
             if grant.service and grant.service not in self._services:
                 served = ", ".join(self._services)
                 raise ValueError(f"--allow names {grant.service!r}, but only {served} is served")
 
     def allows(self, service: str, id: str) -> bool:
-        return Grant(service, id) in self.grants or Grant(None, id) in self.grants
+        return Permission(service, id) in self.grants or Permission(None, id) in self.grants
 
     def how_to_allow(self, service: str, peer: str, own_id: str) -> str:
         """`peer` is as the log has it: a member's name, or else an id."""
@@ -74,14 +73,14 @@ class AccessList:
             return f"add the line `{entry}` to {self._files[0].path}"
         return f"restart with `--allow {entry}`"
 
-    def _parse_files(self) -> tuple[set[Grant], list[Fault]]:
+    def _parse_files(self) -> tuple[set[Permission], list[Fault]]:
         config = Config.parse(self._config_file)
         grants, faults = set(), list(config.faults)
-        # Without the faults, which each error would repeat.
+        # This copy lacks the faults, which each error would repeat.
         nicknames = Config(config.peers, members=self._members)
 
-        def add(grant: Grant) -> None:
-            grants.add(Grant(grant.service, nicknames.contact(grant.peer).id))
+        def add(grant: Permission) -> None:
+            grants.add(Permission(grant.service, nicknames.contact(grant.peer).id))
 
         for grant in self._given:
             try:
@@ -92,20 +91,20 @@ class AccessList:
             faults += file.parse(lambda entry: add(self._parse_grant(entry)))
         return grants, faults
 
-    def _parse_grant(self, text: str) -> Grant:
+    def _parse_grant(self, text: str) -> Permission:
         name, equals, peer = map(str.strip, text.partition("="))
-        if "@" in name or not equals:  # then any `=` is a serial line's
+        if "@" in name or not equals:  # Then any `=` is a serial line's.
             name, equals, peer = "", "", text.strip()
         if not peer or (equals and not name):
             raise ValueError(f"{text!r} is not [SERVICE=]PEER")
         service = self._as_served(check_service(name)) if equals else None
         if is_nickname(without_suffix(peer)):
-            return Grant(service, peer)
+            return Permission(service, peer)
         if len(peer) < ID_LENGTH and not peer.isalnum():
             raise ValueError(f"{peer!r} is neither a nickname nor an id")
         if service is None:
             self._check_not_service(peer.partition("@")[2].strip())
-        return Grant(service, Config().contact(peer).id)
+        return Permission(service, Config().contact(peer).id)
 
     def _check_not_service(self, where: str) -> None:
         """An address after an id is ignored, so `ID@ssh` would grant every service."""
@@ -122,14 +121,15 @@ class AccessList:
 
 
 class RefusalFilter(logging.Filter):
-    """Passes the first refusal of each peer and service to the log, and adds how to allow it."""
+    """Passes the first refusal of each peer and service to the log, and adds how to allow it.
+
+    The endpoint's `LogLimiter` has already bounded their rate.
+    """
 
     def __init__(self, access: AccessList, own_id: str) -> None:
         super().__init__()
         self._access, self._own_id = access, own_id
         self._logged: dict[tuple[str, str], None] = {}
-        self._minute_ends = 0.0
-        self._this_minute = 0
 
     def forget(self) -> None:
         self._logged.clear()
@@ -139,18 +139,10 @@ class RefusalFilter(logging.Filter):
         if not isinstance(event, log.Event) or event.name != "peer refused":
             return True
         refusal = str(event.fields.get("service", "")), str(event.fields["peer"])
-        if refusal in self._logged or not self._is_within_limit():
+        if refusal in self._logged:
             return False
         self._logged[refusal] = None
         if len(self._logged) > MAX_REMEMBERED:
             del self._logged[next(iter(self._logged))]
         event.fields["to_allow"] = self._access.how_to_allow(*refusal, self._own_id)
         return True
-
-    def _is_within_limit(self) -> bool:
-        if (now := time.monotonic()) >= self._minute_ends:
-            self._minute_ends, self._this_minute = now + 60, 0
-        self._this_minute += 1
-        if self._this_minute == REFUSALS_A_MINUTE + 1:
-            log.warning("too many peers refused, logging no more for up to a minute")
-        return self._this_minute <= REFUSALS_A_MINUTE

@@ -1,10 +1,8 @@
 """Allow lists that follow their files, so that an edit needs no restart."""
 
 import asyncio
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
@@ -12,7 +10,6 @@ from mobistream import log
 from mobistream.files import EntryFile, Fault
 from mobistream.system import control
 from mobistream.system.control import Message
-from mobistream.tasks import Tasks
 
 Entry = TypeVar("Entry")
 
@@ -21,7 +18,7 @@ POLL_INTERVAL = 0.25
 # We may read a file in the middle of a save. So a missing entry is removed only once the files
 # have not changed for SETTLE_TIME, or after LONGEST_SAVE if they keep changing or look incomplete.
 SETTLE_TIME, LONGEST_SAVE = 1.0, 4.0
-SOCKET_PREFIX = "allow-"
+TOPIC = "allow"
 ANSWER_TIMEOUT = 3.0
 
 
@@ -50,8 +47,7 @@ class AllowList(Generic[Entry]):
         for fault in self.faults:
             fault.log()
         listed, faults = self.entries, self.faults
-        async with contextlib.aclosing(Tasks()) as tasks:
-            tasks.start(control.serve(self._answer, SOCKET_PREFIX))
+        with control.answering(TOPIC, self._answer):
             while True:
                 await asyncio.sleep(POLL_INTERVAL)
                 now = asyncio.get_running_loop().time()
@@ -101,14 +97,7 @@ class RunningList:
 
 def running_lists() -> list[RunningList]:
     """Ask this user's `serve`s and nameservers. One that does not answer is left out."""
-
-    def ask(path: Path) -> RunningList | None:
-        with contextlib.suppress(OSError, ValueError):
-            if answer := control.ask(path, {}, ANSWER_TIMEOUT):
-                faults = [Fault(**fault) for fault in answer["faults"]]
-                return RunningList(control.pid_of(path), answer["entries"], faults)
-        return None
-
-    paths = control.sockets(SOCKET_PREFIX)
-    with ThreadPoolExecutor(len(paths) or 1) as pool:
-        return list(filter(None, pool.map(ask, paths)))
+    return [
+        RunningList(pid, answer["entries"], [Fault(**fault) for fault in answer["faults"]])
+        for pid, answer in control.survey(TOPIC, ANSWER_TIMEOUT).items()
+    ]

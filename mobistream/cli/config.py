@@ -2,12 +2,14 @@
 
 import os
 import shlex
+from collections.abc import Mapping
 
 import click
 
 from mobistream.config import Config, Home
 from mobistream.fleet.storage import add_members
 from mobistream.ids import Contact
+from mobistream.table import table
 
 ID_EXAMPLES = """\b
 Example:
@@ -69,10 +71,7 @@ def add_peer(name: str, peer: str) -> None:
 @peer_command.command("list")
 def list_peers() -> None:
     """Print each nickname, and what it stands for."""
-    peers = _check_config().peers
-    width = max(map(len, peers), default=0)
-    for name, contact in sorted(peers.items()):
-        click.echo(f"{name:{width}}  {contact}")
+    _list(_check_config().peers)
 
 
 @peer_command.command("remove")
@@ -143,10 +142,7 @@ def add_service(name: str, target: str) -> None:
 @service_command.command("list")
 def list_services() -> None:
     """Print each service, and its target."""
-    services = _check_config().services
-    width = max(map(len, services), default=0)
-    for name, target in sorted(services.items()):
-        click.echo(f"{name:{width}}  {target}")
+    _list(_check_config().services)
 
 
 @service_command.command("remove")
@@ -156,6 +152,11 @@ def remove_service(name: str) -> None:
     Home().remove_service(name)
     _check_config()
     _mention_reload()
+
+
+def _list(entries: Mapping[str, object]) -> None:
+    for line in table((name, str(entries[name])) for name in sorted(entries)):
+        click.echo(line)
 
 
 def _nameservers() -> list[Contact]:

@@ -1,26 +1,35 @@
-"""`mobistream connect`"""
+"""`mobistream connect`, whose stdin and stdout may be pipes, files, sockets or a terminal."""
 
 import asyncio
 import contextlib
 import functools
 import logging
 import os
+import queue
+import select
+import socket
+import stat
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import click
 
 from mobistream import log
 from mobistream.cli import known_hosts
 from mobistream.cli.options import Options, with_options
-from mobistream.cli.stdio import Stdin, Stdout
 from mobistream.config import Home
 from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost, describe
+from mobistream.links.link import STEP
 from mobistream.process import run
 from mobistream.stream import State, Stream
 
-STDERR = 2
+T = TypeVar("T")
+
+STDIN, STDOUT, STDERR = 0, 1, 2
 NOTE_OUTAGE_AFTER = 3.0
-READ_SIZE = 1 << 20  # all that has come
+READ_SIZE = 1 << 20  # A read takes all that has come.
 
 EXAMPLES = """\b
 Examples:
@@ -32,7 +41,7 @@ Examples:
 @click.command("connect", epilog=EXAMPLES)
 @click.argument("peer")
 @click.argument("service")
-@click.option("--ssh-port", type=int, hidden=True)  # from the stanza that `fleet ssh` writes
+@click.option("--ssh-port", type=int, hidden=True)  # The stanza of `fleet ssh` gives it.
 @with_options
 def command(options: Options, peer: str, service: str, ssh_port: int | None) -> None:
     """Join stdin and stdout to a peer's service.
@@ -51,22 +60,84 @@ def command(options: Options, peer: str, service: str, ssh_port: int | None) -> 
         raise SystemExit(1) from None
 
 
+class _Worker:
+    """A thread for blocking calls. Unlike an executor's, it can't delay the process's exit.
+
+    An event loop would make stdin and stdout non-blocking, for every process that shares them,
+    and can't watch a file at all.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]()
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    async def call(self, function: Callable[[], T]) -> T:
+        result = Future[T]()
+        result.set_running_or_notify_cancel()
+        self._calls.put((function, result))
+        return await asyncio.wrap_future(result)
+
+    def _work(self) -> None:
+        while True:
+            function, result = self._calls.get()
+            try:
+                result.set_result(function())
+            except OSError as error:
+                result.set_exception(OSError(error.errno, error.strerror, self._name))
+
+
+class _Stdin:
+    def __init__(self) -> None:
+        self._worker = _Worker("stdin")
+        self._stopped, self._stop = os.pipe()
+
+    async def read(self) -> bytes:
+        return await self._worker.call(self._read)
+
+    def stop_waiting(self) -> None:
+        """From now on, having nothing to read counts as end of file."""
+        os.close(self._stop)
+
+    def _read(self) -> bytes:
+        while STDIN in select.select([STDIN, self._stopped], [], [])[0]:
+            with contextlib.suppress(BlockingIOError):  # It was handed to us non-blocking.
+                return os.read(STDIN, STEP)
+        return b""
+
+
+def _write_all(data: memoryview) -> None:
+    while data:
+        try:
+            data = data[os.write(STDOUT, data) :]
+        except BlockingIOError:
+            select.select([], [STDOUT], [])
+
+
+def _close_stdout() -> None:
+    if stat.S_ISSOCK(os.fstat(STDOUT).st_mode):  # It may be stdin too, which keeps it open.
+        with socket.socket(fileno=os.dup(STDOUT)) as sock, contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_WR)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), STDOUT)  # Then no link can take its number.
+
+
 async def _connect(options: Options, peer: str, service: str, ssh_port: int | None) -> None:
-    async with options.endpoint() as endpoint:
-        if not (options.verbose or options.json_logs):  # or they are in the log
+    async with options.running(endpoint := options.endpoint()):
+        if not (options.verbose or options.json_logs):  # Otherwise they are in the log.
             for fault in endpoint.config.faults:
                 _say(f"mobistream: ignored {fault}")
         reader, writer = await endpoint.open_connection(peer, service, wait=False)
         stream: Stream = writer.get_extra_info("stream")
         name = None if options.json_logs else endpoint.config.name_of(stream.peer_id)
         on_reply = functools.partial(_update_known_hosts, peer, ssh_port, stream.peer_id)
-        stdin = Stdin()
+        stdin = _Stdin()
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_send(stdin, writer))
-                tasks.create_task(_receive(reader, Stdout(), on_reply))
+                tasks.create_task(_receive(reader, on_reply))
                 await _until_over(stream, name)
-                stdin.stop_waiting()  # whatever is there already still counts as undelivered
+                stdin.stop_waiting()  # What is there already still counts as undelivered.
         except ExceptionGroup as errors:
             stream.abort()
             raise errors.exceptions[0] from None
@@ -74,7 +145,7 @@ async def _connect(options: Options, peer: str, service: str, ssh_port: int | No
         await writer.wait_closed()
 
 
-async def _send(stdin: Stdin, writer: asyncio.StreamWriter) -> None:
+async def _send(stdin: _Stdin, writer: asyncio.StreamWriter) -> None:
     # A reply may still be on its way to stdout, so `wait_closed` reports this loss afterwards.
     with contextlib.suppress(StreamLost, PeerRefused, PeerUnreachable):
         while data := await stdin.read():
@@ -83,15 +154,14 @@ async def _send(stdin: Stdin, writer: asyncio.StreamWriter) -> None:
         writer.write_eof()
 
 
-async def _receive(
-    reader: asyncio.StreamReader, stdout: Stdout, on_reply: Callable[[], None]
-) -> None:
+async def _receive(reader: asyncio.StreamReader, on_reply: Callable[[], None]) -> None:
+    stdout = _Worker("stdout")
     if data := await reader.read(READ_SIZE):
         on_reply()
     while data:
-        await stdout.write(data)
+        await stdout.call(functools.partial(_write_all, memoryview(data)))
         data = await reader.read(READ_SIZE)
-    await stdout.close()
+    await stdout.call(_close_stdout)
 
 
 def _update_known_hosts(host: str, ssh_port: int | None, id: str) -> None:
@@ -101,12 +171,12 @@ def _update_known_hosts(host: str, ssh_port: int | None, id: str) -> None:
     path = known_hosts.file_of(Home())
     try:
         known_hosts.assign(path, host, ssh_port, id)
-    except OSError as error:  # at worst, ssh refuses a spare's key
+    except OSError as error:  # At worst, ssh refuses a spare's key.
         _say(f"mobistream: cannot update {path}: {describe(error)}")
 
 
 async def _until_over(stream: Stream, name: str | None) -> None:
-    """Meanwhile, given a `name` for the peer, tell the user of outages long enough to notice."""
+    """Wait for the stream's end. Given a `name` for the peer, tell the user of long outages."""
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle | None = None
     noted = False

@@ -7,11 +7,10 @@ import functools
 import click
 
 from mobistream import log
-from mobistream.cli.options import Options, saved_state_option, with_options
+from mobistream.cli.options import Options, with_options
 from mobistream.process import run_daemon
 from mobistream.protocol.addresses import Address
-from mobistream.reload.endpoint import ReloadableEndpoint
-from mobistream.reload.reloader import Reloader
+from mobistream.reload.reloader import OPTION, Reloader
 from mobistream.streams.opening import check_findable
 
 EXAMPLES = """\b
@@ -27,7 +26,7 @@ Examples:
 @click.option(
     "--any-user", is_flag=True, help="Let every user of this machine connect, with your identity."
 )
-@saved_state_option
+@click.option(OPTION, hidden=True)
 @with_options
 def command(
     options: Options, peer: str, routes: tuple[str, ...], any_user: bool, saved_state: str | None
@@ -54,13 +53,12 @@ def _parse_route(text: str) -> tuple[str, str]:
 async def _forward(
     options: Options, peer: str, routes: list[tuple[str, str]], any_user: bool, reloader: Reloader
 ) -> None:
-    def prepare(endpoint: ReloadableEndpoint) -> None:
-        if reloader.is_check:  # or it would stop us after the old program has gone
-            contact, has_nameserver = endpoint.config.contact(peer), endpoint.config.nameservers
-            check_findable(contact, peer, has_nameserver=bool(has_nameserver))
-        reloader.prepare(endpoint)
-
-    async with options.endpoint(prepare=prepare) as endpoint, contextlib.AsyncExitStack() as stack:
+    endpoint = options.endpoint()
+    if reloader.is_check:  # Otherwise this would stop us only after the old program has gone.
+        contact, has_nameserver = endpoint.config.contact(peer), endpoint.config.nameservers
+        check_findable(contact, peer, has_nameserver=bool(has_nameserver))
+    reloader.prepare(endpoint)
+    async with options.running(endpoint), contextlib.AsyncExitStack() as stack:
         reloader.restore(endpoint, allows=lambda service, id: False)
         forward = functools.partial(endpoint.forward, peer, any_user=any_user)
         bound = [

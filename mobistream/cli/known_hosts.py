@@ -8,13 +8,13 @@ so it is only appended to, and a line is deleted by overwriting its first byte w
 """
 
 import base64
-import fcntl
 import hmac
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from mobistream.config import Home
+from mobistream.system.commands import lock_until_closed
 
 SSH_PORT = 22
 _OWNER = re.compile(rb"(?m)^# (\S+) is (\w+)\s*$")
@@ -31,7 +31,7 @@ def assign(path: Path, name: str, port: int, id: str) -> None:
     host = (name if port == SSH_PORT else f"[{name}]:{port}").lower().encode()
     owner = id.encode()
     with path.open("ab", buffering=0) as end, path.open("r+b", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        lock_until_closed(file)
         content = file.read()
         owners = dict(_OWNER.findall(content))
         if (former := owners.get(host)) == owner:
@@ -39,7 +39,7 @@ def assign(path: Path, name: str, port: int, id: str) -> None:
         lines = [b""] if content and not content.endswith(b"\n") else []
         if former:
             for entry in _entries(content, [host]):
-                lines.append(b"%s %s" % (former, entry["key"]))  # in case it gets another name
+                lines.append(b"%s %s" % (former, entry["key"]))  # It may get another name.
                 file.seek(entry.start())
                 file.write(b"#")
         aliases = [owner, *(each for each in owners if owners[each] == owner)]
@@ -55,6 +55,6 @@ def _entries(content: bytes, hosts: list[bytes]) -> Iterator[re.Match[bytes]]:
 
 
 def _is_host(field: bytes, host: bytes) -> bool:
-    if hashed := _HASHED.fullmatch(field):  # as HashKnownHosts writes it
+    if hashed := _HASHED.fullmatch(field):  # HashKnownHosts writes this form.
         return base64.b64encode(hmac.digest(base64.b64decode(hashed[1]), host, "sha1")) == hashed[2]
     return field == host

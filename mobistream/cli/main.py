@@ -48,7 +48,7 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module, name = COMMANDS[cmd_name].split(":")
-        gc.disable()  # imports leave no garbage, so collections would only slow them
+        gc.disable()  # Imports leave no garbage, so collections would only slow them.
         try:
             command: click.Command = getattr(
                 importlib.import_module(f"mobistream.cli.{module}"), name

@@ -16,7 +16,6 @@ from mobistream.config import Config, Home
 from mobistream.links.advertised import advertised_in_environment
 from mobistream.process import configure_logging
 from mobistream.protocol.addresses import Address, LineAddress, names_line
-from mobistream.reload import program
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.settings import Settings
 
@@ -33,7 +32,7 @@ SECONDS_IN = {name: seconds for names, seconds in _UNITS.items() for name in nam
 SECONDS_IN |= {f"{name}s": SECONDS_IN[name] for name in SECONDS_IN if name[1:] and name != "ms"}
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
 _PART = rf"({_NUMBER}) *([a-z]+) *"
-MAX_LENGTH = 40  # of a duration's text
+LONGEST_DURATION_TEXT = 40
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]
@@ -53,9 +52,9 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
             return math.inf
         if re.fullmatch(_NUMBER, text):
             text += "s"
-        is_formed = len(text) <= MAX_LENGTH and re.fullmatch(f"(?:{_PART})+", text)
+        is_formed = len(text) <= LONGEST_DURATION_TEXT and re.fullmatch(f"(?:{_PART})+", text)
         parts = re.findall(_PART, text) if is_formed else []
-        units, shown = {unit for _, unit in parts}, repr(value[:MAX_LENGTH])
+        units, shown = {unit for _, unit in parts}, repr(value[:LONGEST_DURATION_TEXT])
         if units & {"mo", "month", "months"}:
             self.fail(f"{shown} counts months, which differ in length: give days", param, ctx)
         if not units or not units <= SECONDS_IN.keys():
@@ -80,7 +79,6 @@ proxy_option = click.option(
 name_option = click.option(
     "--name", metavar="NAME", help="What others call this machine.  [default: its host name]"
 )
-saved_state_option = click.option(program.OPTION, hidden=True)
 _OPTIONS = [
     click.option(
         "--listen",
@@ -140,6 +138,8 @@ _OPTIONS = [
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The values of the shared options."""
+
     listen: tuple[str, ...]
     advertise: tuple[str, ...]
     proxy: str | None = dataclasses.field(repr=False)
@@ -155,14 +155,8 @@ class Options:
     def start_logging(self) -> None:
         configure_logging(json=self.json_logs, verbose=self.verbose)
 
-    @contextlib.asynccontextmanager
-    async def endpoint(
-        self,
-        default_port: int = 0,
-        config: Config | None = None,
-        prepare: Callable[[ReloadableEndpoint], None] | None = None,
-    ) -> AsyncIterator[ReloadableEndpoint]:
-        """Given a `config`, the endpoint does not read its own. `prepare` precedes its start."""
+    def endpoint(self, default_port: int = 0, config: Config | None = None) -> ReloadableEndpoint:
+        """Given a `config`, the endpoint does not read its own."""
         settings = Settings(
             patience=self.patience,
             heartbeat=self.heartbeat,
@@ -187,11 +181,14 @@ class Options:
             if nameserver:
                 config.choose_nameservers(endpoint.config.nameservers)
             endpoint.config = config
-        if prepare:
-            prepare(endpoint)
+        return endpoint
+
+    @contextlib.asynccontextmanager
+    async def running(self, endpoint: ReloadableEndpoint) -> AsyncIterator[None]:
+        """Run the endpoint. After a stop signal, it lingers to deliver what was sent."""
         async with endpoint:
             try:
-                yield endpoint
+                yield
             except asyncio.CancelledError:
                 flushes = (stream.flush() for stream in endpoint.streams)
                 with contextlib.suppress(TimeoutError):

@@ -14,7 +14,7 @@ import click
 
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
-from mobistream.cli.options import Options, name_option, saved_state_option, with_options
+from mobistream.cli.options import Options, name_option, with_options
 from mobistream.config import FLEET_SUFFIX, Config, Home
 from mobistream.endpoint import Endpoint
 from mobistream.errors import ConfigError
@@ -26,7 +26,7 @@ from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.mux_frames import check_service
 from mobistream.redaction import redacted
 from mobistream.reload.endpoint import ReloadableEndpoint
-from mobistream.reload.reloader import Reloader
+from mobistream.reload.reloader import OPTION, Reloader
 from mobistream.tasks import Tasks
 
 FLEET_POLL_INTERVAL = 0.5
@@ -64,7 +64,7 @@ Examples:
     "With `-`, the token is read from stdin.",
 )
 @name_option
-@saved_state_option
+@click.option(OPTION, hidden=True)
 @with_options
 def command(
     options: Options,
@@ -82,10 +82,10 @@ def command(
     otherwise. It prints what to run on the other side.
     """
     reloader = Reloader(saved_state)
-    # The token first: if a space has split it, the offers' error would show its second half.
+    # The token is read first: if a space has split it, the offers' error would show its end.
     invitation = None
     if token is not None and not reloader.has_reloaded:
-        from mobistream.cli import join  # not in a reload, for which peers wait
+        from mobistream.cli import join  # Importing this would slow a reload.
 
         invitation = join.read_token((token,))
     given = _parse_offers(offers)
@@ -108,7 +108,7 @@ def command(
     config = add_members(Home().overridden(Home().stored_config()), Home())
     targets = given or config.services
     access = AccessList([*targets, *reloader.services_in_use], allow, allow_file, config.members)
-    if given:  # those of the config come and go
+    if given:  # The config's services come and go.
         access.check_services()
     run_daemon(_serve(options, targets, config, access, reloader, fleet))
 
@@ -133,11 +133,10 @@ async def _serve(
     reloader: Reloader,
     fleet: str | None,
 ) -> None:
+    reloader.prepare(endpoint := options.endpoint(PEER_PORT, config))
     async with contextlib.AsyncExitStack() as stack:
         try:
-            endpoint = await stack.enter_async_context(
-                options.endpoint(PEER_PORT, config, reloader.prepare)
-            )
+            await stack.enter_async_context(options.running(endpoint))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 error.strerror = (
@@ -162,7 +161,7 @@ async def _serve(
 
         def on_roster_change() -> None:
             refusals.forget()
-            access.grants.is_stale = True  # it may have members' names
+            access.grants.is_stale = True  # It may have members' names.
 
         endpoint.on_roster_change(on_roster_change)
         _announce(endpoint, targets, access, is_new=not reloader.has_reloaded)
@@ -196,7 +195,7 @@ def _fleet() -> str | None:
 def _announce(
     endpoint: Endpoint, targets: dict[str, str], access: AccessList, *, is_new: bool
 ) -> None:
-    with contextlib.suppress(BrokenPipeError):  # keep serving even if nobody reads stdout
+    with contextlib.suppress(BrokenPipeError):  # Serve even if nobody reads stdout.
         if is_new:
             click.echo("\n".join(_client_commands(endpoint, targets)))
     log.info("serving", id=endpoint.id, port=endpoint.port, services=targets)
@@ -254,5 +253,5 @@ def _local_for(service: str, target: str) -> str:
 def _login(host: str) -> str:
     try:
         return f"{getpass.getuser()}@{host}"
-    except (KeyError, OSError):  # a container's user may have no name
+    except (KeyError, OSError):  # A container's user may have no name.
         return host

@@ -22,7 +22,7 @@ from mobistream.errors import describe
 from mobistream.files import write_private
 from mobistream.fleet.admin import own_roster
 
-_UNQUOTABLE = re.compile(r"""["'\\%$*?\[\x00-\x1f]""")  # ssh expands these, by version
+_UNQUOTABLE = re.compile(r"""["'\\%$*?\[\x00-\x1f]""")  # Some versions of ssh expand these.
 _PATTERN = re.compile(r"!?[a-z0-9_*?-]+")
 
 _HEADING = "# The mobistream fleet. Put your own settings above this, and delete it to undo."
@@ -37,7 +37,7 @@ Host {hosts} "!*'*"
     ServerAliveCountMax 1000000
 """
 _ONLY_BARE = "!*.* !*:* !localhost"
-_END = "Host *\n"  # so that a setting that is appended later is for every host
+_END = "Host *\n"  # Then a setting that is appended later is for every host.
 
 _OLD_HEADING = (
     "# Members of the mobistream fleet. Settings above this win. Delete these lines to undo."
@@ -160,7 +160,7 @@ def _read_config() -> str:
 def _save(path: Path, old: bytes, new: bytes) -> None:
     path.parent.mkdir(mode=0o700, exist_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "wb") as file:
-        if not path.stat().st_mode & stat.S_IWUSR:  # root can open it all the same
+        if not path.stat().st_mode & stat.S_IWUSR:  # Root can open it all the same.
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         if new.startswith(old):
             file.write(new.removeprefix(old))

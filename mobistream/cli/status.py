@@ -1,6 +1,5 @@
 """`mobistream status`"""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -10,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
-import psutil
 
 from mobistream.allowfile import running_lists
 from mobistream.config import Config, Home
@@ -21,16 +19,17 @@ from mobistream.ids import short
 from mobistream.protocol.codec import printable
 from mobistream.redaction import redacted
 from mobistream.system import control
+from mobistream.system.commands import process_info
 from mobistream.system.control import Message
+from mobistream.table import clip, table
 
 JSON_VERSION = 1
 ANSWER_TIMEOUT = 3.0
-MAX_PARALLEL_QUERIES = 256
 
 HEADINGS = "STREAM", "PEER", "SERVICE", "STATE", "PATH", "RTT", "SENT", "RECV", "UNACK", "RES"
-FIRST_NUMBER = HEADINGS.index("RTT")
-NAMES = HEADINGS.index("PEER"), HEADINGS.index("SERVICE")  # shortened in a narrow terminal
-SHORTEST_ID, SHORTEST_NAME = 6, 8
+NAMES = HEADINGS.index("PEER"), HEADINGS.index("SERVICE")
+NUMBERS = range(HEADINGS.index("RTT"), len(HEADINGS))
+SHORTEST_ID = 6
 
 EXAMPLES = """\b
 Examples:
@@ -55,7 +54,7 @@ def command(as_json: bool, end: str | None) -> None:
     """
     config = add_members(Home().stored_config(), Home())
     with ThreadPoolExecutor() as pool:
-        lists = pool.submit(running_lists)  # in parallel, to wait only once for a stopped `serve`
+        lists = pool.submit(running_lists)  # Then we wait only once for a stopped `serve`.
         endpoints = query_endpoints(config)
     if end is not None:
         stream = _end(end.strip().lower(), endpoints)
@@ -74,11 +73,8 @@ def command(as_json: bool, end: str | None) -> None:
 
 
 def query_endpoints(config: Config) -> dict[Path, Message]:
-    paths = control.sockets()
-    with ThreadPoolExecutor(MAX_PARALLEL_QUERIES) as pool:
-        answers = dict(zip(paths, pool.map(_query, paths), strict=True))
-    endpoints = {path: endpoint for path, endpoint in answers.items() if endpoint}
-    # For endpoints that read no config, or read it before the name was known.
+    endpoints = control.in_parallel(_query, control.sockets())
+    # An endpoint may read no config, or may have read it before the name was known.
     for endpoint in endpoints.values():
         for stream in endpoint["streams"]:
             if not stream["nickname"]:
@@ -100,23 +96,13 @@ def _describe_unresponsive(pid: int, error: Exception) -> Message:
     """Describe an endpoint that does not answer, from what the kernel knows of its process."""
     waited = isinstance(error, TimeoutError | BlockingIOError)
     command, problem = [], "its event loop is blocked" if waited else describe(error)
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        command = redacted(process.cmdline())
-        if process.status() == psutil.STATUS_STOPPED:
+    if process := process_info(pid):
+        command = redacted(process.command)
+        if process.is_stopped:
             problem = f"it is stopped: `kill -CONT {pid}` continues it"
-    return {
-        "pid": pid,
-        "answering": False,
-        "problem": problem,
-        "command": command,
-        "id": None,
-        "addresses": [],
-        "services": [],
-        "nameservers": [],
-        "forwards": [],
-        "streams": [],
-    }
+    known = {"pid": pid, "answering": False, "problem": problem, "command": command, "id": None}
+    lists = "addresses", "services", "nameservers", "forwards", "streams"
+    return known | {name: [] for name in lists}
 
 
 def _end(prefix: str, endpoints: dict[Path, Message]) -> Message:
@@ -153,9 +139,11 @@ def _report_lines(
     digits = _digits_to_tell_apart({s["id"] for each in endpoints for s in each["streams"]})
     lines: list[str] = []
     for endpoint in endpoints:
-        lines += ["", _clip(_process_line(endpoint), columns), *_summary(endpoint)]
+        lines += ["", clip(_process_line(endpoint), columns), *_summary(endpoint)]
         if endpoint["streams"]:
-            lines += _table([_row(stream, digits) for stream in endpoint["streams"]], columns)
+            rows = [HEADINGS, *(_row(stream, digits) for stream in endpoint["streams"])]
+            fitted = table(rows, right=NUMBERS, width=columns - 2, shorten=NAMES)
+            lines += [f"  {line}" for line in fitted]
             lines += _notes(endpoint["streams"])
     lines = lines[1:] or ["No endpoint is running."]
     if faults:
@@ -224,22 +212,6 @@ def _way(link: Message) -> str:
     return "".join(text.format(link[key]) for key, text in wording.items() if link.get(key))
 
 
-def _table(rows: list[tuple[str, ...]], columns: int) -> Iterator[str]:
-    rows = [HEADINGS, *rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    while 1 + sum(widths) + len(widths) > columns:
-        widest = max(NAMES, key=widths.__getitem__)
-        if widths[widest] <= SHORTEST_NAME:
-            break
-        widths[widest] -= 1
-    gap = "  " if sum(widths) + 2 * len(widths) <= columns else " "
-    for row in rows:
-        yield "  " + gap.join(
-            _clip(cell, width).ljust(width) if number < FIRST_NUMBER else cell.rjust(width)
-            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-
-
 def _digits_to_tell_apart(ids: set[str]) -> int:
     digits = SHORTEST_ID
     while len({id[:digits] for id in ids}) < len(ids):
@@ -249,10 +221,6 @@ def _digits_to_tell_apart(ids: set[str]) -> int:
 
 def _peer(stream: Message) -> str:
     return str(stream["nickname"] or short(stream["peer"]))
-
-
-def _clip(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 1]}~"
 
 
 def _duration(seconds: float) -> str:

@@ -1,6 +1,7 @@
-"""The Unix socket on which a running endpoint answers `mobistream status`, and the asking side.
+"""The control socket, on which a running process answers commands such as `status` and `reload`.
 
-A connection carries one request and one answer. Each is a msgpack map, ended by end of file.
+An endpoint or a nameserver listens on one, and the other parts of its process each answer a topic
+there. A connection carries one request and one answer. Each is a msgpack map, ended by end of file.
 The runtime folder's mode keeps other users out.
 """
 
@@ -9,9 +10,10 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgpack
 
@@ -22,9 +24,15 @@ from mobistream.tasks import Tasks
 VERSION = 1
 MAX_REQUEST = 1024
 CONVERSATION_TIMEOUT = 60.0
+MAX_PARALLEL = 256
+ANY_PREFIX = "*"
 
 Message = dict[str, Any]
 Answerer = Callable[[Message], Awaitable[Message]]
+K = TypeVar("K")
+T = TypeVar("T")
+
+_topics: dict[str, Answerer] = {}
 
 
 async def serve(answer: Answerer, prefix: str = "") -> None:
@@ -44,9 +52,23 @@ async def serve(answer: Answerer, prefix: str = "") -> None:
             await asyncio.sleep(upkeep.CHECK_INTERVAL)
 
 
+@contextlib.contextmanager
+def answering(topic: str, answer: Answerer) -> Iterator[None]:
+    """Let `ask_about` reach `answer`, on the socket that this process serves."""
+    _topics[topic] = answer
+    try:
+        yield
+    finally:
+        del _topics[topic]
+
+
 def sockets(prefix: str = "") -> list[Path]:
     paths = locks.runtime_folder().glob(f"{prefix}[0-9]*-*.sock")
     return sorted(paths, key=lambda path: (pid_of(path), path))
+
+
+def pids(prefix: str = "") -> list[int]:
+    return sorted(set(map(pid_of, sockets(prefix))))
 
 
 def pid_of(path: Path) -> int:
@@ -62,12 +84,41 @@ def ask(path: Path, request: Message, timeout: float) -> Message | None:
             sock.sendall(_encode(request))
             sock.shutdown(socket.SHUT_WR)
             return _decode(b"".join(iter(functools.partial(sock.recv, 1 << 20), b"")))
-    except ConnectionRefusedError:  # its process was killed
+    except ConnectionRefusedError:  # Its process was killed.
         path.unlink(missing_ok=True)
     except (OSError, ValueError):
         if path.exists():
             raise
     return None
+
+
+def ask_about(topic: str, pid: int, request: Message, timeout: float) -> Message | None:
+    """Like `ask`, for a topic. It also gives None if that process has no such topic."""
+    for path in sockets(f"{topic}-"):  # Release 0.2.0 has a socket for each topic.
+        if pid_of(path) == pid and (answer := ask(path, request, timeout)):
+            return answer
+    for path in sockets(ANY_PREFIX):
+        if pid_of(path) == pid and (answer := ask(path, {"topic": topic, **request}, timeout)):
+            return answer.get(topic)
+    return None
+
+
+def survey(topic: str, timeout: float) -> dict[int, Message]:
+    """What each process says on a topic. One that does not answer is left out."""
+
+    def ask_one(pid: int) -> Message | None:
+        with contextlib.suppress(OSError, ValueError):
+            return ask_about(topic, pid, {}, timeout)
+        return None
+
+    return in_parallel(ask_one, pids(ANY_PREFIX))
+
+
+def in_parallel(ask_one: Callable[[K], T | None], targets: list[K]) -> dict[K, T]:
+    """Collect the answers, and wait only once for all the processes that are stopped."""
+    with ThreadPoolExecutor(MAX_PARALLEL) as pool:
+        answers = zip(targets, pool.map(ask_one, targets), strict=True)
+    return {target: answer for target, answer in answers if answer}
 
 
 @contextlib.asynccontextmanager
@@ -124,10 +175,17 @@ async def _converse(
             try:
                 await reader.readexactly(MAX_REQUEST)
             except asyncio.IncompleteReadError as ended:
-                reply = await answer(_decode(ended.partial))
+                reply = await _reply(_decode(ended.partial), answer)
                 writer.transport.set_write_buffer_limits(high=0)
                 writer.write(_encode(reply))
                 await writer.drain()
+
+
+async def _reply(request: Message, answer: Answerer) -> Message:
+    if "topic" not in request:
+        return await answer(request)
+    topic = str(request["topic"])
+    return {topic: await _topics[topic](request) if topic in _topics else None}
 
 
 def _remove(path: Path) -> None:

@@ -19,6 +19,8 @@ from tests.reload.chain import served, works
 
 pytestmark = pytest.mark.one_loop
 
+TOPICS = "allow", "reload"
+
 
 @pytest.fixture
 def folder(monkeypatch):
@@ -32,8 +34,8 @@ def files_in_use(folder):
     return set(folder.iterdir()) - {folder / "name"}  # which the next program makes anew
 
 
-async def sockets_are_made():
-    await until(lambda: all(map(control.sockets, ["", "allow-", "reload-"])))
+async def answers_every_topic(serve):
+    await until(lambda: all(control.ask_about(topic, serve.pid, {}, 30) for topic in TOPICS))
 
 
 async def assert_found_and_locked(installed):
@@ -56,8 +58,8 @@ async def test_systemd_tmpfiles_removes_nothing_before_or_after_a_reload(
         subprocess.run([tmpfiles, "--clean", config], check=True)
         assert not unused.exists()
 
-    async with served(installed) as (_, ends, _):
-        await sockets_are_made()
+    async with served(installed) as (serve, ends, _):
+        await answers_every_topic(serve)
         await installed.run("status")  # By now it has marked its sockets.
         before = files_in_use(folder)
         for path in folder.parent, folder:
@@ -96,7 +98,7 @@ async def test_a_removed_folder_is_made_again(folder, monkeypatch, remove):
 @needs.slow
 async def test_a_reload_by_pid_waits_for_a_removed_folder(installed, folder):
     async with served(installed) as (serve, ends, _):
-        await sockets_are_made()
+        await answers_every_topic(serve)
         shutil.rmtree(folder)
         await installed.reload(serve)
         await assert_found_and_locked(installed)

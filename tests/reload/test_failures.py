@@ -1,5 +1,7 @@
 """What `mobistream reload` says when it fails, and what becomes of the streams."""
 
+import signal
+
 import pytest
 
 from mobistream import StreamLost
@@ -93,10 +95,16 @@ async def test_streams_that_cannot_be_restored_are_lost_and_serving_goes_on(inst
 
 async def test_a_release_that_cannot_reload_is_named_and_left_running(installed):
     assert "no `serve` or `forward` is running" in await installed.fail_to_reload()
-    only_status = "lambda answer, prefix='', serve=c.serve: sleep(0) if prefix else serve(answer)"
-    imports = "from asyncio import sleep; from mobistream.links import control as c"
-    installed.switch(fault=f"{imports}; c.serve = {only_status}")
+    imports = "from contextlib import nullcontext; from mobistream.system import control"
+    installed.switch(fault=f"{imports}; control.answering = lambda *_: nullcontext()")
     async with served(installed) as (serve, ends, _):
         said = await installed.fail_to_reload()
         assert f"pid {serve.pid} (serve): it runs a release that can't reload" in said
         assert await works(*ends)
+
+
+@slow
+async def test_a_stopped_command_is_said_not_to_answer(installed):
+    async with served(installed) as (serve, _, _):
+        serve.send_signal(signal.SIGSTOP)
+        assert f"pid {serve.pid} (serve): it does not answer" in await installed.fail_to_reload()

@@ -11,7 +11,7 @@ import pytest
 
 from mobistream import StreamLost
 from mobistream.config import Home
-from mobistream.system import locks
+from mobistream.system import control, locks
 from tests import needs
 from tests.cli.processes import until
 from tests.needs import slow
@@ -53,6 +53,36 @@ async def test_reloads_keep_the_ports_and_locks_and_leak_nothing(installed):
         assert not list(locks.runtime_folder().glob(f"*{serve.pid}-*"))
 
 
+# Release 0.2.0 gives each topic a socket of its own.
+A_SOCKET_FOR_EACH_TOPIC = """
+import asyncio, contextlib
+from mobistream.system import control
+@contextlib.contextmanager
+def answering(topic, answer):
+    task = asyncio.create_task(control.serve(answer, f"{topic}-"))
+    yield
+    task.cancel()
+control.answering = answering
+"""
+
+
+def count_sockets(pid):
+    return [*map(control.pid_of, control.sockets(control.ANY_PREFIX))].count(pid)
+
+
+async def test_three_control_sockets_are_found_and_a_reload_leaves_one(installed, tmp_path):
+    (file := tmp_path / "allow").write_text("a broken line\n")
+    installed.switch(fault=A_SOCKET_FOR_EACH_TOPIC)
+    async with served(installed, "--allow-file", file) as (serve, ends, _):
+        assert f"{file}, line 1" in (await installed.run("status"))[1]
+        assert count_sockets(serve.pid) == 3
+        installed.switch()
+        await installed.reload()
+        assert f"{file}, line 1" in (await installed.run("status"))[1]
+        assert count_sockets(serve.pid) == 1
+        assert await works(*ends)
+
+
 async def test_a_sighup_between_the_programs_stops_it_in_good_order(installed):
     async with served(installed) as (serve, (_, far), _):
         installed.switch(fault="if not is_check: os.kill(os.getpid(), signal.SIGHUP)")
@@ -66,15 +96,15 @@ async def test_a_sighup_between_the_programs_stops_it_in_good_order(installed):
 # Stands for a look-up, or any library's thread, which the kernel may pick to take a signal.
 SIGTERM_BESIDE_A_THREAD = """
 import threading, time
-from mobistream.reload import program
+from mobistream.reload import reloader
 async def check(*_):
     threading.Thread(target=time.sleep, args=[60], daemon=True).start()
     {early}
-def replace(state, replace=program.replace):
+def replace(state, replace=reloader.replace_program):
     {late}
     time.sleep(0.1)
     replace(state)
-program.check, program.replace = check, replace
+reloader.check_program, reloader.replace_program = check, replace
 """
 
 

@@ -158,9 +158,7 @@ class Search(abc.ABC):
         """A relay's route is the one that has reached its nameserver, and needs no variants."""
         direct = {route: 0.0 for route in self._given if not route.relay}
         lag = None if self._reached_on_preferred.is_set() else BACKUP_DELAY
-        refused = [
-            r for r, e in self.errors.items() if getattr(e, "errno", 0) == errno.ECONNREFUSED
-        ]
+        refused = [route for route, error in self.errors.items() if _is_refusal(error)]
         return dict.fromkeys(self._given, 0.0) | variants(
             direct, self.probe.links, self._resolved, lag, refused
         )
@@ -260,6 +258,10 @@ class Search(abc.ABC):
                 cure = f"correct the proxy's scheme, host and port in {setting}, or remove it"
         where = route if isinstance(error, ProxyError | TimeoutError) else route.proxy
         return failure("proxy", where, error, cure)
+
+
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
 
 
 def _detours(route: Route) -> tuple[bool, bool]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
@@ -10,7 +9,7 @@ from mobistream import log
 from mobistream.access import ANYONE, predicate_of
 from mobistream.discovery import messages as m
 from mobistream.identity import Identity
-from mobistream.ids import NAMESERVER_PORT, Contact
+from mobistream.ids import NAMESERVER_PORT, Contact, parse_id
 from mobistream.links.acceptor import Acceptor
 from mobistream.links.flow import OVERHEAD_RATE
 from mobistream.links.link import Link
@@ -19,33 +18,35 @@ from mobistream.protocol.addresses import Address, candidates
 from mobistream.protocol.codec import ProtocolError
 from mobistream.system.host import Host
 from mobistream.tasks import Tasks
-from nameserver.fleets import Fleets
+from nameserver.fleets import (
+    REMOVED,
+    KeptFleet,
+    KeptFleets,
+    is_about_fleet,
+    refuse_follower,
+    serve_stranger,
+)
 from nameserver.fronts import AcceptedLink, Fronts
-from nameserver.limits import Accounts, Limits, Refusal
-from nameserver.metrics import Gauges, Totals
-from nameserver.relay import Relay
-from nameserver.replicas import CODEC, RelayFor, ReplicaLinks
-from nameserver.server import ClientHandler, Registry, deny
-from nameserver.store import Store
-from nameserver.stores.memory import MemoryStore
-from nameserver.strangers import REMOVED, deny_member, is_about_fleet, serve_stranger
+from nameserver.limits import Accounts, Gauges, Limits, Refusal, Totals
+from nameserver.relay import CODEC, RelayFor, RelayService, ReplicaLinks
+from nameserver.server import ClientHandler, Registry
+from nameserver.store import RecordTable, Store
 
 NOT_RELAYING = "relaying is off: start the nameserver with --relay"
-REMEMBERED_REFUSALS = 1024
-REMOVAL_GRACE = 1.0  # in which a removed member's peers can still tell it why, through the relay
-# Bytes to read for each frame of `frame_rate`. A look-up takes half of that, so only `frame_rate`
-# limits look-ups.
+# For this long, a removed member's peers can still tell it why, through the relay.
+REMOVAL_GRACE = 1.0
+# We read so many bytes for each frame of `frame_rate`, which is twice what a look-up takes.
 REQUEST_SIZE = 128
 
 
 class Nameserver:
-    """Use it as `async with Nameserver(identity, allow=...) as nameserver`.
+    """Owns the listeners and all that serves their links. Use it with `async with`.
 
     `allow` is a predicate on ids: call `check_access()` when its answers change. The members of the
-    fleets that `admins` founded are admitted too. Without `store`,
-    records are kept in memory. Without `relay`, it relays unless `allow` is `ANYONE`.
-    `advertise` is where other replicas dial it, if not where it listens. `front` is the
-    `IP[/PREFIX]` of a proxy whose PROXY headers are believed. Those two and `listen` may be lists.
+    fleets that `admins` founded are admitted too. Without `store`, records are kept in memory.
+    Without `relay`, it relays unless `allow` is `ANYONE`. `advertise` is where other replicas dial
+    it, if not where it listens. `front` is the `IP[/PREFIX]` of a proxy whose PROXY headers are
+    believed. Those two and `listen` may be lists.
     """
 
     def __init__(
@@ -73,18 +74,21 @@ class Nameserver:
             raise ValueError("an address without a host can't be advertised: expected HOST[:PORT]")
         self._fronts = Fronts(_listed(front))
         self._allowed = predicate_of(allow, Contact.parse)
-        self._store = store or MemoryStore()
+        self._store = store or Store()
+        self.table = RecordTable(self._store, self._on_change)
         self._tasks = Tasks()
-        self._fleets = Fleets(_listed(admins), self._store, self._tasks, self._on_removal)
+        self._fleets = KeptFleets(
+            KeptFleet(parse_id(id), self.table, self._tasks, self._on_removal)
+            for id in _listed(admins)
+        )
         self._host = host or Host()
         self._limits = limits or Limits()
         self._identity = identity
         self._tls_context = TlsContext(identity)
-        read_limiter = self._tls_context.rate_limiter
-        read_limiter.rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
+        self._read_rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
+        self._tls_context.rate_limiter.rate = self._read_rate
         self._accounts = Accounts(self._limits)
         self._links: dict[Link, None] = {}
-        self._refusals: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_REFUSALS)
 
     @property
     def port(self) -> int:
@@ -115,41 +119,41 @@ class Nameserver:
 
     async def listing(self) -> Iterable[tuple[str, m.Record, float]]:
         """Every record in the store, with its id and the Unix time of its first publish."""
-        return await self._store.listing()
+        return self.table.listing()
 
     def check_access(self) -> None:
         """Drop the links, relays and records of every id that `allow` no longer admits."""
         for id, account in list(self._accounts.items()):
             if not self._allows(id):
                 for connection in list(account.connections):
-                    connection.revoke(self._not_admitted(id))
+                    connection.revoke(Refusal(self._not_admitted(id)))
         self._tasks.start(self._forget_unadmitted())
 
     async def __aenter__(self) -> Self:
         self._registry = Registry(
-            self._store, self._limits, self._accounts, self.totals, self._fleets
+            self.table, self._fleets, self._limits, self._accounts, self.totals
         )
-        self._replicas = ReplicaLinks(self._store, self._host, self._tls_context)
-        self._relay = Relay(self._registry, self._tasks, self._replicas, self._allows)
         self._acceptor = Acceptor(self._tasks, self._on_first_frame)
-        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         self._header_log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         async with contextlib.AsyncExitStack() as stack:
-            await self._store.open(self._on_change)
-            stack.push_async_callback(self._store.aclose)
-            stack.push_async_callback(self._fleets.renew_sightings)
+            self._replicas = ReplicaLinks(self._store, self._host, self._identity, self._read_rate)
+            stack.push_async_callback(self._replicas.aclose)
+            self._relay = RelayService(self._registry, self._tasks, self._replicas, self._allows)
+            await self.table.open()
+            stack.push_async_callback(self.table.aclose)
+            for fleet in self._fleets:
+                stack.push_async_callback(fleet.renew_sightings)
             stack.push_async_callback(self._close_links)
             await self._forget_unadmitted()
-            if any(self._fleets):
-                self._tasks.start(self._fleets.follow_store())
-                self._tasks.start(self._fleets.keep_sightings())
+            for fleet in self._fleets:
+                fleet.start()
             bound = []
             for address in self._addresses:
                 listener = await self._host.listen(address, self._accept)
                 stack.callback(listener.close)
                 bound.append(listener.address)
             self._addresses, self._running = bound, stack.pop_all()
-        self._replicas.introduce(self.id, self._addresses_for_replicas())
+        self._store.introduce(self.id, self._addresses_for_replicas())
         for address in self._addresses:
             contact = self._contact_at(address)
             log.info("listening", port=address.port, contact=contact, relay=self.relays)
@@ -178,7 +182,8 @@ class Nameserver:
         await self._tasks.aclose()
         for link in list(self._links):
             link.drop()
-        await asyncio.sleep(0)  # transports close on the next turn of the loop
+        # Transports close on the next turn of the loop.
+        await asyncio.sleep(0)
 
     def _allows(self, id: str) -> bool:
         return self._fleets.admits(id) or self._allowed(id)
@@ -199,14 +204,17 @@ class Nameserver:
         self.check_access()
 
     async def _forget_unadmitted(self, ids: Iterable[str] | None = None) -> None:
-        if await self._fleets.refresh():  # another replica may just have admitted it
-            for id in ids or await self._store.ids():
+        # Another replica may just have admitted an id, so the rosters must be current.
+        if await self._fleets.refresh():
+            for id in ids or self.table.ids():
                 if not self._allows(id):
-                    await self._store.forget(id)
+                    self.table.forget(id)
 
     def _on_change(self, id: str) -> None:
-        self._registry.on_change(id)
-        if not self._allows(id):  # a replica may have died before it dropped that id
+        for handler in self._registry.watchers.get(id, ()):
+            handler.on_change(id)
+        # A replica may have died before it dropped an id that is no longer admitted.
+        if not self._allows(id):
             self._tasks.start(self._forget_unadmitted([id]))
 
     def _accept(self) -> Link:
@@ -236,13 +244,9 @@ class Nameserver:
 
     async def _hear_stranger(self, link: Link, frame: object) -> None:
         try:
-            frame = await serve_stranger(link, frame, self._fleets)
-            if self._allows(link.peer_id) or not is_about_fleet(frame):
-                self._dispatch(link, frame)
-            else:
-                self._refuse(link, *deny_member(link, frame, self._fleets))
+            self._dispatch(link, await serve_stranger(link, frame, self._fleets))
         except Refusal as refusal:
-            self._refuse(link, str(refusal))
+            self._registry.refuse(link, refusal)
         except (OSError, ProtocolError):
             link.drop()
 
@@ -253,6 +257,7 @@ class Nameserver:
             sender = self._replicas.sender(link, first_frame)
             match first_frame:
                 case _ if not self._allows(sender):
+                    refuse_follower(link, first_frame, self._fleets)
                     raise Refusal(self._not_admitted(sender))
                 case m.Relay() | m.Accept() if not self.relays:
                     raise Refusal(NOT_RELAYING, m.Code.NOT_RELAYING)
@@ -261,21 +266,12 @@ class Nameserver:
                 case m.Accept():
                     self._relay.accept(link, sender, first_frame)
                 case _:
-                    handler = ClientHandler(link, self._registry, self._relay.decline, self._refuse)
+                    handler = ClientHandler(link, self._registry, self._relay.decline)
                     self._tasks.start(handler.run(first_frame))
         except Refusal as refusal:
-            self._refuse(link, str(refusal), code=refusal.code)
+            self._registry.refuse(link, refusal)
         else:
             self._acceptor.release(link)
-
-    def _refuse(self, link: Link, detail: str, wants_roster: bool = False, code: str = "") -> None:
-        self.totals.denials += 1
-        # Clients retry for ever, so log each refusal only once.
-        if (link.peer_id, detail) not in self._refusals and self._log_limiter.allows(link.peer_id):
-            self._refusals.append((link.peer_id, detail))
-            peer = self._fleets.describe(link.peer_id)
-            log.info("denied", peer=peer, source=str(link.remote), cause=detail)
-        deny(link, detail, wants_roster, code)
 
 
 def _listed(texts: str | Sequence[str] | None) -> Sequence[str]:

@@ -1,21 +1,47 @@
-"""Accepting links that may come through a front: a reverse proxy, such as nginx or HAProxy."""
+"""Accepting links that may come through a front: a reverse proxy, such as nginx or HAProxy.
+
+A front names its client in a header of the PROXY protocol, version 1 or 2.
+"""
 
 import asyncio
+import contextlib
 import ipaddress
+import re
+import struct
 from collections.abc import Callable, Iterable
-from typing import cast
+from typing import NamedTuple, cast
 
 from mobistream import log
 from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
-from mobistream.protocol.addresses import Address, AddressUpdate, candidates, parse_ip
+from mobistream.protocol.addresses import IP, Address, AddressUpdate, candidates, parse_ip
 from mobistream.protocol.codec import Codec
-from nameserver import proxy_protocol
-from nameserver.proxy_protocol import NO_HEADER, Header, HeaderError
 
-HEADER_TIMEOUT = 2.0  # from its first byte. A front writes it all at once
+# A front writes its header all at once, so this counts from the header's first byte.
+HEADER_TIMEOUT = 2.0
+V1_SIGNATURE, V2_SIGNATURE = b"PROXY ", b"\r\n\r\n\0\r\nQUIT\n"
+# The protocol sets the first limit. Ours has room for the fields that cloud load balancers add.
+MAX_V1_SIZE, MAX_V2_SIZE = 107, 1024
 
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+_V1_TCP = re.compile(rb"PROXY TCP([46]) ([\da-fA-F:.]+) ([\da-fA-F:.]+) (\d{1,5}) (\d{1,5})")
+_V2_START = struct.Struct("!12sBBH")
+_V2_LOCAL, _V2_PROXY = 0x20, 0x21
+_V2_TCP = {0x11: struct.Struct("!4s4xH2x"), 0x21: struct.Struct("!16s16xH2x")}
+_V2_NOT_TCP = {0x00, 0x12, 0x22, 0x31, 0x32}
+
+
+class HeaderError(ConnectionError):
+    """The bytes begin as a header does, but are not a valid one."""
+
+
+class Header(NamedTuple):
+    """`client` is None in a health check, or if the client did not use TCP."""
+
+    size: int
+    client: Address | None
+
+
+NO_HEADER = Header(0, None)
 
 
 class Fronts:
@@ -67,8 +93,6 @@ class AcceptedLink(Link):
             return candidates(update.addresses, self.remote)
         return update.seen_from(self.remote)
 
-    # What the pipe calls
-
     def data_received(self, ciphertext: bytes | memoryview) -> None:
         if self._header:
             super().data_received(ciphertext)
@@ -78,26 +102,23 @@ class AcceptedLink(Link):
                 unread, self._unread = self._unread, b""
                 super().data_received(unread)
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._cancel_header_timer()
-        super().connection_lost(exc)
-
-    # Internals
-
     def _read_header(self) -> bool:
         """Return whether TLS comes next."""
         from_front = self.remote in self._fronts
         try:
-            header = proxy_protocol.parse(self._unread)
+            header = parse_header(self._unread)
         except HeaderError as error:
             self._refuse(error)
             return False
         if header is None:
             if not self._header_timer:
                 late = HeaderError(f"its PROXY header took more than {HEADER_TIMEOUT:g} s")
-                self._header_timer = self._loop.call_later(HEADER_TIMEOUT, self._refuse, late)
+                timer = self._loop.call_later(HEADER_TIMEOUT, self._refuse, late)
+                self._header_timer = timer
+                self.when_closed(lambda _: timer.cancel())
             return False
-        self._cancel_header_timer()
+        if self._header_timer:
+            self._header_timer.cancel()
         if header != NO_HEADER and not from_front:
             self._refuse_unnamed()
             return False
@@ -107,7 +128,8 @@ class AcceptedLink(Link):
         return True
 
     def _refuse(self, error: HeaderError) -> None:
-        if self.remote_is_front:  # the operator can do nothing about anyone else's garbage
+        # The operator can do nothing about garbage from anyone but a front.
+        if self.remote_is_front:
             self._warn(error)
         self.fail(error)
 
@@ -123,13 +145,8 @@ class AcceptedLink(Link):
         if self.remote and self._log_limiter.allows(self.remote.host):
             log.warning("header refused", source=str(self.remote), cause=str(error), **fields)
 
-    def _cancel_header_timer(self) -> None:
-        if self._header_timer:
-            self._header_timer.cancel()
-            self._header_timer = None
 
-
-def _parse_network(text: str) -> Network:
+def _parse_network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
     host, slash, prefix = text.strip().partition("/")
     try:
         given = ipaddress.ip_interface(f"{parse_ip(host)}{slash}{prefix}")
@@ -143,3 +160,57 @@ def _parse_network(text: str) -> Network:
     if given.ip != given.network.network_address:
         raise ValueError(f"{text!r} is ambiguous as a front: use {given.ip} or {given.network}")
     return given.network
+
+
+def parse_header(data: bytes) -> Header | None:
+    """Read the header at the start of a connection's bytes, or return None if it takes more."""
+    if data.startswith(V1_SIGNATURE):
+        return _parse_v1(data)
+    if data.startswith(V2_SIGNATURE):
+        return _parse_v2(data)
+    return None if V1_SIGNATURE.startswith(data) or V2_SIGNATURE.startswith(data) else NO_HEADER
+
+
+def _parse_v1(data: bytes) -> Header | None:
+    line, newline, _ = data[:MAX_V1_SIZE].partition(b"\n")
+    if not newline:
+        if len(line) == MAX_V1_SIZE:
+            raise HeaderError(f"its PROXY header is longer than {MAX_V1_SIZE} bytes")
+        return None
+    if not line.endswith(b"\r"):
+        raise HeaderError("its PROXY header does not end with CR LF")
+    size, line = len(line) + 1, line[:-1]
+    if line.split(b" ")[1] == b"UNKNOWN":
+        return Header(size, None)
+    if match := _V1_TCP.fullmatch(line):
+        version, *hosts, port, own_port = map(bytes.decode, match.groups())
+        with contextlib.suppress(ValueError):
+            ip, _own_ip = map(ipaddress.ip_address, hosts)
+            if ip.version == int(version) and int(own_port) <= 65535:
+                return Header(size, _address(ip, int(port)))
+    raise HeaderError(f"its PROXY header has no valid TCP addresses: {line!r}")
+
+
+def _parse_v2(data: bytes) -> Header | None:
+    if len(data) < _V2_START.size:
+        return None
+    _, command, family, length = _V2_START.unpack_from(data)
+    if command not in (_V2_LOCAL, _V2_PROXY):
+        raise HeaderError(f"its PROXY header has the unknown version or command {command:#04x}")
+    if (size := _V2_START.size + length) > MAX_V2_SIZE:
+        raise HeaderError(f"its PROXY header is longer than {MAX_V2_SIZE} bytes")
+    if len(data) < size:
+        return None
+    if command == _V2_LOCAL or family in _V2_NOT_TCP:
+        return Header(size, None)
+    if not (addresses := _V2_TCP.get(family)):
+        raise HeaderError(f"its PROXY header has the unknown address family {family:#04x}")
+    if length < addresses.size:
+        raise HeaderError("its PROXY header is too short for its addresses")
+    packed, port = addresses.unpack_from(data, _V2_START.size)
+    return Header(size, _address(ipaddress.ip_address(packed), port))
+
+
+def _address(ip: IP, port: int) -> Address:
+    # A front with one socket for both families sees IPv4 clients as mapped, all in one /64.
+    return Address(str(getattr(ip, "ipv4_mapped", None) or ip), port)

@@ -1,22 +1,27 @@
-"""The limits on what one id may use, and the accounts that track its use. Times are in seconds."""
+"""The limits on what ids may use, and the counts of what they do use. Times are in seconds."""
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from mobistream.discovery.messages import MAX_WATCHES
+from mobistream.discovery.messages import MAX_WATCHES, Denied
+from mobistream.links.link import Link
 from mobistream.protocol.rates import TokenBucket
 
-# Bursts, in seconds at the full rate. The first lets a new link repeat all its watches at once.
+# A burst is in seconds at the full rate. A new link may repeat all its watches at once.
 FRAME_BURST, RELAY_BURST = 2.0, 0.1
 
 
 class Refusal(Exception):
     """A request that ends its link. The client gets the text, which says what to do if it can."""
 
-    def __init__(self, detail: str, code: str = "") -> None:
+    def __init__(self, detail: str, code: str = "", *, wants_roster: bool = False) -> None:
         super().__init__(detail)
-        self.code = code
+        self.frame = Denied(detail, wants_roster, code)
+
+    def send(self, link: Link) -> None:
+        link.send([self.frame])
+        link.finish()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +42,7 @@ class Limits:
     """How many relayed connections one id may have asked for, answered or not."""
 
     total_relays: int = 4096
-    """How many all ids together may."""
+    """How many relayed connections all ids together may have asked for."""
 
     relay_rate: float = 12_500_000
     """How many bytes a second one id may send through the relay."""
@@ -60,7 +65,7 @@ class Limits:
 class Connection(Protocol):
     """A control link or a relayed connection."""
 
-    def revoke(self, detail: str) -> None:
+    def revoke(self, refusal: Refusal) -> None:
         """End now, because the id is no longer admitted."""
 
 
@@ -72,11 +77,11 @@ class Account:
         self.links = self.watches = self.relays = 0
         self.frames = TokenBucket(limits.frame_rate, limits.frame_rate * FRAME_BURST)
         self.relayed_bytes = TokenBucket(limits.relay_rate, limits.relay_rate * RELAY_BURST)
-        self.served_twice: set[str] = set()  # the services that the log has warned of
+        self.cloned_services_logged: set[str] = set()
 
 
 class Accounts(dict[str, Account]):
-    """By id. An id has an account for as long as it has a connection."""
+    """The account of each id, which lasts for as long as the id has a connection."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -91,3 +96,32 @@ class Accounts(dict[str, Account]):
         del self[id].connections[connection]
         if not self[id].connections:
             del self[id]
+
+
+def _metric(description: str) -> Any:
+    return dataclasses.field(default=0, metadata={"description": description})
+
+
+@dataclass(slots=True)
+class Gauges:
+    """The present load."""
+
+    store_up: int = _metric("1 while the store works, and otherwise 0")
+    connections: int = _metric("TCP connections, with those of handshakes and relays")
+    ids: int = _metric("Ids that have a link or a relayed connection")
+    links: int = _metric("Links of admitted ids, apart from relays")
+    watches: int = _metric("Watches that those links hold")
+    relays: int = _metric("Relayed connections, answered or not")
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counters since the daemon started."""
+
+    accepts: int = _metric("TCP connections accepted")
+    handshakes: int = _metric("Connections that showed a key and sent a first frame")
+    denials: int = _metric("Links refused, for their id, a limit or a bad frame")
+    publishes: int = _metric("Publishes received")
+    lookups: int = _metric("Look-ups and new watches answered")
+    notifications: int = _metric("Changes sent to watchers")
+    relayed_bytes: int = _metric("Bytes passed on by the relay")

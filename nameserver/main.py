@@ -19,19 +19,17 @@ from mobistream.process import configure_logging, one_line_errors, run_daemon
 from mobistream.protocol.addresses import LOOPBACK, Address
 from mobistream.tasks import Tasks
 from mobistream.version import VERSION
-from nameserver import admin, metrics
+from nameserver import monitoring
 from nameserver.daemon import Nameserver
 from nameserver.limits import Limits
-from nameserver.store import Store
-from nameserver.stores.memory import MemoryStore
-from nameserver.stores.redis import SCHEMES
-from nameserver.stores.sqlite import SqliteStore
+from nameserver.sqlite import SqliteStore
+from nameserver.store import REDIS_SCHEMES, Store
 
 DATABASE = "nameserver.db"
 BYTES_A_MEGABIT = 125_000
-GC_INTERVAL = 0.1  # in seconds, between collections of young objects
-GC_CHECK_EVERY = 20  # intervals, between checks of the heap's size
-GC_GROWTH = 1.25  # of the heap, after which all of it is collected
+# Young objects are collected after each interval, in seconds. The heap is measured after so many
+# intervals, and all of it is collected if it has grown by this factor.
+GC_INTERVAL, GC_CHECK_EVERY, GC_GROWTH = 0.1, 20, 1.25
 GC_NEVER = 2**31 - 1
 
 EXAMPLES = """\b
@@ -49,7 +47,7 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream fleet create`, or wi
 
 
 @click.group(
-    commands=[admin.list_command, admin.health_command],
+    commands=[monitoring.list_command, monitoring.health_command],
     invoke_without_command=True,
     subcommand_metavar="[COMMAND]",
     epilog=EXAMPLES,
@@ -209,12 +207,12 @@ def _store_at(url: str) -> Store:
     path = rest.removeprefix("//")
     match scheme.lower():
         case "memory" if not path:
-            return MemoryStore()
+            return Store()
         case "sqlite" if path:
             return SqliteStore(Path(path).expanduser())
-        case name if name in SCHEMES:
+        case name if name in REDIS_SCHEMES:
             try:
-                from nameserver.stores.redis.store import RedisStore
+                from nameserver.redis_store import RedisStore
             except ModuleNotFoundError:
                 raise ValueError("a Redis store needs: pip install 'mobistream[redis]'") from None
             return RedisStore(url)
@@ -227,9 +225,9 @@ async def _serve(
 ) -> None:
     async with nameserver, contextlib.AsyncExitStack() as stack:
         for address in http_addresses:
-            await stack.enter_async_context(metrics.serve_http(nameserver, address))
+            await stack.enter_async_context(monitoring.serve_http(nameserver, address))
         tasks = await stack.enter_async_context(contextlib.aclosing(Tasks()))
-        tasks.start(admin.serve(nameserver))
+        tasks.start(monitoring.serve_commands(nameserver))
         tasks.start(collect_garbage())
         await (admitted.follow(nameserver.check_access) if admitted else asyncio.Future())
 

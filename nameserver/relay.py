@@ -1,6 +1,7 @@
 """The relay: it asks a target to accept, and then passes data between the two links.
 
-If an end is attached to another replica, a link to that replica takes its place.
+If an end is attached to another replica, a link to that replica takes its place, and the endpoint's
+`Relay` or `Accept` is forwarded on it.
 """
 
 import asyncio
@@ -10,15 +11,20 @@ from typing import Any
 
 from mobistream import log
 from mobistream.discovery import messages as m
+from mobistream.errors import describe
+from mobistream.identity import Identity
 from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
-from mobistream.protocol.codec import ProtocolError
+from mobistream.links.manager import LinkManager
+from mobistream.links.routes import Route
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import Codec, ProtocolError, printable
+from mobistream.protocol.message import message
 from mobistream.protocol.parameters import milliseconds
+from mobistream.system.host import Host
 from mobistream.tasks import Tasks, Timer, Waiters
-from nameserver.limits import Account, Refusal
-from nameserver.metrics import Totals
-from nameserver.replicas import AcceptFor, Joined, RelayFor, ReplicaLinks
-from nameserver.server import Registry, deny
-from nameserver.store import Replica
+from nameserver.limits import Account, Refusal, Totals
+from nameserver.server import Registry
+from nameserver.store import REPLICA_TOKEN_SIZE, Replica, Store
 
 # A target that is attached here is asked this much sooner than at other replicas. They are asked
 # too, because its link to us may be one that it has left behind.
@@ -28,17 +34,53 @@ PIECES_A_SECOND = 100
 # Rule 19: a sender may give up its bytes, and be unable to tell us. So they wait only this long
 # for an endpoint that has gone silent. A replica is exempt, as it stops reading for a slow one.
 LONGEST_STALL = 10
+DIAL_TIMEOUT = 3.0
 
 
-class End:
-    """One link of a circuit, with the data that came from it and has not been passed on."""
+@message
+class RelayFor(m.Relay):
+    """`silence_ms` is how long the sender's streams may be silent."""
+
+    sender: str
+    silence_ms: int
+
+    def __post_init__(self) -> None:
+        m.check_id(self.id)
+        m.check_id(self.sender)
+
+
+@message
+class AcceptFor(m.Accept):
+    sender: str
+
+    def __post_init__(self) -> None:
+        m.check_id(self.sender)
+
+
+@message
+class Joined:
+    """Says, before `Spliced`, who is at the other end, and how long both may be silent."""
+
+    id: str
+    silence_ms: int
+
+
+CODEC = Codec(
+    m.AS_NAMESERVER.hello, {**m.AS_NAMESERVER.messages, 64: RelayFor, 65: AcceptFor, 66: Joined}
+)
+
+
+class CircuitEnd:
+    """One link of a circuit, with the data that came from it and has not been passed on.
+
+    `id` is the endpoint's, even if the link is to a replica. `request` is the link's first frame,
+    or None if we dialled it.
+    """
 
     def __init__(
         self, link: Link, id: str, request: object, account: Account, on_event: Callable[[], None]
     ) -> None:
-        self.link = link
-        self.id = id  # of the endpoint, even if the link is to a replica
-        self.request = request  # the link's first frame, or None if we dialled it
+        self.link, self.id, self.request = link, id, request
         self._bucket = account.relayed_bytes
         self._on_event = on_event
         self._buffer = bytearray()
@@ -51,6 +93,11 @@ class End:
     @property
     def is_closed(self) -> bool:
         return self.link.error is not None
+
+    @property
+    def was_reset(self) -> bool:
+        """An end that closes in good order gives an error without a number."""
+        return bool(getattr(self.link.error, "errno", None))
 
     async def read(self, limit: int) -> bytes:
         """Take up to `limit` bytes, and wait until they are within the id's rate."""
@@ -77,22 +124,19 @@ class End:
     def on_broken(self, link: Link, error: Exception) -> None:
         self._on_event()
 
-    @property
-    def was_reset(self) -> bool:
-        """An end that closes in good order gives an error without a number."""
-        return bool(getattr(self.link.error, "errno", None))
-
 
 class Circuit:
-    """One relayed connection. It has one end while it waits for an answer, and then two."""
+    """Owns one relayed connection. It has one end while it waits for an answer, and then two.
+
+    Only the id `target` may accept it here, and it may be idle for `silence` seconds. `asked` is
+    the number of links and replicas that may accept it.
+    """
 
     def __init__(self, ticket: bytes, target: str | None, silence: float, asked: int) -> None:
-        self.ticket = ticket
-        self.target = target  # the id that may accept it here
-        self.silence = silence  # how long it may be idle
-        self.ends: list[End] = []
-        self._unanswered = asked  # how many of the links and replicas that we asked may yet accept
-        self._refusal, self._code = "the peer did not answer", ""
+        self.ticket, self.target, self.silence = ticket, target, silence
+        self.ends: list[CircuitEnd] = []
+        self._unanswered = asked
+        self._refusal = Refusal("the peer did not answer")
         self._payer: Account | None = None
         self._loop = asyncio.get_running_loop()
         self._active_at = self._loop.time()
@@ -103,14 +147,14 @@ class Circuit:
         return len(self.ends) == 2 or not self._unanswered or self.ends[0].is_closed
 
     def add(self, link: Link, id: str, request: object, account: Account) -> None:
-        self.ends.append(End(link, id, request, account, self._on_event))
+        self.ends.append(CircuitEnd(link, id, request, account, self._on_event))
         self._on_event()
 
-    def refuse(self, detail: str, code: str = "") -> None:
+    def refuse(self, refusal: Refusal) -> None:
         """Count one refusal. The target's own `Decline` is final."""
-        self._unanswered = 0 if code == m.Code.DECLINED else self._unanswered - 1
+        self._unanswered = 0 if refusal.frame.code == m.Code.DECLINED else self._unanswered - 1
         if not self._unanswered:
-            self._refusal, self._code = detail, code
+            self._refusal = refusal
             self._on_event()
 
     def charge(self, account: Account | None) -> None:
@@ -129,7 +173,7 @@ class Circuit:
     async def run(self, totals: Totals) -> None:
         """Deny it if nobody accepted. Otherwise pass data until it closes or stays idle."""
         if len(self.ends) < 2:
-            deny(self.ends[0].link, self._refusal, code=self._code)
+            self._refusal.send(self.ends[0].link)
             return
         first, second = self.ends
         log.debug("relaying", peer=first.id, target=second.id)
@@ -158,17 +202,17 @@ class Circuit:
             end.link.drop()
         self._on_event()
 
-    def revoke(self, detail: str) -> None:
+    def revoke(self, refusal: Refusal) -> None:
         self.abort()
 
-    def _confirm(self, end: End, other_id: str) -> None:
+    def _confirm(self, end: CircuitEnd, other_id: str) -> None:
         if isinstance(end.request, RelayFor | AcceptFor):
             end.link.send([Joined(other_id, milliseconds(self.silence)), m.Spliced()])
         elif end.request:
             end.link.limit_stalls(LONGEST_STALL)
             end.link.send([m.Spliced()])
 
-    async def _copy(self, source: End, sink: Link, totals: Totals) -> None:
+    async def _copy(self, source: CircuitEnd, sink: Link, totals: Totals) -> None:
         def has_work() -> object:
             return (
                 sink.error
@@ -178,8 +222,9 @@ class Circuit:
 
         while True:
             await self._waiters.until(has_work)
+            # A source that was reset may have given up the bytes that we hold (rule 19).
             if source.was_reset:
-                self.abort()  # It may have given up the bytes that we hold (rule 19).
+                self.abort()
             if sink.error or not source.has_data:
                 break
             sink.send([piece := await source.read(sink.room)])
@@ -193,31 +238,105 @@ class Circuit:
         self._waiters.check()
 
 
-class Relay:
-    """Makes a circuit for each request, finds its other end, and keeps it within the limits."""
+class ReplicaLinks:
+    """Dials the other replicas, and recognises their links and tickets."""
+
+    def __init__(self, store: Store, host: Host, identity: Identity, read_rate: float) -> None:
+        self._store, self._host = store, host
+        self._failed_at: dict[Address, float] = {}
+        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
+        if store.is_shared:
+            # Replicas reach each other directly, so a proxy in the environment is not for them.
+            self._links = LinkManager(host, identity)
+            self._links.tls_context.rate_limiter.rate = read_rate
+
+    async def aclose(self) -> None:
+        if self._store.is_shared:
+            await self._links.aclose()
+
+    def new_ticket(self) -> bytes:
+        """A ticket starts with our token, as a load balancer may send its `Accept` elsewhere."""
+        token = self._store.replica.token
+        return token + self._host.token()[len(token) :]
+
+    def issuer(self, ticket: bytes) -> Replica | None:
+        return self._store.replicas().get(ticket[:REPLICA_TOKEN_SIZE])
+
+    def sender(self, link: Link, first_frame: object) -> str:
+        """The id that a link acts for. Only a replica may act for another id."""
+        if not isinstance(first_frame, RelayFor | AcceptFor):
+            return link.peer_id
+        if all(replica.id != link.peer_id for replica in self._store.replicas().values()):
+            raise Refusal("this id is not that of a replica")
+        return first_frame.sender
+
+    async def forward(self, replica: Replica, request: RelayFor | AcceptFor) -> tuple[Link, Joined]:
+        """Return a link that carries the other end's data, or raise `Refusal`."""
+        try:
+            link = await self._dial(replica)
+            with link.dropped_on_error():
+                link.send([request])
+                answer = await link.receive()
+                if isinstance(answer, m.Denied):
+                    raise Refusal(printable(answer.detail), printable(answer.code))
+                if not isinstance(answer, Joined) or await link.receive() != m.Spliced():
+                    raise ProtocolError("it did not splice")
+                return link, answer
+        except (OSError, ProtocolError) as error:
+            raise Refusal(f"another replica failed: {describe(error)}") from None
+
+    async def _dial(self, replica: Replica) -> Link:
+        # An address that we have too, such as a container bridge's, would lead back here.
+        addresses = [
+            each for each in replica.addresses if each not in self._store.replica.addresses
+        ]
+        cause = "it has no address of its own: give each replica an --advertise"
+        for address in sorted(addresses, key=lambda each: self._failed_at.get(each, 0.0)):
+            try:
+                async with asyncio.timeout(DIAL_TIMEOUT):
+                    return await self._dial_at(Route(address), replica.id)
+            except OSError as error:
+                cause = describe(error)
+                self._try_last(address)
+        if self._log_limiter.allows(replica.id):
+            log.warning("replica unreachable", addresses=list(map(str, addresses)), cause=cause)
+        raise ConnectionError(cause)
+
+    async def _dial_at(self, route: Route, id: str) -> Link:
+        if route.name:
+            *others, route = map(route.at, await self._host.resolve(route.name))
+            for other in others:
+                with contextlib.suppress(OSError):
+                    return await self._links.dial(other, id, CODEC)
+        return await self._links.dial(route, id, CODEC)
+
+    def _try_last(self, address: Address) -> None:
+        current = {each for other in self._store.replicas().values() for each in other.addresses}
+        self._failed_at = {each: at for each, at in self._failed_at.items() if each in current}
+        self._failed_at[address] = asyncio.get_running_loop().time()
+
+
+class RelayService:
+    """Owns the circuits. It finds each one's other end, and keeps them within the limits."""
 
     def __init__(
         self, registry: Registry, tasks: Tasks, replicas: ReplicaLinks, allow: Callable[[str], bool]
     ) -> None:
-        self._registry = registry
-        self._store, self._limits = registry.store, registry.limits
-        self._accounts, self._totals = registry.accounts, registry.totals
-        self._tasks = tasks
-        self._replicas = replicas
-        self._allows = allow
-        self._circuits: dict[bytes, Circuit] = {}  # by ticket
+        self._registry, self._limits, self._accounts = registry, registry.limits, registry.accounts
+        self._tasks, self._replicas, self._allows = tasks, replicas, allow
+        self._by_ticket: dict[bytes, Circuit] = {}
 
     def request(self, link: Link, caller: str, request: m.Relay) -> None:
         self._check_limits(caller)
         ticket = self._replicas.new_ticket()
         # A stream's heartbeat is the longer of its ends', and each end's ttl is several of its own.
-        ttls = [self._limits.silence, *self._registry.ttls(caller)]
+        ttls = [self._limits.silence, *self._registry.table.ttls(caller)]
         elsewhere: Sequence[Replica] = ()
         if isinstance(request, RelayFor):
             ttls.append(request.silence_ms / 1000)
         elif self._allows(request.id):
-            elsewhere = self._store.holders(request.id, request.instance)
-        target, asked, delay = self._registry.handler_of(request.id, request.instance), 0, 0.0
+            elsewhere = self._registry.table.replicas_with(request.id, request.instance)
+        target, asked, delay = self._registry.attached.get((request.id, request.instance)), 0, 0.0
         if target and target.offer(m.Incoming(caller, ticket)):
             ttls.append(target.ttl)
             asked, delay = 1, HEAD_START
@@ -235,14 +354,16 @@ class Relay:
         elif not isinstance(accept, AcceptFor) and (issuer := self._replicas.issuer(accept.ticket)):
             self._check_limits(target)
             circuit = Circuit(self._replicas.new_ticket(), None, self._limits.silence, asked=1)
-            circuit.charge(self._add_end(circuit, link, target, accept))  # until we know the caller
+            # The target is charged until we know the caller.
+            circuit.charge(self._add_end(circuit, link, target, accept))
             self._start(circuit, [issuer], AcceptFor(accept.ticket, target), 0.0)
-        else:  # not logged, as it usually means that a direct dial won the race
-            deny(link, "nobody is waiting on that ticket")
+        else:
+            # This is not logged, as it usually means that a direct dial won the race.
+            Refusal("nobody is waiting on that ticket").send(link)
 
     def decline(self, id: str, ticket: bytes) -> None:
         if circuit := self._pending(id, ticket):
-            circuit.refuse("the peer declined", m.Code.DECLINED)
+            circuit.refuse(Refusal("the peer declined", m.Code.DECLINED))
 
     def _check_limits(self, id: str) -> None:
         account, limits = self._accounts.get(id), self._limits
@@ -251,17 +372,16 @@ class Relay:
                 f"this id has {limits.relays} relayed connections, "
                 "which is the nameserver's --max-relays-per-id"
             )
-        if len(self._circuits) >= limits.total_relays:
+        if len(self._by_ticket) >= limits.total_relays:
             raise Refusal(
                 f"the relay has {limits.total_relays} connections, "
                 "which is the nameserver's --max-relays"
             )
 
     def _pending(self, target: str, ticket: bytes) -> Circuit | None:
-        circuit = self._circuits.get(ticket)
-        return (
-            circuit if circuit and circuit.target == target and not circuit.is_settled() else None
-        )
+        circuit = self._by_ticket.get(ticket)
+        is_pending = circuit and circuit.target == target and not circuit.is_settled()
+        return circuit if is_pending else None
 
     def _add_end(self, circuit: Circuit, link: Link, id: str, request: object = None) -> Account:
         account = self._accounts.add(id, circuit)
@@ -271,7 +391,7 @@ class Relay:
     def _start(
         self, circuit: Circuit, others: Sequence[Replica], frame: RelayFor | AcceptFor, delay: float
     ) -> None:
-        self._circuits[circuit.ticket] = circuit
+        self._by_ticket[circuit.ticket] = circuit
         asking = [self._tasks.start(self._ask(circuit, each, frame, delay)) for each in others]
         self._tasks.start(self._serve(circuit, asking))
 
@@ -283,13 +403,13 @@ class Relay:
             link, joined = await self._replicas.forward(replica, request)
         except Refusal as refusal:
             if not circuit.is_settled():
-                circuit.refuse(str(refusal), refusal.code)
+                circuit.refuse(refusal)
             return
         if circuit.is_settled():
             link.drop()
         elif not self._allows(joined.id):
             link.drop()
-            circuit.refuse("the peer is not admitted")
+            circuit.refuse(Refusal("the peer is not admitted"))
         else:
             circuit.silence = max(circuit.silence, joined.silence_ms / 1000)
             account = self._add_end(circuit, link, joined.id)
@@ -301,13 +421,15 @@ class Relay:
             await circuit.wait_for_answer(self._limits.answer_timeout)
             for task in asking:
                 task.cancel()
-            await circuit.run(self._totals)
+            await circuit.run(self._registry.totals)
         except asyncio.CancelledError:
-            circuit.abort()  # the daemon closes only the links that it accepted
+            # The daemon closes only the links that it accepted.
+            circuit.abort()
             raise
         finally:
-            del self._circuits[circuit.ticket]
+            del self._by_ticket[circuit.ticket]
             circuit.charge(None)
-            for id in {end.id for end in circuit.ends}:  # both ends may have one id
+            for id in {end.id for end in circuit.ends}:
                 self._accounts.remove(id, circuit)
-            circuit.ends.clear()  # or their buffers would wait for the cycle collector
+            # Otherwise the ends' buffers would wait for the cycle collector.
+            circuit.ends.clear()

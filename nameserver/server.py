@@ -16,78 +16,52 @@ from mobistream.links.link import Link
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.frames import Ping, Pong
 from mobistream.tasks import Timer, Waiters
-from nameserver.fleet_requests import FleetRequests
-from nameserver.fleets import Fleets
+from nameserver.fleets import FleetRequests, KeptFleets
 from nameserver.fronts import AcceptedLink
-from nameserver.limits import Accounts, Limits, Refusal
-from nameserver.metrics import Totals
-from nameserver.store import Store, StoreFull
+from nameserver.limits import Accounts, Limits, Refusal, Totals
+from nameserver.store import Key, RecordTable
 
-BATCH = 64  # how many frames and records one link handles before the others get a turn
-PUBLISH_COST = 100  # in frames, as it goes to the disk and to every watcher
-APPEND_COST = 10  # for its signatures
-
-
-def deny(link: Link, detail: str, wants_roster: bool = False, code: str = "") -> None:
-    link.send([m.Denied(detail, wants_roster, code)])
-    link.finish()
+# One link handles so many frames and records before the others get a turn.
+BATCH = 64
+# These count as many frames: a publish is stored and sent to watchers, and an entry is verified.
+PUBLISH_COST, APPEND_COST = 100, 10
+REMEMBERED_REFUSALS = 1024
 
 
 class Registry:
-    """What the links share: the store, the accounts, who watches whom, and who is attached here."""
+    """What all links share. It owns who is attached here, who watches whom, and refusing links."""
 
     def __init__(
-        self, store: Store, limits: Limits, accounts: Accounts, totals: Totals, fleets: Fleets
+        self,
+        table: RecordTable,
+        fleets: KeptFleets,
+        limits: Limits,
+        accounts: Accounts,
+        totals: Totals,
     ) -> None:
-        self.store = store
-        self.fleets = fleets
-        self.limits = limits
-        self.accounts = accounts
-        self.totals = totals
-        self._attached: dict[str, dict[bytes, ClientHandler]] = {}  # by id and instance
-        self._watchers: dict[str, dict[ClientHandler, None]] = {}  # by the watched id
+        self.table, self.fleets, self.limits = table, fleets, limits
+        self.accounts, self.totals = accounts, totals
+        self.attached: dict[Key, ClientHandler] = {}
+        self.watchers: dict[str, dict[ClientHandler, None]] = {}
+        self._logged_refusals: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_REFUSALS)
+        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
 
-    async def records(self, id: str) -> m.Records:
-        records = await self.store.get(id)
+    def records(self, id: str) -> m.Records:
+        records = self.table.get(id)
         if len(records) > m.MAX_INSTANCES:
             # Prefer instances that serve something, as the others do the dialling themselves.
             ranked = sorted(records, key=lambda record: (not record.services, not record.attached))
             records = tuple(ranked[: m.MAX_INSTANCES])
         return m.Records(id, records)
 
-    def handler_of(self, id: str, instance: bytes) -> "ClientHandler | None":
-        """The link on which that instance last published here."""
-        return self._attached.get(id, {}).get(instance)
-
-    def ttls(self, id: str) -> list[float]:
-        """The ttls of the id's attached instances, at every replica."""
-        here = [handler.ttl for handler in self._attached.get(id, {}).values()]
-        return [*here, *self.store.ttls_elsewhere(id)]
-
-    def watch(self, id: str, handler: "ClientHandler") -> None:
-        self._watchers.setdefault(id, {})[handler] = None
-
-    def unwatch(self, id: str, handler: "ClientHandler") -> None:
-        del self._watchers[id][handler]
-        if not self._watchers[id]:
-            del self._watchers[id]
-
-    def on_change(self, id: str) -> None:
-        for handler in self._watchers.get(id, ()):
-            handler.on_change(id)
-
-    def attach(self, id: str, instance: bytes, handler: "ClientHandler") -> None:
-        """Any older link of that instance is dead, even if it looks alive, so it is closed."""
-        older = self.handler_of(id, instance)
-        self._attached.setdefault(id, {})[instance] = handler
-        if older and older is not handler:
-            older.close()
-
-    def detach(self, id: str, instance: bytes, handler: "ClientHandler") -> None:
-        if self.handler_of(id, instance) is handler:
-            del self._attached[id][instance]
-            if not self._attached[id]:
-                del self._attached[id]
+    def refuse(self, link: Link, refusal: Refusal) -> None:
+        self.totals.denials += 1
+        # Clients retry for ever, so log each refusal only once.
+        id, cause = link.peer_id, str(refusal)
+        if (id, cause) not in self._logged_refusals and self._log_limiter.allows(id):
+            self._logged_refusals.append((id, cause))
+            log.info("denied", peer=self.fleets.describe(id), source=str(link.remote), cause=cause)
+        refusal.send(link)
 
 
 class ClientHandler:
@@ -98,22 +72,14 @@ class ClientHandler:
     """
 
     def __init__(
-        self,
-        link: AcceptedLink,
-        registry: Registry,
-        on_decline: Callable[[str, bytes], None],
-        on_refusal: Callable[[Link, str], None],
+        self, link: AcceptedLink, registry: Registry, on_decline: Callable[[str, bytes], None]
     ) -> None:
         self.id = link.peer_id
-        self.ttl = registry.limits.silence
         self._loop = asyncio.get_running_loop()
-        self._link = link
-        self._registry = registry
-        self._store, self._limits = registry.store, registry.limits
-        self._accounts, self._totals = registry.accounts, registry.totals
-        self._on_decline, self._on_refusal = on_decline, on_refusal
-        self._account = self._accounts.add(self.id, self)
-        self._frame_bucket = self._account.frames
+        self._link, self._registry, self._on_decline = link, registry, on_decline
+        self._limits, self._totals = registry.limits, registry.totals
+        self._account = registry.accounts.add(self.id, self)
+        self.ttl = registry.limits.silence
         self._record: m.Record | None = None
         self._requests: deque[Any] = deque()
         self._watched: set[str] = set()
@@ -128,12 +94,13 @@ class ClientHandler:
         self._account.links += 1
         try:
             await self._serve(first_frame)
-            await self._release(self._heard_at + self.ttl - self._loop.time())
+            self._release(self._heard_at + self.ttl - self._loop.time())
         finally:
             self.close()
             self._account.links -= 1
-            self._accounts.remove(self.id, self)
-            self._timer = Timer(lambda: None)  # break the only cycle, to be freed at once
+            self._registry.accounts.remove(self.id, self)
+            # This breaks the only reference cycle, so that the link's buffers are freed at once.
+            self._timer = Timer(lambda: None)
 
     def close(self) -> None:
         if not self._link.error:
@@ -142,12 +109,12 @@ class ClientHandler:
         self._requests.clear()
         for id in list(self._watched):
             self._unwatch(id)
-        self._fleet.close()
+        self._fleet.unfollow()
         self._waiters.check()
 
-    def revoke(self, detail: str) -> None:
+    def revoke(self, refusal: Refusal) -> None:
         self.ttl = 0.0
-        self._refuse(detail)
+        self._refuse(refusal)
 
     def offer(self, incoming: m.Incoming) -> bool:
         """Pass on a request for a relay, and return whether the link could take it."""
@@ -158,8 +125,6 @@ class ClientHandler:
     def on_change(self, id: str) -> None:
         self._changed[id] = None
         self._waiters.check()
-
-    # What the link calls
 
     def on_frames(self, link: Link, frames: list[Any]) -> None:
         if frames:
@@ -175,15 +140,13 @@ class ClientHandler:
     def on_broken(self, link: Link, error: Exception) -> None:
         log.debug("link ended", peer=self.id, cause=describe(error))
         if isinstance(error, ProtocolError):
-            self._refuse(str(error))
+            self._refuse(Refusal(str(error)))
         self._waiters.check()
-
-    # Internals
 
     async def _serve(self, first_frame: object) -> None:
         link = self._link
         if self._account.links > self._limits.links:
-            self._refuse(f"this id has {self._limits.links} links, which is the limit")
+            self._refuse(Refusal(f"this id has {self._limits.links} links, which is the limit"))
         if not link.error:
             self._requests.append(first_frame)
             link.attach(self)
@@ -213,20 +176,20 @@ class ClientHandler:
                 cost += len(news.entries)
         except Refusal as refusal:
             self._send(frames)
-            self._refuse(str(refusal))
+            self._refuse(refusal)
             return
-        self._send(frames + await self._notifications())
+        self._send(frames + self._notifications())
         if not self._requests:
             self._link.resume_reading()
         # Sleep even within the rate, so that the other links get a turn.
-        await asyncio.sleep(self._frame_bucket.take(cost, self._loop.time()) if cost else 0)
+        await asyncio.sleep(self._account.frames.take(cost, self._loop.time()) if cost else 0)
 
-    async def _notifications(self) -> list[object]:
+    def _notifications(self) -> list[object]:
         frames: list[object] = []
         cost = 0
         while self._changed and cost < BATCH:
             id, _ = self._changed.popitem(last=False)
-            frames.append(await self._registry.records(id))
+            frames.append(self._registry.records(id))
             cost += _cost(frames[-1])
         self._totals.notifications += len(frames)
         return frames
@@ -235,13 +198,13 @@ class ClientHandler:
         match request:
             case m.Lookup(id):
                 self._totals.lookups += 1
-                return await self._registry.records(id)
+                return self._registry.records(id)
             case Ping():
                 return Pong()
             case m.Watch(id):
                 self._watch(id)
                 self._totals.lookups += 1
-                return await self._registry.records(id)
+                return self._registry.records(id)
             case m.Publish():
                 self._totals.publishes += 1
                 await self._publish(request)
@@ -249,11 +212,11 @@ class ClientHandler:
             case m.Follow() | m.Describe() | m.Append() | m.Census():
                 return await self._fleet.answer(request)
             case m.Receipt():
-                self._fleet.on_receipt(request)
+                self._fleet.note_seen(receipt=request)
             case m.Unwatch(id):
                 self._unwatch(id)
             case m.Withdraw():
-                await self._release(0.0)
+                self._release(0.0)
             case m.Decline(ticket):
                 self._on_decline(self.id, ticket)
             case _:
@@ -267,14 +230,17 @@ class ClientHandler:
                 raise Refusal(f"this id has {self._limits.watches} watches, which is the limit")
             self._watched.add(id)
             self._account.watches += 1
-            self._registry.watch(id, self)
+            self._registry.watchers.setdefault(id, {})[self] = None
 
     def _unwatch(self, id: str) -> None:
         if id in self._watched:
             self._watched.remove(id)
             self._changed.pop(id, None)
             self._account.watches -= 1
-            self._registry.unwatch(id, self)
+            watchers = self._registry.watchers
+            del watchers[id][self]
+            if not watchers[id]:
+                del watchers[id]
 
     async def _publish(self, publish: m.Publish) -> None:
         if self._record and self._record.instance != publish.instance:
@@ -290,39 +256,39 @@ class ClientHandler:
             attached=True,
         )
         ttl, limit = min(publish.ttl_ms / 1000, self._limits.longest_ttl), self._limits.records
-        try:
-            held = await self._store.hold(self.id, record, ttl, limit)
-        except StoreFull:
-            raise Refusal(f"this id has {limit} instances attached, which is the limit") from None
-        if held:
+        if await self._registry.table.hold(self.id, record, ttl, limit):
             log.debug("published", peer=self.id, addresses=list(map(str, addresses)))
             self._record, self.ttl = record, ttl
-            self._registry.attach(self.id, record.instance, self)
+            # An older link of this instance is dead, even if it looks alive.
+            if (older := self._registry.attached.get((self.id, record.instance), self)) is not self:
+                older.close()
+            self._registry.attached[self.id, record.instance] = self
             self._timer.set(self._heard_at + ttl)
             if record.services:
-                await self._warn_of_clones()
+                self._warn_of_clones()
         await self._fleet.on_publish(publish)
 
-    async def _warn_of_clones(self) -> None:
-        twice = m.names_served_twice((await self._registry.records(self.id)).records)
-        for service in sorted(twice - self._account.served_twice):
+    def _warn_of_clones(self) -> None:
+        twice = m.names_served_twice(self._registry.records(self.id).records)
+        for service in sorted(twice - self._account.cloned_services_logged):
             peer = self._registry.fleets.describe(self.id)
             log.warning("two machines hold one id", peer=peer, service=service, cure=m.CLONE_CURE)
-        self._account.served_twice = twice
+        self._account.cloned_services_logged = twice
 
-    async def _release(self, lifetime: float) -> None:
+    def _release(self, lifetime: float) -> None:
         if record := self._record:
             self._record = None
-            self._registry.detach(self.id, record.instance, self)
-            await self._store.release(self.id, record, lifetime)
-            self._fleet.on_release(silence=self._loop.time() - self._heard_at)
+            if self._registry.attached.get((self.id, record.instance)) is self:
+                del self._registry.attached[self.id, record.instance]
+            self._registry.table.release(self.id, record, lifetime)
+            self._fleet.note_seen(ago=self._loop.time() - self._heard_at)
 
     def _send(self, frames: list[object]) -> None:
         if frames:
             self._link.send(frames)
 
-    def _refuse(self, detail: str) -> None:
-        self._on_refusal(self._link, detail)
+    def _refuse(self, refusal: Refusal) -> None:
+        self._registry.refuse(self._link, refusal)
         self.close()
 
     def _check_silence(self) -> None:

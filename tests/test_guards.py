@@ -16,7 +16,7 @@ from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import Address
 from mobistream.testing import World
 from mobistream.testing.pipe import PipeEnd
-from nameserver.relay import End
+from nameserver.relay import CircuitEnd
 from tests.limits.rogue import (
     Liar,
     RawSession,
@@ -162,7 +162,8 @@ async def test_a_recorded_connection_does_nothing_when_it_is_replayed(world, mon
 
 
 async def test_the_relay_sees_no_plaintext(world, monkeypatch):
-    relayed = overhear(monkeypatch, End, "on_frames")  # with the daemon's own TLS taken off
+    # This has the daemon's own TLS taken off.
+    relayed = overhear(monkeypatch, CircuitEnd, "on_frames")
     ends = [await world.endpoint(world.network.machine(nat=True)) for _ in range(2)]
     pair = await world.connect(*ends)
     assert await carries(pair)

@@ -12,7 +12,7 @@ from mobistream.fleet.admin import Admin, synced
 from mobistream.fleet.storage import StoredRoster
 from mobistream.ids import Contact
 from mobistream.links.manager import LinkManager
-from nameserver.stores.memory import MemoryStore
+from nameserver.store import Store
 from tests.fleet import branches
 from tests.limits.rogue import echo
 
@@ -30,7 +30,7 @@ class Site:
 
     def __init__(self, world, folder):
         self.world, self.folder = world, folder
-        self.store = MemoryStore()
+        self.store = Store()
 
     async def found(self):
         await self.start_nameserver()
@@ -42,7 +42,7 @@ class Site:
         """With `keep`, it has lost all but that many entries."""
         await self.world.stop_nameserver()
         fleet = self.id("desk")
-        kept, self.store = (await self.entries())[:keep], MemoryStore()
+        kept, self.store = (await self.entries())[:keep], Store()
         for at, entry in enumerate(kept):
             await self.store.append_roster(fleet, at, entry)
         await self.world.start_nameserver(allow=lambda id: False, admins=fleet, store=self.store)

@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from nameserver.fleets import Fleet
+from nameserver.fleets import KeptFleet
 
 pytestmark = pytest.mark.virtual
 
@@ -13,14 +13,14 @@ pytestmark = pytest.mark.virtual
 @pytest.fixture
 def refuse_with(monkeypatch):
     """Change those fields of each refusal."""
-    append = Fleet.append
+    append = KeptFleet.append
 
     def change(**fields):
         async def changed(*arguments):
             answer = await append(*arguments)
             return dataclasses.replace(answer, **fields) if answer.refusal else answer
 
-        monkeypatch.setattr(Fleet, "append", changed)
+        monkeypatch.setattr(KeptFleet, "append", changed)
 
     return change
 

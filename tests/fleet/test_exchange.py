@@ -148,7 +148,7 @@ async def test_a_nameserver_cannot_say_that_a_member_has_heard(site, world):
     desk = await site.start("desk")
     forged = m.Receipt(site.roster("desk").edit_digest, True, bytes(64))
     [fleet] = world.nameserver._fleets
-    fleet.sightings.note(site.id("rover"), 0, receipt=forged)
+    fleet.sightings.note(site.id("rover"), m.Sighting(0, (), "", forged))
     assert (await heard(desk))["rover"] == (None, None)
 
 

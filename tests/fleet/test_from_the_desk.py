@@ -14,7 +14,7 @@ from mobistream.fleet.record import record_file
 from mobistream.ids import Contact
 from mobistream.links.manager import LinkManager
 from nameserver.daemon import Nameserver
-from nameserver.stores.memory import MemoryStore
+from nameserver.store import Store
 from tests.fleet.support import direct, echoes, granted, let_invitations_age, reaches, working
 from tests.fleet.test_access import each_path, ends
 
@@ -89,7 +89,7 @@ async def test_a_clock_that_is_reset_revives_no_grant(site, world, monkeypatch, 
 
 @pytest.fixture
 async def second(site, world):
-    store, host = MemoryStore(), world.network.machine()
+    store, host = Store(), world.network.machine()
     options = {"admins": site.id("desk"), "store": store, "host": host}
     async with Nameserver(world.identity(), **options) as nameserver:
         yield Contact.parse_nameserver(nameserver.contact), store

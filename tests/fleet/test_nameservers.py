@@ -13,9 +13,9 @@ from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, ProtocolError
-from nameserver import strangers
+from nameserver import fleets
 from nameserver.daemon import Nameserver
-from nameserver.stores.memory import MemoryStore
+from nameserver.store import Store
 from tests.fleet.support import let_invitations_age, reaches
 from tests.needs import slow
 
@@ -93,7 +93,7 @@ def configure(site, contact):
 
 
 async def test_members_pass_each_change_on_to_a_second_nameserver(site, world):
-    fleet, store = site.id("desk"), MemoryStore()
+    fleet, store = site.id("desk"), Store()
     host = world.network.machine()
     async with Nameserver(world.identity(), admins=fleet, store=store, host=host) as second:
         site.home("rover").add_nameserver(Contact.parse_nameserver(second.contact))
@@ -188,7 +188,7 @@ async def test_a_stranger_cannot_ask_who_is_online(site, stranger):
 
 
 async def test_a_strangers_questions_are_limited(stranger):
-    for _ in range(strangers.MAX_FRUITLESS):
+    for _ in range(fleets.MAX_FRUITLESS):
         await stranger.outline()
     with pytest.raises(Denied, match="too many requests"):
         await stranger.outline()
@@ -201,7 +201,7 @@ async def test_a_stranger_that_repeats_an_entry_is_slowed_and_then_dropped(site,
     with contextlib.suppress(OSError):
         while await stranger._link.receive():
             answers += 1
-    assert 0 < answers <= 1 / strangers.REPEAT_PAUSE + 1
+    assert 0 < answers <= 1 / fleets.REPEAT_PAUSE + 1
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import ipaddress
 import struct
 
 from mobistream.protocol.addresses import Address
-from nameserver.proxy_protocol import MAX_V2_SIZE, V2_SIGNATURE, HeaderError, parse
+from nameserver.fronts import MAX_V2_SIZE, V2_SIGNATURE, HeaderError, parse_header
 
 
 def v1(ip, port=5000):
@@ -30,7 +30,7 @@ SEEDS = [header + b"\x16\x03\x01" for header in HEADERS]
 
 def outcome(data):
     try:
-        return parse(data)
+        return parse_header(data)
     except HeaderError as error:
         assert str(error).isprintable()
         return str(error)

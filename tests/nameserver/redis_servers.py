@@ -13,8 +13,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from nameserver.stores.redis.replication import Timing
-from nameserver.stores.redis.store import RedisStore
+from nameserver.redis_store import RedisStore, Timing
+from nameserver.store import RecordTable
 from tests import needs
 
 QUICK = Timing(beat=0.05, lease=0.5, timeout=10, fleet_timeout=10)
@@ -85,10 +85,10 @@ def reserve_port():
 
 @contextlib.asynccontextmanager
 async def replica(url, on_change=lambda id: None, timing=QUICK):
-    store = RedisStore(url, timing)
-    await store.open(on_change)
-    async with contextlib.aclosing(store):
-        yield store
+    table = RecordTable(RedisStore(url, timing), on_change)
+    await table.open()
+    async with contextlib.aclosing(table):
+        yield table
 
 
 async def until(condition, within=30):
@@ -98,10 +98,7 @@ async def until(condition, within=30):
             await asyncio.sleep(0.005)
 
 
-async def shows(store, id, *records, within=30):
-    async def matches():
-        return set(await store.get(id)) == set(records)
-
+async def shows(table, id, *records, within=30):
     with contextlib.suppress(TimeoutError):
-        await until(matches, within)
-    assert set(await store.get(id)) == set(records)
+        await until(lambda: set(table.get(id)) == set(records), within)
+    assert set(table.get(id)) == set(records)

@@ -34,9 +34,10 @@ sys.stdin.read()
 APPENDER = """
 import asyncio, os, sys
 from nameserver.sqlite import SqliteStore
+from nameserver.store import RecordTable
 async def main():
     store = SqliteStore(sys.argv[1])
-    await store.open(print)
+    await RecordTable(store, print).open()
     for at in range(3):
         os.write(1, b"<")
         await store.append_roster("fleet", at, b"entry")
@@ -66,23 +67,23 @@ def full(disk, but=0):
 
 async def stopped(path):
     """Leave the file of a daemon that held one record."""
-    async with opened(SqliteStore(path)) as store:
-        await store.hold(ID, record(), 60, 9)
+    async with opened(SqliteStore(path)) as table:
+        await table.hold(ID, record(), 60, 9)
     return path
 
 
 async def killed(path):
     """Likewise, with the record still in the log, and without the log's index."""
-    async with opened(SqliteStore(path.with_name("running"))) as store:
-        await store.hold(ID, record(), 60, 9)
+    async with opened(SqliteStore(path.with_name("running"))) as table:
+        await table.hold(ID, record(), 60, 9)
         for suffix in "", "-wal":
-            shutil.copy(f"{store.path}{suffix}", f"{path}{suffix}")
+            shutil.copy(f"{table.store.path}{suffix}", f"{path}{suffix}")
     return path
 
 
 async def records_in(path):
-    async with opened(SqliteStore(path)) as store:
-        return set(await store.get(ID))
+    async with opened(SqliteStore(path)) as table:
+        return set(table.get(ID))
 
 
 async def test_it_starts_on_a_full_disk_serves_its_records_and_catches_up(disk):
@@ -90,56 +91,56 @@ async def test_it_starts_on_a_full_disk_serves_its_records_and_catches_up(disk):
     async with contextlib.AsyncExitStack() as stack:
         with full(disk):
             assert await records_in(path) == {detached(record())}  # which leaves an empty log
-            store = await stack.enter_async_context(opened(SqliteStore(path)))
-            assert await store.hold(ID, record(1), 60, 9)
-            assert "disk is full" in store.problem
-        await until(lambda: not store.problem)
+            table = await stack.enter_async_context(opened(SqliteStore(path)))
+            assert await table.hold(ID, record(1), 60, 9)
+            assert "disk is full" in table.store.problem
+        await until(lambda: not table.store.problem)
     assert await records_in(path) == {detached(record()), detached(record(1))}
 
 
 async def test_a_first_start_on_a_full_disk_makes_the_file_once_there_is_room(disk):
     async with contextlib.AsyncExitStack() as stack:
         with full(disk):
-            store = await stack.enter_async_context(opened(SqliteStore(disk / "db")))
-            await until(lambda: store.problem)
-            assert "disk is full" in store.problem
-            assert await store.hold(ID, record(), 60, 9)
-        await until(lambda: not store.problem)
+            table = await stack.enter_async_context(opened(SqliteStore(disk / "db")))
+            await until(lambda: table.store.problem)
+            assert "disk is full" in table.store.problem
+            assert await table.hold(ID, record(), 60, 9)
+        await until(lambda: not table.store.problem)
     assert await records_in(disk / "db") == {detached(record())}
 
 
 async def test_a_full_disk_refuses_a_fleets_changes_and_still_gives_its_roster(disk):
-    async with opened(SqliteStore(disk / "db")) as store:
-        await store.append_roster(FLEET, 0, b"first")
+    async with opened(SqliteStore(disk / "db")) as table:
+        await table.store.append_roster(FLEET, 0, b"first")
     async with contextlib.AsyncExitStack() as stack:
         with full(disk):
-            store = await stack.enter_async_context(opened(SqliteStore(disk / "db")))
+            table = await stack.enter_async_context(opened(SqliteStore(disk / "db")))
             with pytest.raises(OSError, match="disk is full"):
-                await store.append_roster(FLEET, 1, b"refused")
+                await table.store.append_roster(FLEET, 1, b"refused")
             with pytest.raises(OSError, match="disk is full"):
-                await store.save_sightings(FLEET, {ID: SEEN})
-            assert await store.read_roster(FLEET, 0) == [b"first"]
-        assert await store.append_roster(FLEET, 1, b"second")
+                await table.store.save_sightings(FLEET, {ID: SEEN})
+            assert await table.store.read_roster(FLEET, 0) == [b"first"]
+        assert await table.store.append_roster(FLEET, 1, b"second")
         with full(disk), pytest.raises(OSError, match="disk is full"):
-            await store.append_roster(FLEET, 2, b"refused")
-    async with opened(SqliteStore(disk / "db")) as store:
-        assert await store.read_roster(FLEET, 0) == [b"first", b"second"]
+            await table.store.append_roster(FLEET, 2, b"refused")
+    async with opened(SqliteStore(disk / "db")) as table:
+        assert await table.store.read_roster(FLEET, 0) == [b"first", b"second"]
 
 
 @pytest.mark.parametrize("room", [0, 40 << 10], ids=["at the start", "in the middle"])
 async def test_a_migration_that_fills_the_disk_leaves_the_old_file(disk, monkeypatch, room):
     monkeypatch.setattr(time, "time", lambda: START + 10)
-    monkeypatch.setattr("nameserver.stores.sqlite.RETRY_AFTER", 0.01)
+    monkeypatch.setattr("nameserver.sqlite.RETRY_AFTER", 0.01)
     path = released_file(disk, "*.db")
     before = dump(path)
     with full(disk, but=room):
-        async with opened(SqliteStore(path)) as store:
-            await until(lambda: store.problem)
-            assert "disk is full (it stays whole in format 2" in store.problem
-            assert await store.get(RECORDS[0][0]) == (detached(RECORDS[0][1]),)
+        async with opened(SqliteStore(path)) as table:
+            await until(lambda: table.store.problem)
+            assert "disk is full (it stays whole in format 2" in table.store.problem
+            assert table.get(RECORDS[0][0]) == (detached(RECORDS[0][1]),)
     assert dump(path) == before
-    async with opened(SqliteStore(path)) as store:
-        assert await store.get(RECORDS[0][0]) == (detached(RECORDS[0][1]),)
+    async with opened(SqliteStore(path)) as table:
+        assert table.get(RECORDS[0][0]) == (detached(RECORDS[0][1]),)
     assert dump(path)[0] == 3
 
 
@@ -149,8 +150,8 @@ async def test_each_append_is_synced_before_it_returns(tmp_path):
     trace = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
     appends = re.findall(r'(?s)"<"(.*?)">"', trace)
     assert ["sync(" in calls for calls in appends] == [True] * 3
-    async with opened(SqliteStore(tmp_path / "db")) as store:
-        assert await store.read_roster("fleet", 0) == [b"entry"] * 3
+    async with opened(SqliteStore(tmp_path / "db")) as table:
+        assert await table.store.read_roster("fleet", 0) == [b"entry"] * 3
 
 
 async def test_a_log_that_cannot_be_read_for_lack_of_room_is_kept_for_later(disk):

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from pathlib import Path
 
-from nameserver.replicas import CODEC
+from nameserver.relay import CODEC
 
 PAGE = Path(__file__).parents[2] / "docs" / "nameserver-protocol.md"
 

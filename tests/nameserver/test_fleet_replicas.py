@@ -10,10 +10,9 @@ from mobistream.discovery import messages as m
 from mobistream.fleet.admin import Admin
 from mobistream.fleet.requests import Denied
 from nameserver import daemon as daemon_module
-from nameserver import fleets, sightings
+from nameserver import fleet_state, fleets
 from nameserver.fleets import POLL_INTERVAL
-from nameserver.stores.redis import layout
-from nameserver.stores.redis.store import RedisStore
+from nameserver.redis_store import ROSTER, RedisStore
 from tests.nameserver.fleet_site import Device, Site
 from tests.nameserver.redis_servers import QUICK, Server, until
 from tests.nameserver.support import ask, echoes, publish, serve_echo
@@ -30,7 +29,7 @@ def redis():
 @pytest.fixture
 async def site(tmp_path, redis, monkeypatch):
     monkeypatch.setattr(fleets, "SAVE_INTERVAL", 0.02)
-    monkeypatch.setattr(sightings, "FRESH_FOR", 0)
+    monkeypatch.setattr(fleet_state, "FRESH_FOR", 0)
     async with Site(tmp_path) as site:
         yield site
 
@@ -48,7 +47,7 @@ without_polling = pytest.mark.parametrize("pair", [1000], indirect=True)
 
 
 def stored(site, redis):
-    return redis.ask("LRANGE", layout.roster_of(site.fleet), 0, -1)
+    return redis.ask("LRANGE", ROSTER + site.fleet, 0, -1)
 
 
 async def shows(site, device, daemon, *expected):
@@ -133,7 +132,7 @@ async def test_what_redis_loses_is_put_back(site, pair, redis, kept):
     await site.edit("remove", "gone")
     await shows(site, rover, pair[1], False, ("ssh",), "1.0")
     whole = stored(site, redis)
-    redis.ask(*(("LTRIM", layout.roster_of(site.fleet), 0, kept - 1) if kept else ("FLUSHALL",)))
+    redis.ask(*(("LTRIM", ROSTER + site.fleet, 0, kept - 1) if kept else ("FLUSHALL",)))
     await until(lambda: stored(site, redis) == whole)
     fresh = await site.daemon(RedisStore(redis.url, QUICK))
     assert "was removed" in (await ask(await gone.dial(fresh), publish())).detail
@@ -144,7 +143,7 @@ async def test_what_redis_loses_is_put_back(site, pair, redis, kept):
 async def test_a_removal_outlives_a_rollback_that_a_new_replica_has_appended_to(site, pair, redis):
     gone, token = await site.member("gone", pair[0]), await site.invite()
     await site.edit("remove", "gone")
-    redis.ask("RPOP", layout.roster_of(site.fleet))
+    redis.ask("RPOP", ROSTER + site.fleet)
     fresh = await site.daemon(RedisStore(redis.url, QUICK))
     await Device(site, "new").join(token, fresh)
     assert await site.names() == {"desk", "new"}

@@ -11,7 +11,7 @@ from mobistream.discovery import messages as m
 from mobistream.fleet.requests import Denied
 from nameserver import fleets
 from nameserver.sqlite import SqliteStore
-from nameserver.stores.memory import MemoryStore
+from nameserver.store import Store
 from tests.nameserver.fleet_site import Device, Site
 from tests.nameserver.redis_servers import until
 from tests.nameserver.support import ask, echoes, now, publish, serve_echo
@@ -140,7 +140,7 @@ async def test_one_that_fell_silent_was_last_seen_when_it_last_spoke(site, daemo
 @pytest.mark.virtual
 async def test_one_that_is_online_when_the_daemon_stops_was_last_seen_then(site, monkeypatch):
     monkeypatch.setattr(time, "time", now)
-    await site.create(daemon := await site.daemon(store := MemoryStore()))
+    await site.create(daemon := await site.daemon(store := Store()))
     await (rover := await site.member("rover", daemon)).attach(daemon)
     await asyncio.sleep(50)
     await daemon.start(store)
@@ -204,7 +204,7 @@ async def test_another_administrator_is_told_which_option_the_daemon_lacks(site,
 
 @pytest.mark.virtual
 async def test_joins_at_once_share_writes_and_take_no_name_or_use_twice(site):
-    class Slow(MemoryStore):
+    class Slow(Store):
         async def append_roster(self, fleet, at, *entries):
             await asyncio.sleep(1)  # one by one, the last would pass a stranger's time limit
             return await super().append_roster(fleet, at, *entries)

@@ -17,7 +17,7 @@ from mobistream import ANYONE, Identity
 from mobistream.discovery import messages as m
 from mobistream.protocol.addresses import Address
 from mobistream.system import control
-from nameserver import admin, metrics
+from nameserver import monitoring
 from nameserver.daemon import Nameserver
 from nameserver.main import main
 from nameserver.sqlite import SqliteStore
@@ -52,8 +52,8 @@ async def nameserver(tmp_path):
     async with Nameserver(
         Identity.generate(), listen="127.0.0.1:0", allow=ANYONE, store=store
     ) as it:
-        answering = asyncio.create_task(admin.serve(it))
-        await until(lambda: control.sockets(admin.SOCKET_PREFIX))
+        answering = asyncio.create_task(monitoring.serve_commands(it))
+        await until(lambda: control.sockets(monitoring.SOCKET_PREFIX))
         yield it
         answering.cancel()
         await asyncio.wait([answering])
@@ -61,7 +61,7 @@ async def nameserver(tmp_path):
 
 @pytest.fixture
 async def pages(nameserver):
-    async with metrics.serve_http(nameserver, Address("127.0.0.1", 0)) as address:
+    async with monitoring.serve_http(nameserver, Address("127.0.0.1", 0)) as address:
         yield address
 
 
@@ -109,7 +109,7 @@ async def test_the_listing_says_who_where_and_since_when(nameserver):
 
 @on_sockets
 async def test_its_socket_is_private_and_is_not_taken_for_an_endpoints(nameserver):
-    [path] = control.sockets(admin.SOCKET_PREFIX)
+    [path] = control.sockets(monitoring.SOCKET_PREFIX)
     assert path.stat().st_mode & 0o077 == path.parent.stat().st_mode & 0o077 == 0
     assert control.sockets() == []
 
@@ -134,7 +134,7 @@ async def test_health_follows_the_store(nameserver, pages, tmp_path):
 @on_sockets
 async def test_without_the_extra_health_works_and_metrics_name_the_cure(nameserver, monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
-    async with metrics.serve_http(nameserver, Address("127.0.0.1", 0)) as pages:
+    async with monitoring.serve_http(nameserver, Address("127.0.0.1", 0)) as pages:
         assert await get(pages, "/health") == (200, "ok\n")
         assert await get(pages, "/metrics") == (501, "run: pip install 'mobistream[metrics]'\n")
 
@@ -143,7 +143,7 @@ async def test_without_the_extra_health_works_and_metrics_name_the_cure(nameserv
 async def test_idle_and_wrong_requests_do_not_keep_a_probe_out(pages):
     idle = [
         await asyncio.open_connection(pages.host, pages.port)
-        for _ in range(metrics.MAX_CONNECTIONS)
+        for _ in range(monitoring.MAX_CONNECTIONS)
     ]
     assert (await get(pages, "/"))[0] == 404
     assert await idle[0][0].read() == b""
@@ -160,7 +160,7 @@ async def test_idle_and_wrong_requests_do_not_keep_a_probe_out(pages):
         (b"GET /health HTTP/1.1\nHost: typed-by-hand\n\n", 200, b"ok\n"),
         (b"HEAD /health HTTP/1.1\r\nHost: ns\r\n\r\n", 200, b""),
         (b"GET /health HTTP/1.1\r\n\r\n", 400, b"Missing mandatory Host: header\n"),
-        (b"GET /".ljust(metrics.MAX_REQUEST + 1, b"a"), 431, b"Receive buffer too long\n"),
+        (b"GET /".ljust(monitoring.MAX_REQUEST + 1, b"a"), 431, b"Receive buffer too long\n"),
     ],
     ids=["HTTP 1.0", "bare newlines", "HEAD", "no host", "too long"],
 )

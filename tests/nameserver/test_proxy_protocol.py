@@ -3,7 +3,7 @@
 import pytest
 
 from mobistream.protocol.addresses import Address
-from nameserver.proxy_protocol import NO_HEADER, V2_SIGNATURE, HeaderError, parse
+from nameserver.fronts import NO_HEADER, V2_SIGNATURE, HeaderError, parse_header
 from tests.fuzz.proxy_protocol import LOCAL, UNKNOWN, raw_v2, v1, v2
 
 TLS = b"\x16\x03\x01"
@@ -27,13 +27,13 @@ TLS = b"\x16\x03\x01"
     ],
 )
 def test_a_header_gives_its_size_and_its_client_once_it_is_whole(header, client):
-    assert parse(header + TLS) == (len(header), client and Address.parse(client))
-    assert {parse(header[:size]) for size in range(len(header))} == {None}
+    assert parse_header(header + TLS) == (len(header), client and Address.parse(client))
+    assert {parse_header(header[:size]) for size in range(len(header))} == {None}
 
 
 @pytest.mark.parametrize("data", [TLS[:1], b"POST", b"\r\n\r\nx"])
 def test_other_bytes_are_no_header(data):
-    assert parse(data) == NO_HEADER
+    assert parse_header(data) == NO_HEADER
 
 
 @pytest.mark.parametrize(
@@ -54,4 +54,4 @@ def test_other_bytes_are_no_header(data):
 )
 def test_a_bad_header_is_refused_with_its_cause(data, cause):
     with pytest.raises(HeaderError, match=cause):
-        parse(data)
+        parse_header(data)

@@ -56,19 +56,19 @@ async def test_one_replica_hears_of_each_change_on_another(server):
     async with replica(server.url) as one, replica(server.url, changes.put_nowait) as other:
         await one.hold(ID, record(), 60, 9)
         assert await changes.get() == ID
-        assert await other.listing() == await one.listing()
-        await one.release(ID, record(), 60)
-        assert (await changes.get(), await other.get(ID)) == (ID, (detached(record()),))
-        await one.forget(ID)
-        assert (await changes.get(), await other.get(ID)) == (ID, ())
+        assert other.listing() == one.listing()
+        one.release(ID, record(), 60)
+        assert (await changes.get(), other.get(ID)) == (ID, (detached(record()),))
+        one.forget(ID)
+        assert (await changes.get(), other.get(ID)) == (ID, ())
 
 
 async def test_serials_and_moves_keep_all_64_bits(pair):
     newer, older = (dataclasses.replace(record(serial=2**64 - n), moves=2**64 - n) for n in (1, 2))
     await pair[0].hold(ID, newer, 60, 9)
     await pair[1].hold(ID, older, 60, 9)
-    for store in pair:
-        await shows(store, ID, newer)
+    for table in pair:
+        await shows(table, ID, newer)
 
 
 async def test_an_instance_at_two_replicas_is_attached_while_either_has_it(pair):
@@ -76,38 +76,38 @@ async def test_an_instance_at_two_replicas_is_attached_while_either_has_it(pair)
     await one.hold(ID, record(serial=1), 60, 9)
     await other.hold(ID, record(serial=2), 60, 9)
     await shows(one, ID, record(serial=2))
-    await other.release(ID, record(serial=2), 60)
-    await until(lambda: not one.holders(ID, record().instance))
-    assert await one.get(ID) == (record(serial=2),)
-    await one.release(ID, record(serial=1), 60)
+    other.release(ID, record(serial=2), 60)
+    await until(lambda: not one.replicas_with(ID, record().instance))
+    assert one.get(ID) == (record(serial=2),)
+    one.release(ID, record(serial=1), 60)
     await shows(other, ID, detached(record(serial=2)))
 
 
 async def test_an_instance_that_changes_replica_keeps_its_time_and_leaves_nothing_behind(pair):
     one, other = pair
     await one.hold(ID, record(), 60, 9)
-    await one.release(ID, record(), 60)
-    [(_, _, since)] = await one.listing()
+    one.release(ID, record(), 60)
+    [(_, _, since)] = one.listing()
     await shows(other, ID, detached(record()))
     await other.hold(ID, record(serial=2), 60, 9)
     await shows(one, ID, record(serial=2))
-    assert await one.listing() == [(ID, record(serial=2), since)]
-    await other.release(ID, record(serial=2), 0)
-    for store in pair:
-        await shows(store, ID)
+    assert one.listing() == [(ID, record(serial=2), since)]
+    other.release(ID, record(serial=2), 0)
+    for table in pair:
+        await shows(table, ID)
 
 
 async def test_records_outlive_every_replica(server):
-    async with replica(server.url) as store:
+    async with replica(server.url) as table:
         for number in range(600):
-            await store.hold(ID, record(number), 60, 600)
-        await store.release(ID, record(0), 0)
-        await store.release(ID, record(1), 60)
-        expected = {(ID, detached(each), since) for _, each, since in await store.listing()}
-    async with replica(server.url) as store:
-        assert set(await store.listing()) == expected
-        await store.forget(ID)
-        assert await store.get(ID) == ()
+            await table.hold(ID, record(number), 60, 600)
+        table.release(ID, record(0), 0)
+        table.release(ID, record(1), 60)
+        expected = {(ID, detached(each), since) for _, each, since in table.listing()}
+    async with replica(server.url) as table:
+        assert set(table.listing()) == expected
+        table.forget(ID)
+        assert table.get(ID) == ()
 
 
 async def test_databases_of_one_server_are_apart(server):
@@ -115,7 +115,7 @@ async def test_databases_of_one_server_are_apart(server):
         await one.hold(ID, record(), 60, 9)
         async with replica(f"{server.url}/1") as other:
             await shows(other, ID, record())
-        assert (await apart.get(ID), apart.replicas()) == ((), {})
+        assert (apart.get(ID), apart.store.replicas()) == ((), {})
 
 
 async def test_a_cut_off_replicas_records_detach_expire_and_return_with_it(server):
@@ -141,18 +141,18 @@ async def test_an_outage_is_said_once_and_loses_nothing(server, pair, events, co
     await shows(other, ID, record(1), record(2))
     if comes_back == "older":
         server.ask("SAVE")
-    await one.release(ID, record(2), 0)
+    one.release(ID, record(2), 0)
     await one.hold(ID, record(3), 60, 9)
     await shows(other, ID, record(1), record(3))
     server.kill()
-    await until(lambda: one.problem and other.problem)
-    await one.release(ID, record(3), 0)
+    await until(lambda: one.store.problem and other.store.problem)
+    one.release(ID, record(3), 0)
     await one.hold(ID, record(4), 60, 9)
     await asyncio.sleep(QUICK.lease * 1.2)  # many retries, and no news from `one`
-    assert set(await other.get(ID)) == {record(1), record(3)}
+    assert set(other.get(ID)) == {record(1), record(3)}
     server.start()
     await shows(other, ID, record(1), record(4))
-    await until(lambda: not one.problem and not other.problem)
+    await until(lambda: not one.store.problem and not other.store.problem)
     assert events() == [DOWN, DOWN, UP, UP]
     async with replica(server.url) as newcomer:
         await shows(newcomer, ID, record(1), record(4))
@@ -164,7 +164,7 @@ async def test_what_is_flushed_under_a_live_connection_is_written_again(server, 
     server.ask("FLUSHALL")
     await until(lambda: sum(server.ask("HLEN", name) for name in hashes_in(server)) == 3)
     async with replica(server.url) as newcomer:
-        assert await newcomer.get(ID) == (record(),)
+        assert newcomer.get(ID) == (record(),)
 
 
 async def test_news_that_a_lost_subscription_missed_is_read_afterwards(server, pair):
@@ -177,9 +177,9 @@ async def test_a_frozen_redis_holds_nothing_up(server):
     async with replica(server.url, timing=IMPATIENT) as one, replica(server.url) as other:
         with server.frozen():
             assert await one.hold(ID, record(), 60, 9)
-            await until(lambda: one.problem)
-            assert "timed out" in one.problem
-            assert await one.get(ID) == (record(),)
+            await until(lambda: one.store.problem)
+            assert "timed out" in one.store.problem
+            assert one.get(ID) == (record(),)
         await shows(other, ID, record())
 
 
@@ -187,7 +187,7 @@ async def test_it_opens_while_redis_is_down(server, events):
     server.kill()
     async with replica(server.url) as one:
         assert await one.hold(ID, record(), 60, 9)
-        assert one.problem and events() == [DOWN]
+        assert one.store.problem and events() == [DOWN]
         server.start()
         async with replica(server.url) as other:
             await shows(other, ID, record())
@@ -195,9 +195,9 @@ async def test_it_opens_while_redis_is_down(server, events):
 
 async def test_a_full_redis_is_an_outage_like_any_other(server, pair, events):
     server.ask("CONFIG", "SET", "maxmemory", 1)
-    await until(lambda: all(store.problem for store in pair))
+    await until(lambda: all(table.store.problem for table in pair))
     await pair[0].hold(ID, record(), 60, 9)
-    assert "maxmemory" in pair[0].problem
+    assert "maxmemory" in pair[0].store.problem
     server.ask("CONFIG", "SET", "maxmemory", 0)
     await shows(pair[1], ID, record())
     assert events().count(DOWN) == 2
@@ -213,12 +213,12 @@ async def test_news_that_is_not_ours_is_ignored(server, pair, events):
 @pytest.mark.parametrize("setting", ["requirepass other", 'rename-command AUTH ""'])
 async def test_a_refused_password_is_never_shown(setting, caplog):
     with Server(setting) as server:
-        async with replica(server.url.replace("//", "//:hunter2@")) as store:
-            assert store.problem and DOWN in caplog.text
+        async with replica(server.url.replace("//", "//:hunter2@")) as table:
+            assert table.store.problem and DOWN in caplog.text
             with pytest.raises(OSError, match="Redis is unusable") as refusal:
-                await store.read_roster(FLEET, 0)
+                await table.store.read_roster(FLEET, 0)
             shown = "".join(traceback.format_exception(refusal.value))
-            assert "hunter2" not in store.problem + caplog.text + shown
+            assert "hunter2" not in table.store.problem + caplog.text + shown
 
 
 async def test_tls_checks_the_server_and_shows_our_certificate(tmp_path):
@@ -227,7 +227,7 @@ async def test_tls_checks_the_server_and_shows_our_certificate(tmp_path):
     with Server("port 0", "tls-port {port}", "requirepass p/w+", *files) as server:
         url = f" REDISS://:p%2Fw+@127.0.0.1:{server.port}?ssl_certfile={pem}"
         async with replica(url) as doubter:
-            assert "certificate verify failed" in doubter.problem
+            assert "certificate verify failed" in doubter.store.problem
         url += f"&ssl_ca_certs={pem} "
         async with replica(url) as one, replica(url) as other:
             await one.hold(ID, record(), 60, 9)
@@ -256,7 +256,7 @@ async def test_replicas_follow_a_failover_that_loses_writes(fault):
         master.ask("CLIENT", "KILL", "TYPE", "replica")
         await one.hold(ID, record(1), 60, 9)
         await shows(other, ID, record(1))
-        assert await one.append_roster(FLEET, 0, b"lost")
+        assert await one.store.append_roster(FLEET, 0, b"lost")
         if fault == "killed":
             master.kill()
         else:
@@ -265,67 +265,70 @@ async def test_replicas_follow_a_failover_that_loses_writes(fault):
         await until(lambda: standby.obeys("PUBSUB", "NUMSUB", channel) == [channel, 2])
         await one.hold(ID, record(2), 60, 9)
         newcomer = await stack.enter_async_context(replica(url))
-        for store in other, newcomer:
-            await shows(store, ID, record(1), record(2))
-        assert await one.append_roster(FLEET, 0, b"kept")
-        assert await newcomer.read_roster(FLEET, 0) == [b"kept"]
+        for table in other, newcomer:
+            await shows(table, ID, record(1), record(2))
+        assert await one.store.append_roster(FLEET, 0, b"kept")
+        assert await newcomer.store.read_roster(FLEET, 0) == [b"kept"]
 
 
 async def test_replicas_that_race_to_append_never_share_a_position(server, pair, monkeypatch):
-    monkeypatch.setattr("nameserver.stores.redis.fleets.PAGE", 10)
+    monkeypatch.setattr("nameserver.redis_store.PAGE", 10)
     for at in range(50):
         entries = [b"%d by %d" % (at, number) for number in range(2)]
-        appends = (each.append_roster(FLEET, at, entries[n]) for n, each in enumerate(pair))
+        appends = (each.store.append_roster(FLEET, at, entries[n]) for n, each in enumerate(pair))
         taken = await asyncio.gather(*appends)
         assert sum(taken) == 1
-        assert await pair[0].read_roster(FLEET, at) == [entries[taken.index(True)]]
+        assert await pair[0].store.read_roster(FLEET, at) == [entries[taken.index(True)]]
     name = f"mobistream:1:roster:{FLEET}"
-    assert await pair[1].read_roster(FLEET, 0) == server.ask("LRANGE", name, 0, -1)
+    assert await pair[1].store.read_roster(FLEET, 0) == server.ask("LRANGE", name, 0, -1)
     assert server.ask("PTTL", name) == -1
 
 
 async def test_the_manuals_user_may_do_all_that_fleets_need(server):
     server.ask(*re.search("ACL SETUSER .*", MANUAL.read_text())[0].split())
-    async with replica(server.url.replace("//", "//mobistream:PASSWORD@")) as store:
-        assert [await store.append_roster(FLEET, 0, b"first") for _ in range(2)] == [True, False]
-        await store.save_sightings(FLEET, {ID: SEEN, FLEET: None})
-        assert await store.sightings(FLEET) == {ID: SEEN}
-        assert await store.read_roster(FLEET, 0) == [b"first"]
+    async with replica(server.url.replace("//", "//mobistream:PASSWORD@")) as table:
+        assert [await table.store.append_roster(FLEET, 0, b"first") for _ in range(2)] == [
+            True,
+            False,
+        ]
+        await table.store.save_sightings(FLEET, {ID: SEEN, FLEET: None})
+        assert await table.store.sightings(FLEET) == {ID: SEEN}
+        assert await table.store.read_roster(FLEET, 0) == [b"first"]
         server.ask("ACL", "SETUSER", "mobistream", "-lrange")
         with pytest.raises(OSError, match=r"no permissions.*lrange"):
-            await store.read_roster(FLEET, 0)
+            await table.store.read_roster(FLEET, 0)
 
 
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
 async def test_calls_about_fleets_fail_in_an_outage_and_work_after_it(server, fault):
-    async with replica(server.url, timing=dataclasses.replace(QUICK, fleet_timeout=1)) as store:
-        await store.read_roster(FLEET, 0)
+    async with replica(server.url, timing=dataclasses.replace(QUICK, fleet_timeout=1)) as table:
+        await table.store.read_roster(FLEET, 0)
         with server.frozen() if fault == "frozen" else contextlib.ExitStack() as stack:
             if stack:
                 server.kill()
                 stack.callback(server.start)
             outcomes = await asyncio.gather(
-                store.sightings(FLEET),
-                store.read_roster(FLEET, 0),
-                store.append_roster(FLEET, 0, b"refused"),
-                store.save_sightings(FLEET, {ID: SEEN}),
+                table.store.sightings(FLEET),
+                table.store.read_roster(FLEET, 0),
+                table.store.append_roster(FLEET, 0, b"refused"),
+                table.store.save_sightings(FLEET, {ID: SEEN}),
                 return_exceptions=True,
             )
         assert [type(each) for each in outcomes] == [OSError] * 4
-        assert await store.append_roster(FLEET, 0, b"first")
-        assert await store.read_roster(FLEET, 0) == [b"first"]
+        assert await table.store.append_roster(FLEET, 0, b"first")
+        assert await table.store.read_roster(FLEET, 0) == [b"first"]
 
 
 async def test_an_idle_connection_that_redis_closed_fails_no_call(server, pair):
-    assert await pair[0].append_roster(FLEET, 0, b"first")
+    assert await pair[0].store.append_roster(FLEET, 0, b"first")
     server.ask("CLIENT", "KILL", "TYPE", "normal")
-    assert await pair[0].append_roster(FLEET, 1, b"second")
+    assert await pair[0].store.append_roster(FLEET, 1, b"second")
 
 
 async def test_a_malformed_sighting_hides_no_other(server, pair, events):
-    await pair[0].save_sightings(FLEET, {ID: SEEN})
+    await pair[0].store.save_sightings(FLEET, {ID: SEEN})
     server.ask("HSET", f"mobistream:1:sightings:{FLEET}", "other", "hello?")
-    assert await pair[1].sightings(FLEET) == {ID: SEEN}
+    assert await pair[1].store.sightings(FLEET) == {ID: SEEN}
     assert events() == ["store entry ignored"]
 
 
@@ -358,7 +361,7 @@ def test_a_bad_url_gets_one_line_without_its_password(url, cause, monkeypatch):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("nameserver.stores.redis.")]:
+    for name in [name for name in sys.modules if name.startswith("nameserver.redis_")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "redis.asyncio", None)
     assert "mobistream[redis]" in refusal_of("redis://127.0.0.1:1", monkeypatch)

@@ -13,8 +13,9 @@ import pytest
 from mobistream import ConfigError
 from mobistream.discovery.messages import Record
 from mobistream.protocol.addresses import Address
+from nameserver.redis_store import Timing
 from nameserver.sqlite import SqliteStore
-from nameserver.stores.redis.replication import Timing
+from nameserver.store import RecordTable
 from tests.nameserver.redis_servers import Server, replica
 from tests.nameserver.support import instance
 from tests.nameserver.test_stores import FLEET, ID, SEEN, detached, execute, opened, record
@@ -33,9 +34,9 @@ RECORDS = [
 ]
 
 
-async def content(store):
+def content(table):
     """Each id and record, with the second after `START` in which it first registered."""
-    return {(id, record): int(since - START) for id, record, since in await store.listing()}
+    return {(id, record): int(since - START) for id, record, since in table.listing()}
 
 
 def released_file(folder, files="*.db*"):
@@ -56,16 +57,16 @@ async def test_the_sqlite_file_opens_whole_and_takes_more(tmp_path, monkeypatch,
     monkeypatch.setattr(time, "time", lambda: START + 10)
     stored = [(id, detached(record)) for id, record in RECORDS]
     expected = dict(zip(stored, seconds, strict=False))
-    async with opened(SqliteStore(path)) as store:
-        assert await content(store) == expected
-        await store.hold(ID, record(), 60, 1)
-        assert await store.append_roster(FLEET, 0, b"first")
-        await store.save_sightings(FLEET, {ID: SEEN})
+    async with opened(SqliteStore(path)) as table:
+        assert content(table) == expected
+        await table.hold(ID, record(), 60, 1)
+        assert await table.store.append_roster(FLEET, 0, b"first")
+        await table.store.save_sightings(FLEET, {ID: SEEN})
     assert dump(path)[0] == 3
-    async with opened(SqliteStore(path)) as store:
-        assert await store.read_roster(FLEET, 0) == [b"first"]
-        assert await store.sightings(FLEET) == {ID: SEEN}
-        assert await content(store) == expected | {(ID, detached(record())): 10}
+    async with opened(SqliteStore(path)) as table:
+        assert await table.store.read_roster(FLEET, 0) == [b"first"]
+        assert await table.store.sightings(FLEET) == {ID: SEEN}
+        assert content(table) == expected | {(ID, detached(record())): 10}
 
 
 async def test_a_migration_that_fails_at_its_last_step_changes_nothing(tmp_path):
@@ -73,7 +74,7 @@ async def test_a_migration_that_fails_at_its_last_step_changes_nothing(tmp_path)
     execute(path, "CREATE INDEX sightings ON records (written)")  # takes the last table's name
     before = dump(path)
     with pytest.raises(ConfigError, match=r"index named sightings .*stays whole in format 2"):
-        await SqliteStore(path).open(print)
+        await RecordTable(SqliteStore(path), print).open()
     assert dump(path) == before and before[0] == 2
 
 
@@ -87,12 +88,12 @@ async def test_the_redis_layout_opens_whole_and_fleets_leave_its_keys_alone():
                 for field, value in key["value"].items():
                     server.ask("HSET", name, field, bytes.fromhex(value))
                 server.ask("PEXPIRE", name, key["pttl"])
-        async with replica(server.url, timing=Timing(lease=60, timeout=10)) as store:
+        async with replica(server.url, timing=Timing(lease=60, timeout=10)) as table:
             before = [server.ask("DUMP", name) for name in keys]
-            assert await store.append_roster(FLEET, 0, b"first")
-            await store.save_sightings(FLEET, {ID: SEEN})
+            assert await table.store.append_roster(FLEET, 0, b"first")
+            await table.store.save_sightings(FLEET, {ID: SEEN})
             assert [server.ask("DUMP", name) for name in keys] == before
-            assert await content(store) == dict.fromkeys(RECORDS, 4)
-            [writer] = store.replicas().values()
+            assert content(table) == dict.fromkeys(RECORDS, 4)
+            [writer] = table.store.replicas().values()
     assert writer.id == "lovayikrhgbxqqsmcykwsfajutern3qrexh75ozlwhz56mpms3t5nqaq"
     assert writer.addresses == (Address("127.0.0.1", 35337),)

@@ -16,8 +16,8 @@ from mobistream.links.tls import TlsContext
 from mobistream.testing import Network
 from nameserver.daemon import Nameserver
 from nameserver.limits import Limits
-from nameserver.replicas import CODEC, RelayFor
-from nameserver.stores.redis.store import RedisStore
+from nameserver.redis_store import RedisStore
+from nameserver.relay import CODEC, RelayFor
 from tests.nameserver.redis_servers import QUICK, Server, until
 from tests.nameserver.support import INSTANCE, ask, dial, echoes, publish, serve_echo
 from tests.nameserver.test_command import COMMAND
@@ -65,11 +65,11 @@ class Site(contextlib.AsyncExitStack):
     async def published(self, daemon, **fields):
         link = await self.dial(daemon, TARGET)
         assert await ask(link, publish(**fields)) == m.Published()
-        others = [store for each, store in self.stores.items() if each is not daemon]
+        others = [each.table for each in self.stores if each is not daemon]
 
-        def has_heard(store):
+        def has_heard(table):
             ips = self.machines[daemon].ips
-            holders = store.holders(TARGET.id, INSTANCE)
+            holders = table.replicas_with(TARGET.id, INSTANCE)
             return any(address.host in ips for each in holders for address in each.addresses)
 
         await until(lambda: all(map(has_heard, others)))

@@ -1,19 +1,28 @@
-"""A fleet's roster in memory, kept the same as the store's, to which other replicas may append."""
+"""A fleet's roster and sightings in memory, kept in step with a store that replicas may share."""
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
 
 from mobistream import log
+from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.fleet.entries import Entry, Join, Rejected
 from mobistream.fleet.roster import Roster
+from mobistream.protocol.codec import printable
+from mobistream.protocol.mux_frames import MAX_SERVICES
 from mobistream.tasks import Tasks
-from nameserver.store import Store
+from nameserver.store import RecordTable, Store
 
-VERIFIED_A_TURN = 50  # entries, before the links get a turn
+# The links get a turn after so many entries are verified.
+VERIFIED_A_TURN = 50
 STORED_AT_ONCE = 1000
+MAX_VERSION = 40
+# Sightings that were read from a shared store serve for this long, so one listing takes one read.
+FRESH_FOR = 1.0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -24,7 +33,9 @@ class _Append:
 
 
 class RosterCopy:
-    """`on_gain` gets new entries. After `on_restore`, `roster` is another, perhaps reordered.
+    """Owns a fleet's roster. While that may be out of date, `problem` says why.
+
+    `on_gain` gets new entries. After `on_restore`, `roster` is another, perhaps reordered.
 
     One task talks to the store, in rounds. Callers that waited together share a read, a write, and
     a timeout if the store is stuck, so that a rush of joins forms no long queue.
@@ -40,12 +51,13 @@ class RosterCopy:
     ) -> None:
         self.roster = Roster(fleet)
         self.is_loaded = False
-        self.problem: str | None = None  # why it may be out of date
+        self.problem: str | None = None
         self._store, self._tasks = store, tasks
         self._on_gain, self._on_restore = on_gain, on_restore
-        self._stored: list[bytes] = []  # what we know the store to hold
-        self._appends: list[_Append] = []  # for the next round
-        self._next_round: asyncio.Event | None = None  # set at its end. None if none is wanted
+        self._known_stored: list[bytes] = []
+        # If another round is wanted, it takes these appends, and sets this event at its end.
+        self._appends: list[_Append] = []
+        self._next_round: asyncio.Event | None = None
         self._worker: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
@@ -85,7 +97,8 @@ class RosterCopy:
                 self._want_round()
 
     def _note_problem(self, problem: str | None) -> None:
-        if self._store.is_shared:  # or nobody else can have changed it
+        """A roster can only be out of date if another replica may have changed it."""
+        if self._store.is_shared:
             if problem and not self.problem:
                 log.warning("roster unreachable", fleet=self.roster.fleet, cause=problem)
             elif self.problem and not problem:
@@ -108,7 +121,7 @@ class RosterCopy:
                     batch[each] = each.entry
                 except Rejected as error:
                     each.done.set_exception(error)
-        if batch and await self._put(list(batch.values()), self._stored):
+        if batch and await self._put(list(batch.values()), self._known_stored):
             self._on_gain(_add_all(self.roster, batch.values()))
             for each in _open(batch):
                 each.done.set_result(True)
@@ -126,25 +139,27 @@ class RosterCopy:
         return uses < invited.terms.uses
 
     async def _read(self) -> None:
-        last = self._stored[-1:]
-        found = await self._store.read_roster(self.roster.fleet, len(self._stored) - len(last))
+        last = self._known_stored[-1:]
+        start = len(self._known_stored) - len(last)
+        found = await self._store.read_roster(self.roster.fleet, start)
         if found[: len(last)] != last:
             await self._restore()
         elif new := found[len(last) :]:
             entries = await self._verified(new)
-            self._stored += new
+            self._known_stored += new
             self._on_gain(_add_all(self.roster, entries))
 
     async def _restore(self) -> None:
         """The store has lost entries, as Redis may in a failover. Put ours back."""
-        while True:  # other replicas are doing the same, so one that loses a race starts again
+        # Other replicas are doing the same, so one that loses a race starts again.
+        while True:
             roster = Roster(self.roster.fleet)
             stored = await self._store.read_roster(roster.fleet, 0)
             _add_all(roster, await self._verified(stored))
             if await self._put(_add_all(roster, self.roster.entries), stored):
                 break
         log.warning("roster restored to the store", fleet=roster.fleet, entries=len(stored))
-        self.roster, self._stored = roster, stored
+        self.roster, self._known_stored = roster, stored
         self._on_restore()
 
     async def _put(self, entries: Sequence[Entry], stored: list[bytes]) -> bool:
@@ -157,12 +172,13 @@ class RosterCopy:
         return True
 
     async def _verified(self, raws: Iterable[bytes]) -> list[Entry]:
+        """Skip damaged entries, as members will give them back."""
         entries = []
         for count, raw in enumerate(raws, 1):
             try:
                 entry = Entry.parse(raw)
                 entries.append(entry if entry in self.roster else entry.verify(self.roster.fleet))
-            except Rejected as error:  # members will give back the entry that it was
+            except Rejected as error:
                 log.warning("store entry ignored", cause=str(error))
             if count % VERIFIED_A_TURN == 0:
                 await asyncio.sleep(0)
@@ -180,3 +196,101 @@ def _add_all(roster: Roster, entries: Iterable[Entry]) -> list[Entry]:
             if roster.add(entry):
                 gained.append(entry)
     return gained
+
+
+class Sightings:
+    """Owns when each member of a fleet was last seen, with its services, version and receipt.
+
+    Sightings change far more often than they are read, so they are saved in batches. An unsaved
+    one holds only what this daemon saw, as another replica may know the rest better.
+    """
+
+    def __init__(self, fleet: str, table: RecordTable) -> None:
+        self._fleet, self._table, self._store = fleet, table, table.store
+        self._saved: dict[str, m.Sighting] = {}
+        self._unsaved: dict[str, m.Sighting | None] = {}
+        self._loaded_at = -inf
+        self._lock = asyncio.Lock()
+
+    def note(self, id: str, sighting: m.Sighting) -> None:
+        self._unsaved[id] = _merged(self._unsaved.get(id), sighting)
+
+    def note_publish(self, id: str, publish: m.Publish) -> None:
+        # The version that a device serves with says more than that of a passing `connect`.
+        served = online.services if (online := self._online(id)) else ()
+        version = printable(publish.version, MAX_VERSION) if publish.services or not served else ""
+        # A device's programs stop one by one, so one that offers nothing changes nothing.
+        self.note(id, m.Sighting(int(time.time()), served if publish.services else (), version))
+
+    def note_online(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            if online := self._online(id):
+                self.note(id, online)
+
+    def forget(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            self._saved.pop(id, None)
+            self._unsaved[id] = None
+
+    def save_again(self) -> None:
+        """The store may have lost them. Its own still count, if it has any."""
+        for id, sighting in self._saved.items():
+            self.note(id, m.Sighting(sighting.at, (), ""))
+
+    async def census(self, ids: Iterable[str]) -> m.Presences:
+        async with self._lock:
+            await self._load(FRESH_FOR)
+        return m.Presences(tuple(map(self._presence, ids)))
+
+    async def save(self) -> None:
+        async with self._lock:
+            unsaved = filter(None, self._unsaved.values())
+            if not all(each.services and each.version and each.receipt for each in unsaved):
+                await self._load(0.0)
+            if not (noted := dict(self._unsaved)):
+                return
+            changes = {id: each and self._latest(id) for id, each in noted.items()}
+            # The store reports its own failures.
+            with contextlib.suppress(OSError):
+                await self._store.save_sightings(self._fleet, changes)
+                for id, sighting in changes.items():
+                    if self._unsaved[id] is noted[id]:
+                        del self._unsaved[id]
+                    if sighting and not self._is_forgotten(id):
+                        self._saved[id] = sighting
+
+    async def _load(self, fresh_for: float) -> None:
+        clock = asyncio.get_running_loop().time
+        may_be_old = self._store.is_shared and clock() >= self._loaded_at + fresh_for
+        if self._loaded_at == -inf or (may_be_old and not self._store.problem):
+            with contextlib.suppress(OSError):
+                for id, stored in (await self._store.sightings(self._fleet)).items():
+                    if not self._is_forgotten(id):
+                        self._saved[id] = _merged(self._saved.get(id), stored)
+            self._loaded_at = clock()
+
+    def _is_forgotten(self, id: str) -> bool:
+        return id in self._unsaved and self._unsaved[id] is None
+
+    def _latest(self, id: str) -> m.Sighting | None:
+        saved, unsaved = self._saved.get(id), self._unsaved.get(id)
+        return _merged(saved, unsaved) if unsaved else saved
+
+    def _presence(self, id: str) -> m.Presence:
+        sighting = self._latest(id)
+        if online := self._online(id):
+            sighting = replace(_merged(sighting, online), services=online.services)
+        return m.Presence(online is not None, sighting)
+
+    def _online(self, id: str) -> m.Sighting | None:
+        """A sighting of now, if the id is attached to any replica."""
+        attached = [record for record in self._table.get(id) if record.attached]
+        served = sorted({service for record in attached for service in record.services})
+        return m.Sighting(int(time.time()), tuple(served[:MAX_SERVICES]), "") if attached else None
+
+
+def _merged(old: m.Sighting | None, new: m.Sighting) -> m.Sighting:
+    if not old:
+        return new
+    services, version = new.services or old.services, new.version or old.version
+    return m.Sighting(max(old.at, new.at), services, version, new.receipt or old.receipt)

@@ -1,1 +1,0 @@
-"""The implementations of `nameserver.store.Store`."""

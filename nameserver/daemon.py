@@ -27,7 +27,7 @@ from nameserver.fleets import (
     serve_stranger,
 )
 from nameserver.fronts import AcceptedLink, Fronts
-from nameserver.limits import Accounts, Gauges, Limits, Refusal, Totals
+from nameserver.limits import Gauges, Limits, Refusal
 from nameserver.relay import CODEC, RelayFor, RelayService, ReplicaLinks
 from nameserver.server import ClientHandler, Registry
 from nameserver.store import RecordTable, Store
@@ -65,7 +65,6 @@ class Nameserver:
     ) -> None:
         self.id = identity.id
         self.relays = allow is not ANYONE if relay is None else relay
-        self.totals = Totals()
         self._addresses = [Address.parse_local(text, NAMESERVER_PORT) for text in _listed(listen)]
         if not self._addresses:
             raise ValueError("a nameserver needs an address to listen on")
@@ -81,13 +80,13 @@ class Nameserver:
             KeptFleet(parse_id(id), self.table, self._tasks, self._on_removal)
             for id in _listed(admins)
         )
+        self._registry = Registry(self.table, self._fleets, limits or Limits())
+        self.totals = self._registry.totals
         self._host = host or Host()
-        self._limits = limits or Limits()
         self._identity = identity
         self._tls_context = TlsContext(identity)
-        self._read_rate = max(REQUEST_SIZE * self._limits.frame_rate, OVERHEAD_RATE)
+        self._read_rate = max(REQUEST_SIZE * self._registry.limits.frame_rate, OVERHEAD_RATE)
         self._tls_context.rate_limiter.rate = self._read_rate
-        self._accounts = Accounts(self._limits)
         self._links: dict[Link, None] = {}
 
     @property
@@ -107,7 +106,7 @@ class Nameserver:
 
     @property
     def gauges(self) -> Gauges:
-        accounts = self._accounts.values()
+        accounts = self._registry.accounts.values()
         return Gauges(
             store_up=int(not self.problem),
             connections=len(self._links),
@@ -123,18 +122,14 @@ class Nameserver:
 
     def check_access(self) -> None:
         """Drop the links, relays and records of every id that `allow` no longer admits."""
-        for id, account in list(self._accounts.items()):
+        for id, account in list(self._registry.accounts.items()):
             if not self._allows(id):
                 for connection in list(account.connections):
                     connection.revoke(Refusal(self._not_admitted(id)))
         self._tasks.start(self._forget_unadmitted())
 
     async def __aenter__(self) -> Self:
-        self._registry = Registry(
-            self.table, self._fleets, self._limits, self._accounts, self.totals
-        )
         self._acceptor = Acceptor(self._tasks, self._on_first_frame)
-        self._header_log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         async with contextlib.AsyncExitStack() as stack:
             self._replicas = ReplicaLinks(self._store, self._host, self._identity, self._read_rate)
             stack.push_async_callback(self._replicas.aclose)
@@ -219,19 +214,14 @@ class Nameserver:
 
     def _accept(self) -> Link:
         return AcceptedLink(
-            self._tls_context,
-            CODEC,
-            self._fronts,
-            self._header_log_limiter,
-            on_connected=self._on_connected,
-            on_client=self._acceptor.set_source,
+            self._tls_context, CODEC, self._fronts, self._acceptor, self._on_connected
         )
 
-    def _on_connected(self, link: AcceptedLink) -> None:
+    def _on_connected(self, link: Link) -> None:
         self.totals.accepts += 1
         self._links[link] = None
         link.when_closed(self._links.__delitem__)
-        self._acceptor.admit(link, from_proxy=link.remote_is_front)
+        self._acceptor.admit(link, from_proxy=link.remote in self._fronts)
 
     def _on_first_frame(self, link: Link, first_frame: object) -> None:
         self.totals.handshakes += 1

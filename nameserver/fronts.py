@@ -9,13 +9,15 @@ import ipaddress
 import re
 import struct
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from mobistream import log
+from mobistream.links.acceptor import Acceptor
 from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import IP, Address, AddressUpdate, candidates, parse_ip
 from mobistream.protocol.codec import Codec
+from nameserver.limits import loop_time
 
 # A front writes its header all at once, so this counts from the header's first byte.
 HEADER_TIMEOUT = 2.0
@@ -49,6 +51,7 @@ class Fronts:
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._networks = list(map(_parse_network, texts))
+        self.log_limiter = log.LogLimiter(loop_time)
 
     def __contains__(self, source: Address | None) -> bool:
         ip = source.ip if source else None
@@ -56,28 +59,18 @@ class Fronts:
 
 
 class AcceptedLink(Link):
-    """A link that may begin with a PROXY header.
-
-    On a link from a front, `on_client(link, address)` gives the client's address, or the front's
-    if it names none.
-    """
+    """A link that may begin with a PROXY header. It tells the acceptor whose link it is."""
 
     def __init__(
         self,
         tls_context: TlsContext,
         codec: Codec,
         fronts: Fronts,
-        log_limiter: log.LogLimiter,
-        *,
-        on_connected: Callable[["AcceptedLink"], None],
-        on_client: Callable[[Link, Address | None], None],
+        acceptor: Acceptor,
+        on_connected: Callable[[Link], None],
     ) -> None:
-        super().__init__(
-            tls_context, codec, on_connected=cast(Callable[[Link], None], on_connected)
-        )
-        self._fronts = fronts
-        self._log_limiter = log_limiter
-        self._on_client = on_client
+        super().__init__(tls_context, codec, on_connected=on_connected)
+        self._fronts, self._acceptor = fronts, acceptor
         self._header: Header | None = None
         self._header_timer: asyncio.TimerHandle | None = None
         self._unread = b""
@@ -124,7 +117,7 @@ class AcceptedLink(Link):
             return False
         self._header, self._unread = header, self._unread[header.size :]
         if from_front:
-            self._on_client(self, header.client or self.remote)
+            self._acceptor.set_source(self, header.client or self.remote)
         return True
 
     def _refuse(self, error: HeaderError) -> None:
@@ -142,7 +135,7 @@ class AcceptedLink(Link):
         self.fail(error)
 
     def _warn(self, error: HeaderError, **fields: str) -> None:
-        if self.remote and self._log_limiter.allows(self.remote.host):
+        if self.remote and self._fronts.log_limiter.allows(self.remote.host):
             log.warning("header refused", source=str(self.remote), cause=str(error), **fields)
 
 

@@ -1,5 +1,6 @@
 """The limits on what ids may use, and the counts of what they do use. Times are in seconds."""
 
+import asyncio
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,6 +11,10 @@ from mobistream.protocol.rates import TokenBucket
 
 # A burst is in seconds at the full rate. A new link may repeat all its watches at once.
 FRAME_BURST, RELAY_BURST = 2.0, 0.1
+
+
+def loop_time() -> float:
+    return asyncio.get_running_loop().time()
 
 
 class Refusal(Exception):
@@ -62,7 +67,7 @@ class Limits:
                 raise ValueError(f"Limits.{name} must be positive, not {value!r}")
 
 
-class Connection(Protocol):
+class Revocable(Protocol):
     """A control link or a relayed connection."""
 
     def revoke(self, refusal: Refusal) -> None:
@@ -73,29 +78,11 @@ class Account:
     """What one id is using, over all its connections."""
 
     def __init__(self, limits: Limits) -> None:
-        self.connections: dict[Connection, None] = {}
+        self.connections: dict[Revocable, None] = {}
         self.links = self.watches = self.relays = 0
         self.frames = TokenBucket(limits.frame_rate, limits.frame_rate * FRAME_BURST)
         self.relayed_bytes = TokenBucket(limits.relay_rate, limits.relay_rate * RELAY_BURST)
         self.cloned_services_logged: set[str] = set()
-
-
-class Accounts(dict[str, Account]):
-    """The account of each id, which lasts for as long as the id has a connection."""
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-
-    def add(self, id: str, connection: Connection) -> Account:
-        if id not in self:
-            self[id] = Account(self._limits)
-        self[id].connections[connection] = None
-        return self[id]
-
-    def remove(self, id: str, connection: Connection) -> None:
-        del self[id].connections[connection]
-        if not self[id].connections:
-            del self[id]
 
 
 def _metric(description: str) -> Any:

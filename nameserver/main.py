@@ -6,6 +6,7 @@ import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -136,21 +137,18 @@ It logs its contact, ID@HOST:PORT. Give that to `mobistream fleet create`, or wi
 @click.version_option(VERSION, message="mobistream-nameserver %(version)s")
 @one_line_errors()
 def main(
-    listen: tuple[str, ...],
     admins: tuple[str, ...],
     allow: tuple[str, ...],
     allow_files: tuple[Path, ...],
     is_open: bool,
     store: str | None,
-    advertise: tuple[str, ...],
-    front: tuple[str, ...],
-    relay: bool | None,
     max_relays: int,
     max_relays_per_id: int,
     relay_rate: float,
     monitor_at: tuple[str, ...],
     json_logs: bool,
     verbose: bool,
+    **options: Any,
 ) -> None:
     """Tell mobistream peers where to find each other, and relay for those behind NATs."""
     if _runs_subcommand(click.get_current_context()):
@@ -166,19 +164,16 @@ def main(
     home = Home()
     admitted = allow_list(allow, allow_files)
     nameserver = Nameserver(
-        listen=listen,
         allow=ANYONE if is_open else lambda id: id in admitted,
         admins=admins,
         store=SqliteStore(home.path / DATABASE) if store is None else _store_at(store),
-        advertise=advertise,
-        front=front,
-        relay=relay,
         limits=Limits(
             relays=max_relays_per_id,
             total_relays=max_relays,
             relay_rate=relay_rate * BYTES_A_MEGABIT,
         ),
         identity=home.identity(),
+        **options,
     )
     run_daemon(_serve(nameserver, admitted if allow_files else None, http_addresses))
 

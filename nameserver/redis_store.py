@@ -19,6 +19,7 @@ from mobistream.discovery.messages import Sighting
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, Hello, Parser, ProtocolError, decode, pack
 from mobistream.tasks import Tasks
+from nameserver.limits import loop_time
 from nameserver.redis_connection import (
     FAILURES,
     Command,
@@ -30,11 +31,11 @@ from nameserver.redis_connection import (
 from nameserver.store import (
     REPLICA_TOKEN_SIZE,
     Changes,
-    Holder,
     Key,
     RecordTable,
     Replica,
     Row,
+    RowHolder,
     Store,
 )
 
@@ -97,7 +98,7 @@ class Gone:
 _CODEC = Codec(Hello("mobistream-replica", FORMAT), {2: Head, 3: Row, 4: Gone}, 1 << 14)
 
 
-class Mirror(Holder):
+class Mirror(RowHolder):
     """Keeps another replica's rows in the table, and decides when that replica counts as dead.
 
     It ignores older writes, so nothing is lost if Redis comes back empty or stale. `silent_for`
@@ -181,7 +182,6 @@ class RedisStore(Store):
 
     async def open(self, table: RecordTable) -> None:
         self.problem = "Redis has not been reached yet"
-        self._loop = asyncio.get_running_loop()
         self._table = table
         self._fleets = SharedConnection(self._connector, self._timing.fleet_timeout)
         self.replica = Replica(os.urandom(REPLICA_TOKEN_SIZE), "", ())
@@ -192,7 +192,7 @@ class RedisStore(Store):
         self._write_due = asyncio.Event()
         self._closing = False
         self._tried, self._wrote_last = asyncio.Event(), asyncio.Event()
-        self._log_limiter = log.LogLimiter(self._loop.time)
+        self._log_limiter = log.LogLimiter(loop_time)
         self._tasks = Tasks()
         self._tasks.start(self._keep_connected())
         try:
@@ -309,7 +309,7 @@ class RedisStore(Store):
             # A gap in the sequence makes the others read the whole hash.
             self._sequence += 2 if whole else 1
             keep = self._timing.lease + self._longest_lifetime
-            head = Head(self.replica, self._sequence, self._loop.time(), keep, self._closing)
+            head = Head(self.replica, self._sequence, loop_time(), keep, self._closing)
             changes = self._take_changes(whole)
             commands = _write_commands(head, changes, self._channel, whole)
             async with asyncio.timeout(self._timing.timeout + len(changes) / ROWS_A_SECOND):
@@ -318,7 +318,7 @@ class RedisStore(Store):
             if written and head.last:
                 self._wrote_last.set()
             elif written:
-                beat = self._loop.call_later(self._timing.beat, self._write_due.set)
+                beat = asyncio.get_running_loop().call_later(self._timing.beat, self._write_due.set)
                 await self._write_due.wait()
                 beat.cancel()
 
@@ -328,7 +328,7 @@ class RedisStore(Store):
         return {row.key: row for row in self._table.rows_of(self._table.own)} if whole else changes
 
     async def _keep_reading(self, master: Address, connection: Connection) -> None:
-        aged_at = self._loop.time()
+        aged_at = loop_time()
         while True:
             async with asyncio.timeout(READ_TIMEOUT):
                 *_, message = await connection.read_response()
@@ -344,7 +344,7 @@ class RedisStore(Store):
             # Our own write has come back, so we have every write before it. We count silence only
             # now, and by at most one beat, so that our own stalls don't count against the others.
             self._report(None)
-            passed, aged_at = self._loop.time() - aged_at, self._loop.time()
+            passed, aged_at = loop_time() - aged_at, loop_time()
             for token, mirror in list(self._mirrors.items()):
                 mirror.age(min(passed, self._timing.beat))
                 if mirror.is_expired:

@@ -22,7 +22,7 @@ from mobistream.protocol.message import message
 from mobistream.protocol.parameters import milliseconds
 from mobistream.system.host import Host
 from mobistream.tasks import Tasks, Timer, Waiters
-from nameserver.limits import Account, Refusal, Totals
+from nameserver.limits import Account, Refusal, Totals, loop_time
 from nameserver.server import Registry
 from nameserver.store import REPLICA_TOKEN_SIZE, Replica, Store
 
@@ -106,7 +106,7 @@ class CircuitEnd:
         del self._buffer[:size]
         if len(self._buffer) < STEP:
             self.link.resume_reading()
-        await asyncio.sleep(self._bucket.take(len(piece), asyncio.get_running_loop().time()))
+        await asyncio.sleep(self._bucket.take(len(piece), loop_time()))
         return piece
 
     def on_frames(self, link: Link, frames: list[Any]) -> None:
@@ -138,8 +138,7 @@ class Circuit:
         self._unanswered = asked
         self._refusal = Refusal("the peer did not answer")
         self._payer: Account | None = None
-        self._loop = asyncio.get_running_loop()
-        self._active_at = self._loop.time()
+        self._active_at = loop_time()
         self._waiters = Waiters()
 
     def is_settled(self) -> bool:
@@ -183,8 +182,8 @@ class Circuit:
         def check_silence() -> None:
             # Once an end has closed, wait only briefly for the other: it may be dead too.
             limit = FINISH_TIMEOUT if first.is_closed or second.is_closed else self.silence
-            if self._loop.time() < self._active_at + limit:
-                timer.set(min(self._active_at + self.silence, self._loop.time() + FINISH_TIMEOUT))
+            if loop_time() < self._active_at + limit:
+                timer.set(min(self._active_at + self.silence, loop_time() + FINISH_TIMEOUT))
             else:
                 self.abort()
 
@@ -229,12 +228,12 @@ class Circuit:
                 break
             sink.send([piece := await source.read(sink.room)])
             totals.relayed_bytes += len(piece)
-            self._active_at = self._loop.time()
+            self._active_at = loop_time()
         sink.finish()
         self._on_event()
 
     def _on_event(self) -> None:
-        self._active_at = self._loop.time()
+        self._active_at = loop_time()
         self._waiters.check()
 
 
@@ -244,7 +243,7 @@ class ReplicaLinks:
     def __init__(self, store: Store, host: Host, identity: Identity, read_rate: float) -> None:
         self._store, self._host = store, host
         self._failed_at: dict[Address, float] = {}
-        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
+        self._log_limiter = log.LogLimiter(loop_time)
         if store.is_shared:
             # Replicas reach each other directly, so a proxy in the environment is not for them.
             self._links = LinkManager(host, identity)
@@ -287,9 +286,8 @@ class ReplicaLinks:
 
     async def _dial(self, replica: Replica) -> Link:
         # An address that we have too, such as a container bridge's, would lead back here.
-        addresses = [
-            each for each in replica.addresses if each not in self._store.replica.addresses
-        ]
+        own = self._store.replica.addresses
+        addresses = [each for each in replica.addresses if each not in own]
         cause = "it has no address of its own: give each replica an --advertise"
         for address in sorted(addresses, key=lambda each: self._failed_at.get(each, 0.0)):
             try:
@@ -313,7 +311,7 @@ class ReplicaLinks:
     def _try_last(self, address: Address) -> None:
         current = {each for other in self._store.replicas().values() for each in other.addresses}
         self._failed_at = {each: at for each, at in self._failed_at.items() if each in current}
-        self._failed_at[address] = asyncio.get_running_loop().time()
+        self._failed_at[address] = loop_time()
 
 
 class RelayService:
@@ -322,7 +320,7 @@ class RelayService:
     def __init__(
         self, registry: Registry, tasks: Tasks, replicas: ReplicaLinks, allow: Callable[[str], bool]
     ) -> None:
-        self._registry, self._limits, self._accounts = registry, registry.limits, registry.accounts
+        self._registry, self._limits = registry, registry.limits
         self._tasks, self._replicas, self._allows = tasks, replicas, allow
         self._by_ticket: dict[bytes, Circuit] = {}
 
@@ -366,7 +364,7 @@ class RelayService:
             circuit.refuse(Refusal("the peer declined", m.Code.DECLINED))
 
     def _check_limits(self, id: str) -> None:
-        account, limits = self._accounts.get(id), self._limits
+        account, limits = self._registry.accounts.get(id), self._limits
         if account and account.relays >= limits.relays:
             raise Refusal(
                 f"this id has {limits.relays} relayed connections, "
@@ -384,7 +382,7 @@ class RelayService:
         return circuit if is_pending else None
 
     def _add_end(self, circuit: Circuit, link: Link, id: str, request: object = None) -> Account:
-        account = self._accounts.add(id, circuit)
+        account = self._registry.add(id, circuit)
         circuit.add(link, id, request, account)
         return account
 
@@ -430,6 +428,6 @@ class RelayService:
             del self._by_ticket[circuit.ticket]
             circuit.charge(None)
             for id in {end.id for end in circuit.ends}:
-                self._accounts.remove(id, circuit)
+                self._registry.remove(id, circuit)
             # Otherwise the ends' buffers would wait for the cycle collector.
             circuit.ends.clear()

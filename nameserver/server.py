@@ -18,7 +18,7 @@ from mobistream.protocol.frames import Ping, Pong
 from mobistream.tasks import Timer, Waiters
 from nameserver.fleets import FleetRequests, KeptFleets
 from nameserver.fronts import AcceptedLink
-from nameserver.limits import Accounts, Limits, Refusal, Totals
+from nameserver.limits import Account, Limits, Refusal, Revocable, Totals, loop_time
 from nameserver.store import Key, RecordTable
 
 # One link handles so many frames and records before the others get a turn.
@@ -29,22 +29,28 @@ REMEMBERED_REFUSALS = 1024
 
 
 class Registry:
-    """What all links share. It owns who is attached here, who watches whom, and refusing links."""
+    """What all links share. It owns the accounts, who is attached here, and who watches whom."""
 
-    def __init__(
-        self,
-        table: RecordTable,
-        fleets: KeptFleets,
-        limits: Limits,
-        accounts: Accounts,
-        totals: Totals,
-    ) -> None:
+    def __init__(self, table: RecordTable, fleets: KeptFleets, limits: Limits) -> None:
         self.table, self.fleets, self.limits = table, fleets, limits
-        self.accounts, self.totals = accounts, totals
+        self.totals = Totals()
+        self.accounts: dict[str, Account] = {}
         self.attached: dict[Key, ClientHandler] = {}
         self.watchers: dict[str, dict[ClientHandler, None]] = {}
         self._logged_refusals: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_REFUSALS)
-        self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
+        self._log_limiter = log.LogLimiter(loop_time)
+
+    def add(self, id: str, connection: Revocable) -> Account:
+        """An id has an account for as long as it has a connection."""
+        if id not in self.accounts:
+            self.accounts[id] = Account(self.limits)
+        self.accounts[id].connections[connection] = None
+        return self.accounts[id]
+
+    def remove(self, id: str, connection: Revocable) -> None:
+        del self.accounts[id].connections[connection]
+        if not self.accounts[id].connections:
+            del self.accounts[id]
 
     def records(self, id: str) -> m.Records:
         records = self.table.get(id)
@@ -75,16 +81,15 @@ class ClientHandler:
         self, link: AcceptedLink, registry: Registry, on_decline: Callable[[str, bytes], None]
     ) -> None:
         self.id = link.peer_id
-        self._loop = asyncio.get_running_loop()
+        self.ttl = registry.limits.silence
         self._link, self._registry, self._on_decline = link, registry, on_decline
         self._limits, self._totals = registry.limits, registry.totals
-        self._account = registry.accounts.add(self.id, self)
-        self.ttl = registry.limits.silence
+        self._account = registry.add(self.id, self)
         self._record: m.Record | None = None
         self._requests: deque[Any] = deque()
         self._watched: set[str] = set()
         self._changed: OrderedDict[str, None] = OrderedDict()
-        self._heard_at = self._loop.time()
+        self._heard_at = loop_time()
         self._timer = Timer(self._check_silence)
         self._waiters = Waiters()
         self._fleet = FleetRequests(self.id, registry.fleets, self._waiters.check)
@@ -94,11 +99,11 @@ class ClientHandler:
         self._account.links += 1
         try:
             await self._serve(first_frame)
-            self._release(self._heard_at + self.ttl - self._loop.time())
+            self._release(self._heard_at + self.ttl - loop_time())
         finally:
             self.close()
             self._account.links -= 1
-            self._registry.accounts.remove(self.id, self)
+            self._registry.remove(self.id, self)
             # This breaks the only reference cycle, so that the link's buffers are freed at once.
             self._timer = Timer(lambda: None)
 
@@ -128,7 +133,7 @@ class ClientHandler:
 
     def on_frames(self, link: Link, frames: list[Any]) -> None:
         if frames:
-            self._heard_at = self._loop.time()
+            self._heard_at = loop_time()
             self._requests += frames
             self._waiters.check()
         if len(self._requests) > BATCH:
@@ -182,7 +187,7 @@ class ClientHandler:
         if not self._requests:
             self._link.resume_reading()
         # Sleep even within the rate, so that the other links get a turn.
-        await asyncio.sleep(self._account.frames.take(cost, self._loop.time()) if cost else 0)
+        await asyncio.sleep(self._account.frames.take(cost, loop_time()) if cost else 0)
 
     def _notifications(self) -> list[object]:
         frames: list[object] = []
@@ -260,7 +265,8 @@ class ClientHandler:
             log.debug("published", peer=self.id, addresses=list(map(str, addresses)))
             self._record, self.ttl = record, ttl
             # An older link of this instance is dead, even if it looks alive.
-            if (older := self._registry.attached.get((self.id, record.instance), self)) is not self:
+            older = self._registry.attached.get((self.id, record.instance))
+            if older and older is not self:
                 older.close()
             self._registry.attached[self.id, record.instance] = self
             self._timer.set(self._heard_at + ttl)
@@ -281,7 +287,7 @@ class ClientHandler:
             if self._registry.attached.get((self.id, record.instance)) is self:
                 del self._registry.attached[self.id, record.instance]
             self._registry.table.release(self.id, record, lifetime)
-            self._fleet.note_seen(ago=self._loop.time() - self._heard_at)
+            self._fleet.note_seen(ago=loop_time() - self._heard_at)
 
     def _send(self, frames: list[object]) -> None:
         if frames:
@@ -292,7 +298,7 @@ class ClientHandler:
         self.close()
 
     def _check_silence(self) -> None:
-        if self._loop.time() < self._heard_at + self.ttl:
+        if loop_time() < self._heard_at + self.ttl:
             self._timer.set(self._heard_at + self.ttl)
         else:
             log.debug("link ended", peer=self.id, cause="silence")

@@ -6,9 +6,9 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,14 +65,6 @@ _MAGIC = b"SQLite format 3\0"
 Statements = dict[str, Iterable[tuple[Any, ...]]]
 
 
-@dataclass
-class _Content:
-    format: int = FORMAT
-    rows: list[Row] = field(default_factory=list)
-    rosters: dict[str, list[bytes]] = field(default_factory=dict)
-    sightings: dict[str, dict[str, Sighting]] = field(default_factory=dict)
-
-
 class SqliteStore(Store):
     """Owns the file, and the one thread that writes it. Rows are written in batches."""
 
@@ -85,16 +77,14 @@ class SqliteStore(Store):
         self._fleet_lock = asyncio.Lock()
 
     async def open(self, table: RecordTable) -> None:
-        content = _read_content(self.path)
-        self._format = content.format
-        self._rosters, self._sightings = content.rosters, content.sightings
+        rows = self._load()
         self._closing = self._prepared = False
         self._files = self._connect()
         self._thread = ThreadPoolExecutor(1, "sqlite")
         self._saving = asyncio.create_task(self._keep_saving())
         # Even an empty batch shows at once that the disk is full.
         self._batch_due.set()
-        for row in content.rows:
+        for row in rows:
             table.put_detached(table.own, row, row.time_left(time.time()))
 
     async def aclose(self) -> None:
@@ -193,6 +183,39 @@ class SqliteStore(Store):
 
     # The methods below block. Once the store is open, only its thread calls them.
 
+    def _load(self) -> list[Row]:
+        """Read the file without writing to it. Refuse a file that is not ours, or damaged."""
+        self._format, self._rosters, self._sightings = FORMAT, {}, {}
+        # A daemon that is about to stop could still append, and we would overwrite that entry.
+        with contextlib.suppress(OSError), open(f"{self.path}.lock") as lock:
+            _lock(lock, self.path)
+        try:
+            if not self.path.exists():
+                return []
+            with _reading(self.path) as database:
+                return self._load_tables(database)
+        except (OSError, sqlite3.Error) as error:
+            raise ConfigError(f"{self.path} can't be read: {_cause_of(error)}") from None
+
+    def _load_tables(self, database: sqlite3.Connection) -> list[Row]:
+        if (format := _format_of(database, self.path)) is None:
+            return []
+        self._format = format
+        if format != OLDEST_FORMAT:
+            query = "SELECT fleet, position, entry FROM rosters ORDER BY fleet, position"
+            for fleet, position, entry in database.execute(query):
+                entries = self._rosters.setdefault(fleet, [])
+                if position != len(entries) or not isinstance(entry, bytes):
+                    raise ValueError(f"a roster lacks entry {len(entries)}")
+                entries.append(entry)
+            for fleet, id, seen in database.execute("SELECT fleet, id, sighting FROM sightings"):
+                self._sightings.setdefault(fleet, {})[id] = decode(Sighting, seen)
+        query = "SELECT id, record, lifetime, written, since FROM records ORDER BY written"
+        return [
+            Row(id, decode(Record, record), *map(float, times))
+            for id, record, *times in database.execute(query)
+        ]
+
     def _connect(self) -> contextlib.ExitStack:
         path = self.path
         with contextlib.ExitStack() as stack:
@@ -235,17 +258,6 @@ def _lock(file: IO[str], path: Path) -> None:
         raise ConfigError(f"{path} is in use by another nameserver") from None
 
 
-def _read_content(path: Path) -> _Content:
-    """Read the file without writing to it. Refuse a file that is not ours, or damaged."""
-    # A daemon that is about to stop could still append, and we would overwrite that entry.
-    with contextlib.suppress(OSError), open(f"{path}.lock") as lock:
-        _lock(lock, path)
-    try:
-        return _read(path) if path.exists() else _Content()
-    except (OSError, sqlite3.Error) as error:
-        raise ConfigError(f"{path} can't be read: {_cause_of(error)}") from None
-
-
 def _cause_of(error: Exception) -> str:
     # SQLite says only "disk I/O error" when the log's index has no room to grow.
     if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_SHMSIZE:
@@ -259,7 +271,9 @@ def _code_of(error: Exception) -> int | None:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF or None
 
 
-def _read(path: Path) -> _Content:
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[sqlite3.Connection]:
+    """Give a read-only connection, and tell damage to the file from the disk's own errors."""
     with path.open("rb") as file:
         start = file.read(len(_MAGIC))
     # Even a reader makes side files, unless it is told that there is no log to read.
@@ -271,12 +285,7 @@ def _read(path: Path) -> _Content:
             raise sqlite3.DatabaseError("it has no SQLite header")
         database = sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, timeout=BUSY_TIMEOUT)
         with contextlib.closing(database):
-            format = _format_of(database, path)
-            if format is None:
-                return _Content()
-            if format == OLDEST_FORMAT:
-                return _Content(format, _rows(database))
-            return _Content(format, _rows(database), _rosters(database), _sightings(database))
+            yield database
     except ConfigError:
         raise
     except (sqlite3.Error, ProtocolError, TypeError, ValueError) as error:
@@ -315,29 +324,3 @@ def _format_of(database: sqlite3.Connection, path: Path) -> int | None:
     if verdict != "ok":
         raise sqlite3.DatabaseError(verdict.splitlines()[-1])
     return int(version)
-
-
-def _rows(database: sqlite3.Connection) -> list[Row]:
-    query = "SELECT id, record, lifetime, written, since FROM records ORDER BY written"
-    return [
-        Row(id, decode(Record, record), *map(float, times))
-        for id, record, *times in database.execute(query)
-    ]
-
-
-def _rosters(database: sqlite3.Connection) -> dict[str, list[bytes]]:
-    rosters: dict[str, list[bytes]] = {}
-    query = "SELECT fleet, position, entry FROM rosters ORDER BY fleet, position"
-    for fleet, position, entry in database.execute(query):
-        entries = rosters.setdefault(fleet, [])
-        if position != len(entries) or not isinstance(entry, bytes):
-            raise ValueError(f"a roster lacks entry {len(entries)}")
-        entries.append(entry)
-    return rosters
-
-
-def _sightings(database: sqlite3.Connection) -> dict[str, dict[str, Sighting]]:
-    sightings: dict[str, dict[str, Sighting]] = {}
-    for fleet, id, sighting in database.execute("SELECT fleet, id, sighting FROM sightings"):
-        sightings.setdefault(fleet, {})[id] = decode(Sighting, sighting)
-    return sightings

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from mobistream.discovery.messages import Record, Sighting
 from mobistream.protocol.addresses import Address
-from nameserver.limits import Refusal
+from nameserver.limits import Refusal, loop_time
 
 REDIS_SCHEMES = "redis", "rediss", "redis+sentinel", "rediss+sentinel"
 REPLICA_TOKEN_SIZE = 8
@@ -52,7 +52,7 @@ class Replica:
     addresses: tuple[Address, ...]
 
 
-class Holder:
+class RowHolder:
     """A daemon that has rows in the table. It is another `replica`, or else this daemon."""
 
     def __init__(self, replica: Replica | None = None) -> None:
@@ -74,9 +74,9 @@ class RecordTable:
 
     def __init__(self, store: "Store", on_change: Callable[[str], None]) -> None:
         self.store = store
-        self.own = Holder()
+        self.own = RowHolder()
         self._on_change = on_change
-        self._by_id: dict[str, dict[bytes, dict[Holder, Row]]] = {}
+        self._by_id: dict[str, dict[bytes, dict[RowHolder, Row]]] = {}
 
     async def open(self) -> None:
         await self.store.open(self)
@@ -110,7 +110,7 @@ class RecordTable:
         rows = self._rows_at(id, instance).items()
         return [holder.replica for holder, row in rows if holder.replica and row.record.attached]
 
-    def rows_of(self, holder: Holder) -> list[Row]:
+    def rows_of(self, holder: RowHolder) -> list[Row]:
         return [rows[holder] for _, rows in self._instances() if holder in rows]
 
     async def hold(self, id: str, record: Record, ttl: float, limit: int) -> bool:
@@ -124,7 +124,7 @@ class RecordTable:
             self._make_room(id, limit)
         elif rows[self.own].record.serial >= record.serial:
             return False
-        self.put(self.own, Row(id, record, float(ttl), _now(), _since(rows)))
+        self.put(self.own, Row(id, record, float(ttl), loop_time(), _since(rows)))
         await self.store.flush()
         return True
 
@@ -140,25 +140,25 @@ class RecordTable:
             for holder in [each for each in rows if each is self.own or not each.alive]:
                 self.remove(holder, (id, instance))
 
-    def put(self, holder: Holder, row: Row) -> None:
+    def put(self, holder: RowHolder, row: Row) -> None:
         self._change(holder, row.key, row)
         if len(holder.expiries) > MAX_DETACHED:
             self.remove(holder, next(iter(holder.expiries)))
 
-    def put_detached(self, holder: Holder, row: Row, lifetime: float) -> None:
+    def put_detached(self, holder: RowHolder, row: Row, lifetime: float) -> None:
         if lifetime > 0:
             record = replace(row.record, attached=False)
-            self.put(holder, Row(row.id, record, float(lifetime), _now(), row.since))
+            self.put(holder, Row(row.id, record, float(lifetime), loop_time(), row.since))
         else:
             self.remove(holder, row.key)
 
-    def remove(self, holder: Holder, key: Key) -> None:
+    def remove(self, holder: RowHolder, key: Key) -> None:
         self._change(holder, key, None)
 
-    def _instances(self) -> Iterator[tuple[str, dict[Holder, Row]]]:
+    def _instances(self) -> Iterator[tuple[str, dict[RowHolder, Row]]]:
         return ((id, rows) for id, instances in self._by_id.items() for rows in instances.values())
 
-    def _rows_at(self, id: str, instance: bytes) -> dict[Holder, Row]:
+    def _rows_at(self, id: str, instance: bytes) -> dict[RowHolder, Row]:
         return self._by_id.get(id, {}).get(instance, {})
 
     def _make_room(self, id: str, limit: int) -> None:
@@ -168,7 +168,7 @@ class RecordTable:
                 raise Refusal(f"this id has {limit} instances attached, which is the limit")
             self.remove(self.own, oldest.key)
 
-    def _change(self, holder: Holder, key: Key, row: Row | None) -> None:
+    def _change(self, holder: RowHolder, key: Key, row: Row | None) -> None:
         id, instance = key
         rows = self._by_id.setdefault(id, {}).setdefault(instance, {})
         before = _record_of(rows) if rows else None
@@ -186,7 +186,7 @@ class RecordTable:
         if after != before:
             self._on_change(id)
 
-    def _write(self, holder: Holder, key: Key, row: Row | None) -> None:
+    def _write(self, holder: RowHolder, key: Key, row: Row | None) -> None:
         if timer := holder.expiries.pop(key, None):
             timer.cancel()
         if row:
@@ -200,7 +200,7 @@ class RecordTable:
             self.store.save(key, row)
 
 
-def _record_of(rows: Mapping[Holder, Row]) -> Record:
+def _record_of(rows: Mapping[RowHolder, Row]) -> Record:
     newest, *others = (row.record for row in rows.values())
     for other in others:
         attached = newest.attached or other.attached
@@ -208,12 +208,8 @@ def _record_of(rows: Mapping[Holder, Row]) -> Record:
     return newest
 
 
-def _since(rows: Mapping[Holder, Row]) -> float:
+def _since(rows: Mapping[RowHolder, Row]) -> float:
     return min((row.since for row in rows.values()), default=time.time())
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()
 
 
 class Store:

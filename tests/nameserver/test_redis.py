@@ -110,6 +110,15 @@ async def test_records_outlive_every_replica(server):
         assert table.get(ID) == ()
 
 
+async def test_one_replicas_detached_records_push_out_only_its_own(pair, monkeypatch):
+    monkeypatch.setattr("nameserver.store.MAX_DETACHED", 1)
+    for table, number in (pair[0], 0), (pair[1], 1), (pair[1], 2):
+        await table.hold(ID, record(number), 60, 9)
+        table.release(ID, record(number), 60)
+    for table in pair:
+        await shows(table, ID, detached(record(0)), detached(record(2)))
+
+
 async def test_databases_of_one_server_are_apart(server):
     async with replica(f"{server.url}/1") as one, replica(f"{server.url}/2") as apart:
         await one.hold(ID, record(), 60, 9)

@@ -216,6 +216,17 @@ async def test_a_replica_is_dialled_where_it_advertises(site, caplog):
     await spliced(site, one, third, third)
 
 
+async def test_a_replica_is_dialled_at_each_address_of_its_name(site):
+    one, other = await site.replica(), await site.replica(advertise=lambda machine: "two.example")
+    refusing = site.network.machine().ips[0]
+    site.network.names["two.example"] = [refusing, *site.machines[other].ips]
+    caller = await site.dial(one, CALLER)
+    assert await ask(target := await site.dial(other, TARGET), publish()) == m.Published()
+    await until(lambda: one.table.get(TARGET.id))
+    caller.send([REQUEST])
+    assert (await target.receive()).id == CALLER.id
+
+
 async def test_only_a_replica_may_speak_for_another_id(site):
     one, _ = await site.replica(), await site.replica()
     await site.published(one)

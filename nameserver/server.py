@@ -16,78 +16,58 @@ from mobistream.links.link import Link
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.frames import Ping, Pong
 from mobistream.tasks import Timer, Waiters
-from nameserver.fleet_requests import FleetRequests
-from nameserver.fleets import Fleets
+from nameserver.fleets import FleetRequests, KeptFleets
 from nameserver.fronts import AcceptedLink
-from nameserver.limits import Accounts, Limits, Refusal
-from nameserver.metrics import Totals
-from nameserver.store import Store, StoreFull
+from nameserver.limits import Account, Limits, Refusal, Revocable, Totals, loop_time
+from nameserver.store import Key, RecordTable
 
-BATCH = 64  # how many frames and records one link handles before the others get a turn
-PUBLISH_COST = 100  # in frames, as it goes to the disk and to every watcher
-APPEND_COST = 10  # for its signatures
-
-
-def deny(link: Link, detail: str, wants_roster: bool = False, code: str = "") -> None:
-    link.send([m.Denied(detail, wants_roster, code)])
-    link.finish()
+# One link handles so many frames and records before the others get a turn.
+BATCH = 64
+# These count as many frames: a publish is stored and sent to watchers, and an entry is verified.
+PUBLISH_COST, APPEND_COST = 100, 10
+REMEMBERED_REFUSALS = 1024
 
 
 class Registry:
-    """What the links share: the store, the accounts, who watches whom, and who is attached here."""
+    """What all links share. It owns the accounts, who is attached here, and who watches whom."""
 
-    def __init__(
-        self, store: Store, limits: Limits, accounts: Accounts, totals: Totals, fleets: Fleets
-    ) -> None:
-        self.store = store
-        self.fleets = fleets
-        self.limits = limits
-        self.accounts = accounts
-        self.totals = totals
-        self._attached: dict[str, dict[bytes, ClientHandler]] = {}  # by id and instance
-        self._watchers: dict[str, dict[ClientHandler, None]] = {}  # by the watched id
+    def __init__(self, table: RecordTable, fleets: KeptFleets, limits: Limits) -> None:
+        self.table, self.fleets, self.limits = table, fleets, limits
+        self.totals = Totals()
+        self.accounts: dict[str, Account] = {}
+        self.attached: dict[Key, ClientHandler] = {}
+        self.watchers: dict[str, dict[ClientHandler, None]] = {}
+        self._logged_refusals: deque[tuple[str, str]] = deque(maxlen=REMEMBERED_REFUSALS)
+        self._log_limiter = log.LogLimiter(loop_time)
 
-    async def records(self, id: str) -> m.Records:
-        records = await self.store.get(id)
+    def add(self, id: str, connection: Revocable) -> Account:
+        """An id has an account for as long as it has a connection."""
+        if id not in self.accounts:
+            self.accounts[id] = Account(self.limits)
+        self.accounts[id].connections[connection] = None
+        return self.accounts[id]
+
+    def remove(self, id: str, connection: Revocable) -> None:
+        del self.accounts[id].connections[connection]
+        if not self.accounts[id].connections:
+            del self.accounts[id]
+
+    def records(self, id: str) -> m.Records:
+        records = self.table.get(id)
         if len(records) > m.MAX_INSTANCES:
             # Prefer instances that serve something, as the others do the dialling themselves.
             ranked = sorted(records, key=lambda record: (not record.services, not record.attached))
             records = tuple(ranked[: m.MAX_INSTANCES])
         return m.Records(id, records)
 
-    def handler_of(self, id: str, instance: bytes) -> "ClientHandler | None":
-        """The link on which that instance last published here."""
-        return self._attached.get(id, {}).get(instance)
-
-    def ttls(self, id: str) -> list[float]:
-        """The ttls of the id's attached instances, at every replica."""
-        here = [handler.ttl for handler in self._attached.get(id, {}).values()]
-        return [*here, *self.store.ttls_elsewhere(id)]
-
-    def watch(self, id: str, handler: "ClientHandler") -> None:
-        self._watchers.setdefault(id, {})[handler] = None
-
-    def unwatch(self, id: str, handler: "ClientHandler") -> None:
-        del self._watchers[id][handler]
-        if not self._watchers[id]:
-            del self._watchers[id]
-
-    def on_change(self, id: str) -> None:
-        for handler in self._watchers.get(id, ()):
-            handler.on_change(id)
-
-    def attach(self, id: str, instance: bytes, handler: "ClientHandler") -> None:
-        """Any older link of that instance is dead, even if it looks alive, so it is closed."""
-        older = self.handler_of(id, instance)
-        self._attached.setdefault(id, {})[instance] = handler
-        if older and older is not handler:
-            older.close()
-
-    def detach(self, id: str, instance: bytes, handler: "ClientHandler") -> None:
-        if self.handler_of(id, instance) is handler:
-            del self._attached[id][instance]
-            if not self._attached[id]:
-                del self._attached[id]
+    def refuse(self, link: Link, refusal: Refusal) -> None:
+        self.totals.denials += 1
+        # Clients retry for ever, so log each refusal only once.
+        id, cause = link.peer_id, str(refusal)
+        if (id, cause) not in self._logged_refusals and self._log_limiter.allows(id):
+            self._logged_refusals.append((id, cause))
+            log.info("denied", peer=self.fleets.describe(id), source=str(link.remote), cause=cause)
+        refusal.send(link)
 
 
 class ClientHandler:
@@ -98,27 +78,18 @@ class ClientHandler:
     """
 
     def __init__(
-        self,
-        link: AcceptedLink,
-        registry: Registry,
-        on_decline: Callable[[str, bytes], None],
-        on_refusal: Callable[[Link, str], None],
+        self, link: AcceptedLink, registry: Registry, on_decline: Callable[[str, bytes], None]
     ) -> None:
         self.id = link.peer_id
         self.ttl = registry.limits.silence
-        self._loop = asyncio.get_running_loop()
-        self._link = link
-        self._registry = registry
-        self._store, self._limits = registry.store, registry.limits
-        self._accounts, self._totals = registry.accounts, registry.totals
-        self._on_decline, self._on_refusal = on_decline, on_refusal
-        self._account = self._accounts.add(self.id, self)
-        self._frame_bucket = self._account.frames
+        self._link, self._registry, self._on_decline = link, registry, on_decline
+        self._limits, self._totals = registry.limits, registry.totals
+        self._account = registry.add(self.id, self)
         self._record: m.Record | None = None
         self._requests: deque[Any] = deque()
         self._watched: set[str] = set()
         self._changed: OrderedDict[str, None] = OrderedDict()
-        self._heard_at = self._loop.time()
+        self._heard_at = loop_time()
         self._timer = Timer(self._check_silence)
         self._waiters = Waiters()
         self._fleet = FleetRequests(self.id, registry.fleets, self._waiters.check)
@@ -128,12 +99,13 @@ class ClientHandler:
         self._account.links += 1
         try:
             await self._serve(first_frame)
-            await self._release(self._heard_at + self.ttl - self._loop.time())
+            self._release(self._heard_at + self.ttl - loop_time())
         finally:
             self.close()
             self._account.links -= 1
-            self._accounts.remove(self.id, self)
-            self._timer = Timer(lambda: None)  # break the only cycle, to be freed at once
+            self._registry.remove(self.id, self)
+            # This breaks the only reference cycle, so that the link's buffers are freed at once.
+            self._timer = Timer(lambda: None)
 
     def close(self) -> None:
         if not self._link.error:
@@ -142,12 +114,12 @@ class ClientHandler:
         self._requests.clear()
         for id in list(self._watched):
             self._unwatch(id)
-        self._fleet.close()
+        self._fleet.unfollow()
         self._waiters.check()
 
-    def revoke(self, detail: str) -> None:
+    def revoke(self, refusal: Refusal) -> None:
         self.ttl = 0.0
-        self._refuse(detail)
+        self._refuse(refusal)
 
     def offer(self, incoming: m.Incoming) -> bool:
         """Pass on a request for a relay, and return whether the link could take it."""
@@ -159,11 +131,9 @@ class ClientHandler:
         self._changed[id] = None
         self._waiters.check()
 
-    # What the link calls
-
     def on_frames(self, link: Link, frames: list[Any]) -> None:
         if frames:
-            self._heard_at = self._loop.time()
+            self._heard_at = loop_time()
             self._requests += frames
             self._waiters.check()
         if len(self._requests) > BATCH:
@@ -175,15 +145,13 @@ class ClientHandler:
     def on_broken(self, link: Link, error: Exception) -> None:
         log.debug("link ended", peer=self.id, cause=describe(error))
         if isinstance(error, ProtocolError):
-            self._refuse(str(error))
+            self._refuse(Refusal(str(error)))
         self._waiters.check()
-
-    # Internals
 
     async def _serve(self, first_frame: object) -> None:
         link = self._link
         if self._account.links > self._limits.links:
-            self._refuse(f"this id has {self._limits.links} links, which is the limit")
+            self._refuse(Refusal(f"this id has {self._limits.links} links, which is the limit"))
         if not link.error:
             self._requests.append(first_frame)
             link.attach(self)
@@ -213,20 +181,20 @@ class ClientHandler:
                 cost += len(news.entries)
         except Refusal as refusal:
             self._send(frames)
-            self._refuse(str(refusal))
+            self._refuse(refusal)
             return
-        self._send(frames + await self._notifications())
+        self._send(frames + self._notifications())
         if not self._requests:
             self._link.resume_reading()
         # Sleep even within the rate, so that the other links get a turn.
-        await asyncio.sleep(self._frame_bucket.take(cost, self._loop.time()) if cost else 0)
+        await asyncio.sleep(self._account.frames.take(cost, loop_time()) if cost else 0)
 
-    async def _notifications(self) -> list[object]:
+    def _notifications(self) -> list[object]:
         frames: list[object] = []
         cost = 0
         while self._changed and cost < BATCH:
             id, _ = self._changed.popitem(last=False)
-            frames.append(await self._registry.records(id))
+            frames.append(self._registry.records(id))
             cost += _cost(frames[-1])
         self._totals.notifications += len(frames)
         return frames
@@ -235,13 +203,13 @@ class ClientHandler:
         match request:
             case m.Lookup(id):
                 self._totals.lookups += 1
-                return await self._registry.records(id)
+                return self._registry.records(id)
             case Ping():
                 return Pong()
             case m.Watch(id):
                 self._watch(id)
                 self._totals.lookups += 1
-                return await self._registry.records(id)
+                return self._registry.records(id)
             case m.Publish():
                 self._totals.publishes += 1
                 await self._publish(request)
@@ -249,11 +217,11 @@ class ClientHandler:
             case m.Follow() | m.Describe() | m.Append() | m.Census():
                 return await self._fleet.answer(request)
             case m.Receipt():
-                self._fleet.on_receipt(request)
+                self._fleet.note_seen(receipt=request)
             case m.Unwatch(id):
                 self._unwatch(id)
             case m.Withdraw():
-                await self._release(0.0)
+                self._release(0.0)
             case m.Decline(ticket):
                 self._on_decline(self.id, ticket)
             case _:
@@ -267,14 +235,17 @@ class ClientHandler:
                 raise Refusal(f"this id has {self._limits.watches} watches, which is the limit")
             self._watched.add(id)
             self._account.watches += 1
-            self._registry.watch(id, self)
+            self._registry.watchers.setdefault(id, {})[self] = None
 
     def _unwatch(self, id: str) -> None:
         if id in self._watched:
             self._watched.remove(id)
             self._changed.pop(id, None)
             self._account.watches -= 1
-            self._registry.unwatch(id, self)
+            watchers = self._registry.watchers
+            del watchers[id][self]
+            if not watchers[id]:
+                del watchers[id]
 
     async def _publish(self, publish: m.Publish) -> None:
         if self._record and self._record.instance != publish.instance:
@@ -290,43 +261,44 @@ class ClientHandler:
             attached=True,
         )
         ttl, limit = min(publish.ttl_ms / 1000, self._limits.longest_ttl), self._limits.records
-        try:
-            held = await self._store.hold(self.id, record, ttl, limit)
-        except StoreFull:
-            raise Refusal(f"this id has {limit} instances attached, which is the limit") from None
-        if held:
+        if await self._registry.table.hold(self.id, record, ttl, limit):
             log.debug("published", peer=self.id, addresses=list(map(str, addresses)))
             self._record, self.ttl = record, ttl
-            self._registry.attach(self.id, record.instance, self)
+            # An older link of this instance is dead, even if it looks alive.
+            older = self._registry.attached.get((self.id, record.instance))
+            if older and older is not self:
+                older.close()
+            self._registry.attached[self.id, record.instance] = self
             self._timer.set(self._heard_at + ttl)
             if record.services:
-                await self._warn_of_clones()
+                self._warn_of_clones()
         await self._fleet.on_publish(publish)
 
-    async def _warn_of_clones(self) -> None:
-        twice = m.names_served_twice((await self._registry.records(self.id)).records)
-        for service in sorted(twice - self._account.served_twice):
+    def _warn_of_clones(self) -> None:
+        twice = m.names_served_twice(self._registry.records(self.id).records)
+        for service in sorted(twice - self._account.cloned_services_logged):
             peer = self._registry.fleets.describe(self.id)
             log.warning("two machines hold one id", peer=peer, service=service, cure=m.CLONE_CURE)
-        self._account.served_twice = twice
+        self._account.cloned_services_logged = twice
 
-    async def _release(self, lifetime: float) -> None:
+    def _release(self, lifetime: float) -> None:
         if record := self._record:
             self._record = None
-            self._registry.detach(self.id, record.instance, self)
-            await self._store.release(self.id, record, lifetime)
-            self._fleet.on_release(silence=self._loop.time() - self._heard_at)
+            if self._registry.attached.get((self.id, record.instance)) is self:
+                del self._registry.attached[self.id, record.instance]
+            self._registry.table.release(self.id, record, lifetime)
+            self._fleet.note_seen(ago=loop_time() - self._heard_at)
 
     def _send(self, frames: list[object]) -> None:
         if frames:
             self._link.send(frames)
 
-    def _refuse(self, detail: str) -> None:
-        self._on_refusal(self._link, detail)
+    def _refuse(self, refusal: Refusal) -> None:
+        self._registry.refuse(self._link, refusal)
         self.close()
 
     def _check_silence(self) -> None:
-        if self._loop.time() < self._heard_at + self.ttl:
+        if loop_time() < self._heard_at + self.ttl:
             self._timer.set(self._heard_at + self.ttl)
         else:
             log.debug("link ended", peer=self.id, cause="silence")

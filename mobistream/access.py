@@ -55,7 +55,7 @@ def predicate_of(
         def matches(peer: str | Fleet, peer_id: str) -> bool:
             if peer is FLEET:
                 return granted is not None and granted(peer_id)
-            with contextlib.suppress(ValueError):  # a member of that name has been removed
+            with contextlib.suppress(ValueError):  # A member of that name may have been removed.
                 return contact(peer).id == peer_id
             return False
 

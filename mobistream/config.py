@@ -23,9 +23,9 @@ from mobistream.errors import ConfigError
 from mobistream.files import EntryFile, Fault, encode, entry_of, write_private
 from mobistream.identity import Identity
 from mobistream.ids import Contact, short
+from mobistream.log import redacted
 from mobistream.protocol.addresses import LOOPBACK, Address
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
-from mobistream.redaction import redacted
 from mobistream.system import locks
 
 FORMAT = 1

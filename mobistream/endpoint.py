@@ -20,11 +20,10 @@ from mobistream.fleet.listing import MemberInfo
 from mobistream.fleet.storage import add_members
 from mobistream.identity import Identity
 from mobistream.ids import Contact
-from mobistream.links.advertised import Advertised, advertised_in_environment
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
-from mobistream.links.monitor import NetworkEvent
-from mobistream.peers.candidates import Target
+from mobistream.links.monitor import Advertised, NetworkEvent, advertised_in_environment
+from mobistream.peers.finder import Target
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason
@@ -96,7 +95,7 @@ class Endpoint:
         self._host = host or Host()
         self._proxies = ProxySettings.read(proxy, self._host.environment)
         self._runtime: Runtime | None = None
-        self._saved: SavedState | None = None  # by the program before, if a command has reloaded
+        self._saved: SavedState | None = None  # The program before a reload leaves this.
         self._leaving = False
 
     @property
@@ -326,7 +325,7 @@ class Endpoint:
             raise PeerRefused(message, Reason.NOT_ALLOWED)
         try:
             return self.config.contact(peer)
-        except ValueError as error:  # it was a member's name when it was checked
+        except ValueError as error:  # It was a member's name when it was checked.
             raise PeerUnreachable(str(error)) from None
 
     def _running(self) -> Runtime:

@@ -14,7 +14,7 @@ import click
 import uvloop
 
 from mobistream import log
-from mobistream.redaction import without_tokens
+from mobistream.log import without_tokens
 from mobistream.system.lifecycle import prepare_descriptors, stop_signals
 
 T = TypeVar("T")

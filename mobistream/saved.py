@@ -13,8 +13,7 @@ import msgpack
 
 from mobistream.protocol import codec
 from mobistream.protocol.addresses import Address, LineAddress
-from mobistream.protocol.codec import Chunk, Chunks
-from mobistream.protocol.message import message, values_of
+from mobistream.protocol.codec import Chunk, Chunks, message, values_of
 from mobistream.protocol.saved import SavedEnding, SavedMux, SavedSession, SavedStream
 
 # Format 2 reads like 1. It keeps out programs that would not take the filter off a `forward`.
@@ -43,15 +42,15 @@ class SavedDriver:
     instance: bytes
     session: SavedSession
     mux: SavedMux
-    candidates: SavedCandidates | None  # None for a stranger's
+    candidates: SavedCandidates | None  # A stranger's session has none.
 
 
 @message
 class SavedChannel:
     peer_id: str
     state: SavedStream
-    driver: int | None  # its place in `drivers`, while a session carries it
-    address: Address | None = None  # where it is being opened to
+    driver: int | None  # While a session carries it, this is that one's place in `drivers`.
+    address: Address | None = None  # It is being opened to this address and line.
     line: LineAddress | None = None
     resumes: int = 0
 
@@ -66,13 +65,13 @@ class SavedRuntime:
     drivers: tuple[SavedDriver, ...]
     endings: tuple[SavedEnding, ...]
     channels: tuple[SavedChannel, ...]
-    unconfirmed: tuple[bytes, ...] = ()  # as in `Endings`
+    unconfirmed: tuple[bytes, ...] = ()  # These are as in `Endings`.
 
 
 @message
 class SavedBridge:
-    descriptor: int | None  # None while it connects to `target`
-    channel: int | None  # its place in `channels`. None until it has asked `peer` for `service`
+    descriptor: int | None  # It has none while it connects to `target`.
+    channel: int | None  # This is its place in `channels`, once it has asked `peer` for `service`.
     target: str
     peer: str
     service: str
@@ -94,7 +93,7 @@ class Descriptor:
 
 @message
 class SavedState:
-    reloads: int  # how many have been tried, with this one
+    reloads: int  # So many have been tried, with this one.
     runtime: SavedRuntime
     bridges: tuple[SavedBridge, ...]
     descriptors: tuple[Descriptor, ...]

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from mobistream.bridge.forwarder import Forwarder
 from mobistream.discovery.client import Client
 from mobistream.ids import short
+from mobistream.log import redacted
 from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Reason
-from mobistream.redaction import redacted
 from mobistream.server import Services
 from mobistream.stream import State, Stream
 from mobistream.system.control import Message
 
-STREAMS_PER_TURN = 200  # of the loop, so that looking at many streams doesn't stall them
+STREAMS_PER_TURN = 200  # The loop gets a turn after so many, so that looking doesn't stall them.
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from mobistream.protocol.codec import printable
 from mobistream.system import control
 from mobistream.system.control import Message
 from mobistream.system.host import Host
+from mobistream.table import table
 from mobistream.tasks import Tasks
 from nameserver.daemon import Nameserver
 from nameserver.limits import Gauges, Totals
@@ -115,10 +116,7 @@ def _headline(answer: Message) -> str:
 
 def _lines(answer: Message) -> Iterator[str]:
     yield _headline(answer)
-    rows = [HEADINGS, *map(_row, answer["records"])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+    for line in table([HEADINGS, *map(_row, answer["records"])]):
         yield printable(line, len(line))
 
 

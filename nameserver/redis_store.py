@@ -1,4 +1,4 @@
-"""The store that replicas share, over Redis or Valkey. docs/replicas.md has the layout.
+"""The store that replicas share, over Redis or Valkey. docs/spec/storage.md has the layout.
 
 Each replica writes only its own hash, and announces each write on a channel. So writes never
 conflict, and no script has to compare serials, which are too large for Lua's numbers. Only a

@@ -17,9 +17,8 @@ from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import Address
-from mobistream.protocol.codec import Codec, ProtocolError, printable
+from mobistream.protocol.codec import Codec, ProtocolError, message, printable
 from mobistream.protocol.handshake import milliseconds
-from mobistream.protocol.message import message
 from mobistream.system.host import Host
 from mobistream.tasks import Tasks, Timer, Waiters
 from nameserver.limits import Account, Refusal, Totals, loop_time

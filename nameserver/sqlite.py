@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import sqlite3
 import time
@@ -16,6 +15,7 @@ from mobistream import log
 from mobistream.discovery.messages import Record, Sighting
 from mobistream.errors import ConfigError, describe
 from mobistream.protocol.codec import ProtocolError, decode, pack, printable
+from mobistream.system import locks
 from nameserver.store import Changes, Key, RecordTable, Row, Store
 
 FORMAT = 3
@@ -253,7 +253,7 @@ class SqliteStore(Store):
 
 def _lock(file: IO[str], path: Path) -> None:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        locks.lock(file, wait=False)
     except BlockingIOError:
         raise ConfigError(f"{path} is in use by another nameserver") from None
 

@@ -8,9 +8,9 @@ from OpenSSL import SSL, crypto
 
 from mobistream import Identity, PeerUnreachable, Reason
 from mobistream.discovery import messages as m
+from mobistream.discovery.relay import Tunnel
 from mobistream.links import tls
 from mobistream.links.link import Link
-from mobistream.links.tunnel import Tunnel
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import Address

@@ -34,12 +34,13 @@ class Bridge(OwnProtocol):
     """The socket (`plug`) and the stream (`connection_made`) may come in either order."""
 
     def __init__(self, on_end: Callable[["Bridge"], None]) -> None:
-        self.target = self.peer = self.service = ""  # what it is for, in case of a reload
+        # These say what it is for, in case of a reload.
+        self.target = self.peer = self.service = ""
         self.sock: socket.socket | None = None
         self.transport: StreamTransport | None = None
-        self.lent: weakref.ref[socket.socket] | None = None  # the application's end of `sock`
+        self.lent: weakref.ref[socket.socket] | None = None  # This is the application's end.
         self.bytes_read = 0
-        self.input_over = asyncio.Event()  # no more will be read from the socket
+        self.input_over = asyncio.Event()  # No more will be read from the socket.
         self.input_complete = False  # The program has ended its output, and its FIN was dropped.
         self.ended = False
         self._on_end = on_end
@@ -47,13 +48,13 @@ class Bridge(OwnProtocol):
         self._timer = Timer(self._poll)
         self._unsent = bytearray()
         self._reading = self._writing = self._stream_full = False
-        self._peer_ended = False  # the stream's end of file has come
-        self._output_over = False  # that is passed on, or the program has closed
-        self._confirmed = False  # the peer has been told how much the program's kernel took
+        self._peer_ended = False  # The stream's end of file has come.
+        self._output_over = False  # We have passed on the end of file, or the program has closed.
+        self._confirmed = False  # The peer has been told how much the program's kernel took.
         self._confirm_wait = 0.001
-        self._passed = 0  # bytes given to the socket
+        self._passed = 0  # The socket has taken this many bytes.
         self._stream_over = self._stream_failed = False
-        self._idle_polls = self._dropped = 0  # since the program last read
+        self._idle_polls = self._dropped = 0  # Both count from the program's last read.
         self._lap_began, self._lap_end = self._loop.time(), LAP
         self._read_size = STEP
 
@@ -158,7 +159,7 @@ class Bridge(OwnProtocol):
                 self.transport.resume_reading()
         else:
             if self._peer_ended:
-                with contextlib.suppress(OSError):  # a read or a poll will say what happened
+                with contextlib.suppress(OSError):  # A read or a poll will say what happened.
                     self.sock.shutdown(socket.SHUT_WR)
             self._output_over = True
         self._update()

@@ -39,7 +39,7 @@ class Bridges:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._tasks = Tasks()
-        self._all: dict[Bridge, asyncio.Task[None] | None] = {}  # each with its set-up
+        self._all: dict[Bridge, asyncio.Task[None] | None] = {}  # Each has its set-up task.
         _everyone.add(self)
 
     def has_descriptors(self) -> bool:
@@ -89,7 +89,7 @@ class Bridges:
             assert bridge.transport
             work = on_socket(bridge.lend(), bridge.transport.stream.peer_id)
             if inspect.isawaitable(work):
-                self._tasks.start(_handle(work, bridge))  # unlike a set-up, it outlives the bridge
+                self._tasks.start(_handle(work, bridge))  # Unlike a set-up, it outlives the bridge.
 
         bridge = self._new()
         self._set_up(bridge, hand_over, "cannot accept")
@@ -102,7 +102,7 @@ class Bridges:
         """`open` is for one that had yet to ask for its stream."""
         (bridge := self._new()).restore(saved)
         if not bridge.sock:
-            target = saved.target  # not as a user typed it, so a path is taken as it is
+            target = saved.target  # No user typed this, so a path is taken as it is.
             self._connect(bridge, target if "/" in target else Address.parse(target))
         elif not (stream and stream.core.accepted):
             self._request(bridge, open)
@@ -131,7 +131,7 @@ class Bridges:
     def _request(self, bridge: Bridge, open: OpenStream) -> None:
         async def request() -> None:
             if not bridge.transport:
-                await open(bridge, wait=False)  # so that its first bytes follow at once
+                await open(bridge, wait=False)  # Its first bytes then follow at once.
             assert bridge.transport
             if error := await bridge.transport.stream.answer():
                 log.warning("cannot forward", cause=describe(error))
@@ -164,7 +164,7 @@ class Bridges:
         if bridge.transport and bridge.sock:
             await self._take_leftovers(bridge)
         if not bridge.input_over.is_set() and not bridge.lent:
-            bridge.abort(Reason.SHUTDOWN)  # another program's upload, which must not look whole
+            bridge.abort(Reason.SHUTDOWN)  # Another program's upload must not look whole.
 
     async def _take_leftovers(self, bridge: Bridge) -> None:
         assert bridge.transport

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from mobistream.fleet.roster import Roster
 from mobistream.ids import ID_LENGTH
 from mobistream.protocol.mux_frames import check_service
 
+REFUSALS_A_MINUTE = 20
 MAX_REMEMBERED = 4096  # Anyone can make new ids, and so could fill our memory.
 
 
-class Permission(NamedTuple):
+class AllowEntry(NamedTuple):
     """A service of None means all. The peer is an id or, until it is looked up, a nickname."""
 
     service: str | None
@@ -59,7 +61,7 @@ class AccessList:
                 raise ValueError(f"--allow names {grant.service!r}, but only {served} is served")
 
     def allows(self, service: str, id: str) -> bool:
-        return Permission(service, id) in self.grants or Permission(None, id) in self.grants
+        return AllowEntry(service, id) in self.grants or AllowEntry(None, id) in self.grants
 
     def how_to_allow(self, service: str, peer: str, own_id: str) -> str:
         """`peer` is as the log has it: a member's name, or else an id."""
@@ -73,14 +75,14 @@ class AccessList:
             return f"add the line `{entry}` to {self._files[0].path}"
         return f"restart with `--allow {entry}`"
 
-    def _parse_files(self) -> tuple[set[Permission], list[Fault]]:
+    def _parse_files(self) -> tuple[set[AllowEntry], list[Fault]]:
         config = Config.parse(self._config_file)
         grants, faults = set(), list(config.faults)
         # This copy lacks the faults, which each error would repeat.
         nicknames = Config(config.peers, members=self._members)
 
-        def add(grant: Permission) -> None:
-            grants.add(Permission(grant.service, nicknames.contact(grant.peer).id))
+        def add(grant: AllowEntry) -> None:
+            grants.add(AllowEntry(grant.service, nicknames.contact(grant.peer).id))
 
         for grant in self._given:
             try:
@@ -91,7 +93,7 @@ class AccessList:
             faults += file.parse(lambda entry: add(self._parse_grant(entry)))
         return grants, faults
 
-    def _parse_grant(self, text: str) -> Permission:
+    def _parse_grant(self, text: str) -> AllowEntry:
         name, equals, peer = map(str.strip, text.partition("="))
         if "@" in name or not equals:  # Then any `=` is a serial line's.
             name, equals, peer = "", "", text.strip()
@@ -99,12 +101,12 @@ class AccessList:
             raise ValueError(f"{text!r} is not [SERVICE=]PEER")
         service = self._as_served(check_service(name)) if equals else None
         if is_nickname(without_suffix(peer)):
-            return Permission(service, peer)
+            return AllowEntry(service, peer)
         if len(peer) < ID_LENGTH and not peer.isalnum():
             raise ValueError(f"{peer!r} is neither a nickname nor an id")
         if service is None:
             self._check_not_service(peer.partition("@")[2].strip())
-        return Permission(service, Config().contact(peer).id)
+        return AllowEntry(service, Config().contact(peer).id)
 
     def _check_not_service(self, where: str) -> None:
         """An address after an id is ignored, so `ID@ssh` would grant every service."""
@@ -121,15 +123,14 @@ class AccessList:
 
 
 class RefusalFilter(logging.Filter):
-    """Passes the first refusal of each peer and service to the log, and adds how to allow it.
-
-    The endpoint's `LogLimiter` has already bounded their rate.
-    """
+    """Passes the first refusal of each peer and service to the log, and adds how to allow it."""
 
     def __init__(self, access: AccessList, own_id: str) -> None:
         super().__init__()
         self._access, self._own_id = access, own_id
         self._logged: dict[tuple[str, str], None] = {}
+        too_many = "too many peers refused, logging no more for up to a minute"
+        self._limiter = log.LogLimiter(time.monotonic, REFUSALS_A_MINUTE, too_many)
 
     def forget(self) -> None:
         self._logged.clear()
@@ -139,7 +140,7 @@ class RefusalFilter(logging.Filter):
         if not isinstance(event, log.Event) or event.name != "peer refused":
             return True
         refusal = str(event.fields.get("service", "")), str(event.fields["peer"])
-        if refusal in self._logged:
+        if refusal in self._logged or not self._limiter.allows(refusal[1]):
             return False
         self._logged[refusal] = None
         if len(self._logged) > MAX_REMEMBERED:

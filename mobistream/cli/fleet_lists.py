@@ -20,6 +20,7 @@ from mobistream.fleet.requests import Unreachable
 from mobistream.fleet.roster import Roster
 from mobistream.ids import short
 from mobistream.process import run
+from mobistream.table import table
 
 Row = dict[str, Any]
 MAX_NAMED = 20  # A warning names up to this many members.
@@ -207,6 +208,4 @@ def _show(
     if as_json is not None:
         click.echo(json.dumps(as_json))
         return
-    table = [headings, *cells]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+    click.echo("\n".join(table([headings, *cells])))

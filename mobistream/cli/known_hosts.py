@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mobistream.config import Home
-from mobistream.system.commands import lock_until_closed
+from mobistream.system import locks
 
 SSH_PORT = 22
 _OWNER = re.compile(rb"(?m)^# (\S+) is (\w+)\s*$")
@@ -31,7 +31,7 @@ def assign(path: Path, name: str, port: int, id: str) -> None:
     host = (name if port == SSH_PORT else f"[{name}]:{port}").lower().encode()
     owner = id.encode()
     with path.open("ab", buffering=0) as end, path.open("r+b", buffering=0) as file:
-        lock_until_closed(file)
+        locks.lock(file)
         content = file.read()
         owners = dict(_OWNER.findall(content))
         if (former := owners.get(host)) == owner:

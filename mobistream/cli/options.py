@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from mobistream.config import Config, Home
-from mobistream.links.advertised import advertised_in_environment
+from mobistream.links.monitor import advertised_in_environment
 from mobistream.process import configure_logging
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.reload.endpoint import ReloadableEndpoint

@@ -20,10 +20,10 @@ from mobistream.endpoint import Endpoint
 from mobistream.errors import ConfigError
 from mobistream.fleet.storage import add_members, fleet_at
 from mobistream.ids import PEER_PORT, Contact
+from mobistream.log import redacted
 from mobistream.process import run, run_daemon
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.mux_frames import check_service
-from mobistream.redaction import redacted
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.reload.reloader import OPTION, Reloader
 from mobistream.tasks import Tasks

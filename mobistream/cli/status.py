@@ -16,8 +16,8 @@ from mobistream.errors import describe
 from mobistream.files import Fault
 from mobistream.fleet.storage import add_members
 from mobistream.ids import short
+from mobistream.log import redacted
 from mobistream.protocol.codec import printable
-from mobistream.redaction import redacted
 from mobistream.system import control
 from mobistream.system.commands import process_info
 from mobistream.system.control import Message

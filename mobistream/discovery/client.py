@@ -2,17 +2,15 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from mobistream import log
 from mobistream.discovery import messages as m
-from mobistream.discovery.backoff import JitteredBackoff
 from mobistream.errors import describe
 from mobistream.ids import short
 from mobistream.links.budget import LINK
-from mobistream.links.dialler import Dialler, Goal
-from mobistream.links.fallbacks import head_start
+from mobistream.links.dialler import Dialler, Goal, head_start
 from mobistream.links.link import ANY_KEY, Link, wrong_key
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
@@ -22,6 +20,56 @@ from mobistream.protocol.codec import ProtocolError, printable
 from mobistream.protocol.frames import Ping
 from mobistream.protocol.liveness import Liveness, RoundTrip
 from mobistream.tasks import Timer
+
+FIRST_SPREAD, WIDEST_SPREAD = 2.0, 30.0
+
+
+class JitteredBackoff:
+    """Keeps us away from a nameserver for a while, so that a whole fleet doesn't arrive at once.
+
+    A nameserver with too many handshakes drops some. If those came straight back, it would spend
+    its time on handshakes that never end.
+    """
+
+    def __init__(self, jitter: Callable[[], float], on_over: Callable[[], None]) -> None:
+        self._jitter = jitter
+        self._on_over = on_over
+        self._spread = FIRST_SPREAD
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def active(self) -> bool:
+        return self._timer is not None
+
+    @property
+    def crowded(self) -> bool:
+        """We have been turned away, and have not got in since."""
+        return self._spread > FIRST_SPREAD
+
+    def start(self) -> None:
+        self.cancel()
+        wait = self._spread * self._jitter()
+        self._timer = asyncio.get_running_loop().call_later(wait, self.end)
+
+    def widen(self) -> None:
+        """We were turned away. Attempts that fail together count once."""
+        if not self.active:
+            self._spread = min(2 * self._spread, WIDEST_SPREAD)
+            self.start()
+
+    def reset(self) -> None:
+        self._spread = FIRST_SPREAD
+        self.cancel()
+
+    def end(self) -> None:
+        if self.active:
+            self.cancel()
+            self._on_over()
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
 
 class Subscriber(Protocol):
@@ -65,21 +113,21 @@ class Client(Goal):
         self.follower = follower
         self.id = id
         self.addresses = addresses
-        self.address = ",".join(map(str, addresses))  # for people
-        self.route: Route | None = None  # of the last link
-        self.records: dict[str, tuple[m.Record, ...]] = {}  # kept through outages
+        self.address = ",".join(map(str, addresses))
+        self.route: Route | None = None  # The last link took this route.
+        self.records: dict[str, tuple[m.Record, ...]] = {}  # They are kept through outages.
         self.attached = False
-        self.refused = False  # the last that it said to us
+        self.refused = False  # Its last word to us was a refusal.
         self._loop = asyncio.get_running_loop()
         self._links = links
         self._subscriber = subscriber
         self._routes = dict.fromkeys(map(Route, addresses), 0.0)
-        self._reset_at: set[Route] = set()  # since we last held off
-        self._wrong_keys: set[Address] = set()  # since we were last attached
+        self._reset_at: set[Route] = set()  # These have reset us since we last held off.
+        self._wrong_keys: set[Address] = set()  # Each is logged once in an outage.
         self.link: Link | None = None
-        self._answered: Link | None = None  # the last that was
-        self._attached_at = 0.0  # when that was
-        self._round_trip = 0.0  # of the last link
+        self._answered: Link | None = None  # This is the last link that had an answer.
+        self._attached_at = 0.0
+        self._round_trip = 0.0
         self._liveness = Liveness(heartbeat, RoundTrip())
         self._timer = Timer(self._expire)
         self._dialler = Dialler(links, self)
@@ -224,7 +272,7 @@ class Client(Goal):
                 case m.Denied(detail):
                     if self.follower:
                         self.follower.on_denied(self, frame)
-                    self.attached = False  # so that it is reported, and the retries slow down
+                    self.attached = False  # It is then reported, and the retries slow down.
                     link.fail(ConnectionRefusedError(f"it refused us: {printable(detail)}"))
                     if not self.refused:
                         self.refused = True
@@ -247,12 +295,13 @@ class Client(Goal):
                 self._dialler.restart()
             else:
                 self._dialler.carry_on()
-            if not self._checking:  # or a stream may be waiting for it
+            if not self._checking:  # Otherwise a stream may be waiting for it.
                 self._backoff.start()
         elif isinstance(error, ConnectionResetError):
             self._turned_away()
         elif complaint != self._complaint:
-            if isinstance(error, ConnectionRefusedError | ProtocolError):  # not just the network
+            # Any other error is only the network's.
+            if isinstance(error, ConnectionRefusedError | ProtocolError):
                 log.warning("nameserver unusable", nameserver=self.address, cause=complaint)
             self._complaint = complaint
         self.attached = False

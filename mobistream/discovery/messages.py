@@ -6,19 +6,18 @@ from collections.abc import Iterable
 
 from mobistream.ids import parse_id
 from mobistream.protocol.addresses import Address, AddressUpdate
-from mobistream.protocol.codec import Codec, Hello
+from mobistream.protocol.codec import Codec, Hello, message
 from mobistream.protocol.frames import Cursor as Cursor
 from mobistream.protocol.frames import Entries as Entries
 from mobistream.protocol.frames import Ping, Pong, check_token
-from mobistream.protocol.message import message
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 from mobistream.system.instances import Origin
 
 VERSION = 1
-MAX_INSTANCES = 64  # of one id
-MAX_WATCHES = 20_000  # of one id
-MAX_CENSUS = 64  # ids, which fit in one frame
-MAX_RECEIPT = 80  # bytes
+MAX_INSTANCES = 64  # This limit and the next hold for each id.
+MAX_WATCHES = 20_000
+MAX_CENSUS = 64  # So many ids fit in one frame.
+MAX_RECEIPT = 80
 CLONE_CURE = "a key was probably copied with a disk: delete `identity` in one's config folder"
 
 
@@ -54,7 +53,7 @@ class Record:
     moves: int
     services: tuple[str, ...]
     addresses: tuple[Address, ...]
-    attached: bool  # it has a link to a nameserver, so a relay can reach it
+    attached: bool  # It has a link to a nameserver, so a relay can reach it.
 
     def __post_init__(self) -> None:
         check_token(self.instance)
@@ -78,7 +77,7 @@ class Receipt:
 class Sighting:
     """What a nameserver last saw of a fleet's member."""
 
-    at: int  # in Unix time
+    at: int  # This is Unix time.
     services: tuple[str, ...]
     version: str
     receipt: Receipt | None = None
@@ -103,7 +102,7 @@ def names_served_twice(records: Iterable[Record]) -> set[str]:
 
 @message
 class _AboutFleet:
-    fleet: str  # its founder's id
+    fleet: str  # A fleet goes by its founder's id.
 
     def __post_init__(self) -> None:
         check_id(self.fleet)
@@ -148,12 +147,12 @@ class Publish:
     """
 
     instance: bytes
-    serial: int  # rises with each publish, so that a late one never overwrites a newer
+    serial: int  # It rises each time, so that a late publish never overwrites a newer one.
     services: tuple[str, ...]
     address_update: AddressUpdate
     ttl_ms: int
-    follow: Follow | None = None  # a field, so that a nameserver without fleets ignores it
-    version: str = ""  # of a member's mobistream
+    follow: Follow | None = None  # As it is a field, a nameserver without fleets ignores it.
+    version: str = ""  # Only members tell their release.
 
     def __post_init__(self) -> None:
         check_token(self.instance)
@@ -241,17 +240,17 @@ class Spliced:
 @message
 class Outline:
     cursor: Cursor
-    parents: tuple[bytes, ...]  # for a new entry
+    parents: tuple[bytes, ...]  # A new entry must follow these.
     unused: bytes = b""
     earlier: tuple[Cursor, ...] = ()
-    time: int = 0  # in Unix time
-    to_stranger: bool = False  # the asker is not in the roster
+    time: int = 0  # This is Unix time.
+    to_stranger: bool = False  # The asker is not in the roster.
 
 
 @message
 class Appended:
     cursor: Cursor
-    refusal: str  # empty if the roster has the entry now
+    refusal: str  # It is empty if the roster has the entry now.
     code: str = ""
 
 
@@ -273,7 +272,7 @@ class Denied:
     """The last frame of a link that the nameserver will not serve."""
 
     detail: str
-    wants_roster: bool = False  # it may have lost the entry that admits the hearer
+    wants_roster: bool = False  # It may have lost the entry that admits the hearer.
     code: str = ""
 
 
@@ -306,4 +305,4 @@ _MESSAGES: dict[int, type] = {
 }
 
 AS_NAMESERVER = Codec(_HELLO, _MESSAGES)
-AS_ENDPOINT = Codec(_HELLO, _MESSAGES, max_control=256 << 10)  # a full `Records` fits
+AS_ENDPOINT = Codec(_HELLO, _MESSAGES, max_control=256 << 10)  # A full `Records` fits.

@@ -1,4 +1,4 @@
-"""Which edits follow which, and which of them count (rules 2 to 5 of docs/fleet-protocol.md).
+"""Which edits follow which, and which of them count (rules 2 to 5 of the fleet protocol).
 
 Each appointment starts a *term*. An *ousting*, which is a removal or a dismissal, ends it. Only a
 senior or the administrator itself can oust, so the terms can be judged one by one, the most senior

@@ -1,4 +1,4 @@
-"""What is signed in a fleet: entries and receipts. docs/fleet-protocol.md has the formats."""
+"""What is signed in a fleet: entries and receipts. See docs/spec/fleet-protocol.md."""
 
 import hashlib
 import re
@@ -10,8 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from mobistream.discovery.messages import Receipt, check_id
 from mobistream.identity import Identity
 from mobistream.ids import ID_LENGTH, Contact, key_of
-from mobistream.protocol.codec import ProtocolError, decode, pack
-from mobistream.protocol.message import message
+from mobistream.protocol.codec import ProtocolError, decode, message, pack
 from mobistream.protocol.mux_frames import check_service
 
 MAX_ENTRY = 1200

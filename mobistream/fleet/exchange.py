@@ -18,7 +18,7 @@ from mobistream.protocol.session import Phase, Resumed
 from mobistream.tasks import Timer, Waiters
 
 FRAME_ROOM = MAX_CONTROL - 100
-ANNOUNCE_AFTER = 3.0  # seconds, within which most peers hear of an edit from a nameserver
+ANNOUNCE_AFTER = 3.0  # Within these seconds, most peers hear of an edit from a nameserver.
 FINISH_TIMEOUT = 3.0
 
 

@@ -9,7 +9,7 @@ from mobistream.fleet import entries as e
 from mobistream.fleet.authority import History
 from mobistream.fleet.entries import MAX_NAME, SHORT_HASH, Entry, Rejected
 from mobistream.ids import short
-from mobistream.protocol.message import message
+from mobistream.protocol.codec import message
 
 NAME_IN_USE = "that name is in use"  # A device of release 0.2.0 acts on these very words.
 

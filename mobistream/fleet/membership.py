@@ -25,7 +25,7 @@ from mobistream.tasks import Waiters
 
 # Waiting for the first news, which may give a name to another id, or be the first to know it.
 KNOWN_NAME_TIMEOUT, UNKNOWN_NAME_TIMEOUT = 2.0, 10.0
-POLL_INTERVAL = 1.0  # of the file, and of the wall clock, which a timer would not follow
+POLL_INTERVAL = 1.0  # We poll the file, and the wall clock, which a timer would not follow.
 
 
 class Membership:
@@ -60,7 +60,7 @@ class Membership:
             return
         id = self.roster.id_of(name)
         with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
-            if id:  # so that its records come with the news, and no round trip is lost
+            if id:  # Its records then come with the news, and no round trip is lost.
                 self._directory.watch(id, nobody := lambda: None)
                 loop = asyncio.get_running_loop()
                 stack.callback(loop.call_soon, self._directory.unwatch, id, nobody)
@@ -125,7 +125,7 @@ class Membership:
             self._cannot_save = True
         else:
             self._cannot_save = False
-        self._act()  # on what other programs had saved
+        self._act()  # Saving has read what other programs had saved.
         for source in self._sources.values():
             source.report()
 

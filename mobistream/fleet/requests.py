@@ -21,9 +21,9 @@ from mobistream.fleet.storage import StoredRoster
 from mobistream.identity import Identity
 from mobistream.ids import Contact
 from mobistream.links.budget import DataBudget
+from mobistream.links.dialler import dial_any
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
-from mobistream.links.single import dial_any
 from mobistream.protocol.codec import ProtocolError, printable
 
 T = TypeVar("T")

@@ -16,9 +16,8 @@ from mobistream.fleet.authority import History, judge, may_name_recovery_key
 from mobistream.fleet.entries import MAX_PARENTS, SHORT_HASH, Entry, Rejected
 from mobistream.fleet.members import Invitation, Member, MemberTable
 from mobistream.ids import Contact
-from mobistream.protocol.codec import MAX_ARRAY
+from mobistream.protocol.codec import MAX_ARRAY, message
 from mobistream.protocol.frames import DIGEST_SIZE, Cursor, Entries
-from mobistream.protocol.message import message
 
 CLOCK_TOLERANCE = 3600  # A clock this far behind an edit's date is still believed.
 _FRAMING = 3  # msgpack puts this many bytes before an entry.

@@ -10,8 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from mobistream.fleet.entries import Entry, Join, date_now, parse_name
 from mobistream.identity import Identity
 from mobistream.ids import Contact, id_of, key_of
-from mobistream.protocol.codec import ProtocolError, decode, pack
-from mobistream.protocol.message import message
+from mobistream.protocol.codec import ProtocolError, decode, message, pack
 
 FORMAT = 1
 SECRET_SIZE, CHECKSUM_SIZE = 16, 5

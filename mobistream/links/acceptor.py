@@ -11,10 +11,10 @@ from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.rates import TokenBucket
-from mobistream.system.limits import max_strangers
+from mobistream.system.lifecycle import max_strangers
 from mobistream.tasks import Tasks, Timer
 
-FAILURE_RATE = 100  # handshakes a second that lead to nothing. Each takes about a millisecond
+FAILURE_RATE = 100  # So many handshakes a second may lead to nothing. Each takes a millisecond.
 
 BySource = dict[object, dict[Link, None]]
 
@@ -32,7 +32,7 @@ class Acceptor:
         self._tasks = tasks
         self._on_greeting = on_greeting
         self._most = max_strangers()
-        self._time_limits: dict[Link, asyncio.TimerHandle] = {}  # of all strangers' links
+        self._time_limits: dict[Link, asyncio.TimerHandle] = {}  # Every stranger's link has one.
         self._protected: set[Link] = set()
         self._unprotected: BySource = {}
         self._unstarted: BySource = {}
@@ -103,7 +103,7 @@ class Acceptor:
             with link.dropped_on_error(unless=ProtocolError):
                 greeting = await link.receive()
                 if link.round_trip > HANDSHAKE_TIMEOUT + link.slowness:
-                    raise TimeoutError  # we were frozen, and that would pass for the path's delay
+                    raise TimeoutError  # We were frozen, and that would pass for the path's delay.
         except ProtocolError as error:
             if self._log_limiter.allows(peer := link.peer_id):
                 log.info("link refused", peer=peer, source=str(link.remote), cause=str(error))

@@ -20,11 +20,11 @@ from mobistream.links.tls import TlsError, WrongKey
 from mobistream.protocol.rates import QUICK_DELAY, QUICK_PERIOD, SLOW_DELAY
 from mobistream.system.proxy import ProxyError
 
-FULL_AFTER = 165.0  # three minutes, less the heartbeat that it may take to notice a fault
+FULL_AFTER = 165.0  # This is three minutes, less the heartbeat that noticing a fault may take.
 DOUBLING_TIME = 15.0
 WAIVER_LASTS = 2 * QUICK_DELAY
-MAX_REMEMBERED = 256  # routes of a destination, and destinations
-FORGET_AFTER = 3600.0  # for a destination that nobody asks for
+MAX_REMEMBERED = 256  # This limits both the destinations and the routes of each.
+FORGET_AFTER = 3600.0  # A destination that nobody asks for is forgotten.
 _NO_ROUTE = errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
 
 
@@ -43,14 +43,14 @@ class Cost(NamedTuple):
 
 
 UNSENT = Cost(Kind.UNCONNECTED, 0.0, 0.0)
-REFUSAL = Cost(Kind.UNCONNECTED, 5.0, 10.0)  # 100 bytes
-SILENCE = Cost(Kind.UNCONNECTED, 20.0, 12.0)  # 600 bytes, as TCP repeats its SYN for 20 s
-LOOK_UP = Cost(Kind.LOOK_UP, 30.0, 30.0)  # 400 bytes
-HELLO = Cost(Kind.CONNECTED, 40.0, 40.0)  # 2 kB, of a handshake that got no TLS answer
-LINK = Cost(Kind.CONNECTED, 120.0, 120.0)  # 5 kB, for one that worked until it broke
-HANDSHAKE = Cost(Kind.CONNECTED, 300.0, 300.0)  # 5 kB, for an answer that will seldom change
+REFUSAL = Cost(Kind.UNCONNECTED, 5.0, 10.0)  # A refusal costs 100 bytes.
+SILENCE = Cost(Kind.UNCONNECTED, 20.0, 12.0)  # TCP repeats its SYN for 20 s, in 600 bytes.
+LOOK_UP = Cost(Kind.LOOK_UP, 30.0, 30.0)  # A look-up costs 400 bytes.
+HELLO = Cost(Kind.CONNECTED, 40.0, 40.0)  # A hello that gets no TLS answer costs 2 kB.
+LINK = Cost(Kind.CONNECTED, 120.0, 120.0)  # A link that worked until it broke cost 5 kB.
+HANDSHAKE = Cost(Kind.CONNECTED, 300.0, 300.0)  # It costs 5 kB, and its answer will seldom change.
 
-FreeAt = dict[Kind, float]  # when the pauses, or the slots, of each kind end
+FreeAt = dict[Kind, float]  # The pauses, or the slots, of each kind end at these times.
 
 
 def cost_of(route: Route, connections: int, error: OSError | None = None) -> Cost:
@@ -59,7 +59,7 @@ def cost_of(route: Route, connections: int, error: OSError | None = None) -> Cos
         return LOOK_UP
     was_reset = isinstance(error, ConnectionResetError)
     if connections > 1 or (connections and was_reset and route.relay):
-        pause = connections * HANDSHAKE.pause / 2  # since any may have got further than a hello
+        pause = connections * HANDSHAKE.pause / 2  # Any of them may have got further than a hello.
         return Cost(Kind.CONNECTED, pause, pause)
     was_not_tls = isinstance(error, TlsError) and not isinstance(error, WrongKey)
     if connections and (was_reset or was_not_tls):
@@ -192,7 +192,7 @@ class Budgets:
     """Those of destinations that are asked for again and again, so that each time goes on."""
 
     def __init__(self) -> None:
-        self._kept: dict[Hashable, tuple[DataBudget, float]] = {}  # the oldest first
+        self._kept: dict[Hashable, tuple[DataBudget, float]] = {}  # The oldest comes first.
 
     def forget(self, destination: Hashable) -> None:
         if self._kept and (kept := self._kept.pop(destination, None)):

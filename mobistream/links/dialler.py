@@ -5,26 +5,101 @@ import asyncio
 import contextlib
 import errno
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import inf
 
 from mobistream import log
 from mobistream.errors import describe
+from mobistream.ids import Contact
 from mobistream.links.budget import DataBudget, cost_of
-from mobistream.links.fallbacks import HoldDown, head_start, variants
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
-from mobistream.protocol.addresses import MAX_CANDIDATES
-from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.addresses import MAX_CANDIDATES, Address
+from mobistream.protocol.codec import Codec, ProtocolError
 from mobistream.protocol.rates import Backoff, TokenBucket
 from mobistream.system.proxy import ProxyLoginError
 from mobistream.tasks import Timer
 
 STALLED_AFTER = 0.5
-LONGEST_REST = 60.0  # between fruitless handshakes on a narrow path
+LONGEST_REST = 60.0  # This limits the rest between fruitless handshakes on a narrow path.
 # Writes and network events can go on for ever, so only so many of each get past the budget.
 HINT_BURST, HINT_RATE = 10, 1 / 600
+PROXY_DELAY = 0.25
+UNKNOWN_ROUND_TRIP = 0.3
+FIRST_HOLD, LONGEST_HOLD = 2.0, 60.0
+
+
+Routes = Mapping[Route, float]  # The others get to go first for that many seconds.
+
+
+def variants(
+    routes: Routes,
+    links: LinkManager,
+    resolved: Mapping[str, Sequence[str]],
+    backup_delay: float | None,
+    answered: Collection[Route],
+) -> dict[Route, float]:
+    """Each route as it is, through the proxy, at its name's IP addresses, and on backup uplinks.
+
+    A `backup_delay` of None leaves the backup uplinks alone.
+    """
+    every = {**routes, **through_proxy(routes, links)}
+    every |= {
+        route.at(ip): delay
+        for route, delay in every.items()
+        for ip in resolved.get(route.name or "", ())
+    }
+    if backup_delay is not None:
+        every |= on_backups(every, links, backup_delay, answered)
+    return every
+
+
+def through_proxy(routes: Routes, links: LinkManager) -> dict[Route, float]:
+    lag = 0.0 if links.needs_proxy else PROXY_DELAY
+    return {
+        replace(route, place=route.named, looked_up=None, proxy=proxy): delay + lag
+        for route, delay in (routes.items() if links.proxies.proxy else ())
+        if not route.path.is_narrow and (proxy := links.proxies.proxy_for(route.named))
+    }
+
+
+def on_backups(
+    routes: Routes, links: LinkManager, lag: float, answered: Collection[Route] = ()
+) -> dict[Route, float]:
+    """A route that has `answered`, if only with a refusal, needs no backup."""
+    return {
+        replace(route, interface=interface): delay + lag
+        for route, delay in routes.items()
+        if route not in answered
+        for interface in links.backups_for(route)
+    }
+
+
+def head_start(round_trip: float) -> float:
+    """Time for TCP to connect on the preferred uplink. If it does, TLS gets as long again."""
+    return 0.03 + 1.5 * (round_trip or UNKNOWN_ROUND_TRIP)
+
+
+@dataclass(slots=True)
+class HoldDown:
+    """Keeps us on a backup uplink for longer each time that the preferred one soon fails again."""
+
+    until: float = -inf
+    _hold: float = FIRST_HOLD
+    _on_backup: bool = False
+    _returned_at: float = -inf
+
+    def note(self, now: float, *, on_backup: bool) -> None:
+        """A new link is in use."""
+        if on_backup and not self._on_backup:
+            is_flapping = now - self._returned_at < LONGEST_HOLD
+            self._hold = min(2 * self._hold, LONGEST_HOLD) if is_flapping else FIRST_HOLD
+            self.until = now + self._hold
+        elif self._on_backup and not on_backup:
+            self.until, self._returned_at = -inf, now
+        self._on_backup = on_backup
 
 
 class Goal(abc.ABC):
@@ -92,16 +167,16 @@ class Dialler:
         self._background = background
         self._budget = budget or DataBudget(links.dial_slots)
         self._writes, self._events = (TokenBucket(HINT_RATE, HINT_BURST - 1) for _ in range(2))
-        self._moves = links.monitor.address_update.moves  # that the budget knows of
+        self._moves = links.monitor.address_update.moves  # The budget knows of these.
         self._backoff = Backoff()
-        self._turn_at: float | None = 0.0  # for the next round, if the limit has given it one
+        self._turn_at: float | None = 0.0  # The limit has given the next round this turn.
         self._timer = Timer(self._step)
-        self._attempts: dict[Route, list[_Attempt]] = {}  # oldest first
+        self._attempts: dict[Route, list[_Attempt]] = {}  # The oldest comes first.
         self._resolved: dict[str, list[str]] = {}
-        self._refused: set[Route] = set()  # at their last attempt
-        self._proven: Route | None = None  # the last on which the right key answered
+        self._refused: set[Route] = set()  # Their last attempt was refused.
+        self._proven: Route | None = None  # The right key last answered on this route.
         self._hold_down = HoldDown()
-        self._fruitless: Counter[Route] = Counter()  # narrow attempts since the last success
+        self._fruitless: Counter[Route] = Counter()  # This counts narrow attempts since a success.
         self._spare: deque[tuple[Link, Route]] = deque()
         self._step_pending = False
         self._distrust_attempts = False
@@ -271,14 +346,14 @@ class Dialler:
             self._count_attempt(route)
         else:
             self.failures.pop(route, None)
-            self._count_attempt(route)  # the peer may yet refuse
+            self._count_attempt(route)  # The peer may yet refuse.
             self._use_spares()
             self.update()
         finally:
             attempts[:] = [other for other in attempts if other.task is not asyncio.current_task()]
 
     async def _follow(self, route: Route) -> None:
-        if route.path.is_narrow:  # it takes no descriptor, and keeps its own time
+        if route.path.is_narrow:  # It takes no descriptor, and keeps its own time.
             self._spare.append((await self._goal.connect(route), route))
             return
         with self._metered(route):
@@ -329,6 +404,45 @@ class Dialler:
             if self._goal.wants(route) and self._improves(route):
                 self._goal.use(link, route)
             elif route.path.is_narrow:
-                link.drop()  # an unfinished handshake would keep the other end from dialling
+                link.drop()  # An unfinished handshake would keep the other end from dialling.
             else:
                 self._spare.append((link, route))
+
+
+async def dial_any(
+    links: LinkManager,
+    contacts: Sequence[Contact],
+    codec: Codec,
+    timeout: float,
+    budget: DataBudget | None = None,
+) -> Link:
+    """Give a link to whichever answers first, or raise `ConnectionError` with what was tried."""
+    goal = _SingleLink(links, {each.address: each.id for each in contacts if each.address}, codec)
+    dialler = Dialler(links, goal, budget=budget)
+    dialler.update()
+    try:
+        await asyncio.wait([goal.link], timeout=timeout)
+        if not goal.link.done():
+            raise ConnectionError("; ".join(dialler.report()))
+        return goal.link.result()
+    finally:
+        goal.link.cancel()
+        dialler.update()
+
+
+class _SingleLink(Goal):
+    def __init__(self, links: LinkManager, ids: Mapping[Address, str], codec: Codec) -> None:
+        self.link: asyncio.Future[Link] = asyncio.get_running_loop().create_future()
+        self._links, self._ids, self._codec = links, ids, codec
+
+    def routes(self) -> Mapping[Route, float] | None:
+        return None if self.link.done() else dict.fromkeys(map(Route, self._ids), 0.0)
+
+    def wants(self, route: Route) -> bool:
+        return not self.link.done()
+
+    async def connect(self, route: Route) -> Link:
+        return await self._links.dial(route, self._ids[route.named], self._codec)
+
+    def use(self, link: Link, route: Route) -> None:
+        self.link.set_result(link)

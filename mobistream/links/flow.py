@@ -11,13 +11,13 @@ from mobistream.system import tcp
 # Nothing of a TLS record can be read before all of it has come. Starting small lets a slow link
 # make progress even if it is short-lived.
 SMALLEST_CHUNK = 1 << 11
-LARGEST_CHUNK = 1 << 18  # beyond this, the copies no longer fit a processor's cache
-CHUNK_TIME = 0.004  # a keystroke waits behind one or two chunks
+LARGEST_CHUNK = 1 << 18  # Beyond this, the copies no longer fit a processor's cache.
+CHUNK_TIME = 0.004  # A keystroke waits behind one or two chunks.
 LARGE_BUFFER = 1 << 20
 LARGE_BLOCK = 4 << 20
 
-FREE_OVERHEAD = 2048  # bytes other than data in one read, which is more than ordinary links bring
-OVERHEAD_RATE = 500_000  # in bytes a second, over all of a peer's links
+FREE_OVERHEAD = 2048  # One read of an ordinary link brings fewer bytes than this besides its data.
+OVERHEAD_RATE = 500_000  # All of a peer's links share these bytes a second.
 
 Wake = Callable[[], None]
 
@@ -79,11 +79,11 @@ class TcpChunkSize(ChunkSize):
         if self._unchecked < self.size or self._watched is not None:
             return True
         self._unchecked = 0
-        with contextlib.suppress(OSError):  # out of descriptors, or the link is ending
+        with contextlib.suppress(OSError):  # We may be out of descriptors, or the link is ending.
             if not (unsent := tcp.unsent(self._descriptor)) and self.size < LARGEST_CHUNK:
                 self._resize(1.25)
             elif unsent >= self.size and not self._lift_limit(unsent):
-                self._watched = os.dup(self._descriptor)  # the loop won't watch a transport's own
+                self._watched = os.dup(self._descriptor)  # The loop won't watch a transport's own.
                 self._loop.add_writer(self._watched, self._on_writable, self._loop.time())
                 return False
         return True
@@ -97,7 +97,7 @@ class TcpChunkSize(ChunkSize):
     def _on_writable(self, since: float) -> None:
         self.close()
         with contextlib.suppress(OSError):
-            if not tcp.unsent(self._descriptor):  # the path has had to wait for us
+            if not tcp.unsent(self._descriptor):  # The path has had to wait for us.
                 self._resize(1.5)
             elif self._loop.time() - since > CHUNK_TIME:
                 self._resize(0.7)
@@ -161,8 +161,8 @@ class ReadThrottle:
     __slots__ = ("_limiter", "_resting", "_transport", "is_flooded", "is_paused")
 
     def __init__(self, transport: asyncio.Transport, limiter: RateLimiter) -> None:
-        self.is_flooded = False  # by the last read, so the next is small
-        self.is_paused = False  # by its owner
+        self.is_flooded = False  # The last read was a flood, so the next is small.
+        self.is_paused = False  # Its owner wants nothing for now.
         self._transport = transport
         self._limiter = limiter
         self._resting = False

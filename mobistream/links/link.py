@@ -22,11 +22,11 @@ from mobistream.protocol.codec import Codec, Parser, ProtocolError
 from mobistream.system import tcp
 from mobistream.tasks import Waiters
 
-STEP = 1 << 16  # how much to handle at once, for whoever feeds a link in bulk
+STEP = 1 << 16  # Whoever feeds a link in bulk handles this much at once.
 HANDSHAKE_TIMEOUT = 20.0
 FINISH_TIMEOUT = 5.0
-ANY_KEY = "any"  # in place of the id to dial, for a caller that checks the key itself
-MAX_HELD = 16  # frames, for a link that has no owner yet
+ANY_KEY = "any"  # A caller that checks the key itself dials this in place of an id.
+MAX_HELD = 16  # A link that has no owner yet holds this many frames.
 
 
 class Owner(Protocol):
@@ -66,27 +66,27 @@ class Link(asyncio.BufferedProtocol):
         on_connected: Callable[["Link"], None] | None = None,
     ) -> None:
         """`expect` is the id that we dial. Without it, we are the end that was dialled."""
-        self.route = route  # if we made its TCP connection
-        self.outer: Link | None = None  # the link to a relay that carries this one
+        self.route = route  # It has one only if we made its TCP connection.
+        self.outer: Link | None = None  # That link to a relay carries this one.
         self.peer_id = ""
         self.peer_instance = b""
         self.path = Path.DIRECT
-        self.slowness = 0.0  # the seconds to add to a handshake's time limit
-        self.local: Address | None = None  # None unless the pipe is TCP
+        self.slowness = 0.0  # These seconds are added to a handshake's time limit.
+        self.local: Address | None = None  # Only a pipe that is TCP has addresses.
         self.remote: Address | None = None
-        self.next_hop: Address | None = None  # `remote`, or a proxy on the way there
-        self.interface: str | None = None  # the network monitor keeps these two
+        self.next_hop: Address | None = None  # This is `remote`, or a proxy on the way there.
+        self.interface: str | None = None  # The network monitor keeps this and `on_backup`.
         self.on_backup = False
         self.round_trip = 0.0
-        self.room = 0  # how much data to send next: none while the pipe is full
-        self.error: Exception | None = None  # why the link is over
+        self.room = 0  # This much data may be sent next, and none while the pipe is full.
+        self.error: Exception | None = None  # This says why the link is over.
         self._loop = asyncio.get_running_loop()
         self._tls_context = tls_context
         self._expect = expect
         self._tls = tls_context.start(
             dialling=expect is not None, address=route.named if route else None
         )
-        self.spoke_at = self._loop.time()  # last, in the handshake
+        self.spoke_at = self._loop.time()  # Our last flight of the handshake left then.
         self._codec = codec
         self._parser = Parser(codec)
         self._owner: Owner | None = None
@@ -231,7 +231,7 @@ class Link(asyncio.BufferedProtocol):
         else:
             self.chunk = ChunkSize(transport.get_extra_info("chunk_size", LARGEST_CHUNK))
         self._connected = True
-        if self.error:  # the dial was given up just as it succeeded
+        if self.error:  # The dial was given up just as it succeeded.
             self._transport.abort()
             return
         # Rule 19: even after a reload or a kill, the kernel must not go on sending our bytes.
@@ -296,7 +296,7 @@ class Link(asyncio.BufferedProtocol):
     def eof_received(self) -> None:
         self._reset_on_close(False)
         self._end(self._closed_by_peer())
-        self._transport.abort()  # a plain close would wait for a queue that may never drain
+        self._transport.abort()  # A plain close would wait for a queue that may never drain.
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._writable, self.room = False, 0
@@ -311,7 +311,7 @@ class Link(asyncio.BufferedProtocol):
     # Internals
 
     def _shake_hands(self) -> bool:
-        if self._throttle.is_paused:  # uvloop ignores a pause from within `connection_made`
+        if self._throttle.is_paused:  # uvloop ignores a pause from within `connection_made`.
             self.pause_reading()
             return False
         if (peer := self._tls.shake_hands()) is None:

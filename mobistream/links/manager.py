@@ -7,10 +7,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from math import inf
 
 from mobistream.identity import Identity
-from mobistream.links.advertised import Advertised
 from mobistream.links.budget import FreeAt
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
-from mobistream.links.monitor import NetworkEvent, NetworkMonitor
+from mobistream.links.monitor import Advertised, NetworkEvent, NetworkMonitor
 from mobistream.links.routes import Route
 from mobistream.links.segments import Hop, SegmentSizes
 from mobistream.links.tls import TlsContext
@@ -19,19 +18,19 @@ from mobistream.protocol.codec import Codec
 from mobistream.protocol.frames import SESSION
 from mobistream.protocol.rates import TokenBucket
 from mobistream.system.host import BoundPort, DialOptions, Host
-from mobistream.system.limits import max_dials
+from mobistream.system.lifecycle import max_dials
 from mobistream.system.proxy import ProxySettings
 from mobistream.tasks import Tasks
 
-CONTESTED_TIMEOUT = 3.0  # for an attempt while others wait
-BACKGROUND_ROUNDS = 20  # a second, after the first of each need
+CONTESTED_TIMEOUT = 3.0  # An attempt gets only this long while others wait.
+BACKGROUND_ROUNDS = 20  # So many rounds may start each second, after the first of each need.
 
 
 class DialLimit:
     def __init__(self, rounds_a_second: float = inf) -> None:
         self._loop = asyncio.get_running_loop()
         self._free = asyncio.Semaphore(max_dials())
-        self._unhurried: dict[asyncio.Timeout, float] = {}  # each with its start
+        self._unhurried: dict[asyncio.Timeout, float] = {}  # Each has its start time.
         self._rounds = TokenBucket(rounds_a_second, burst=100)
 
     def next_round(self) -> float:
@@ -74,8 +73,8 @@ class LinkManager:
     ) -> None:
         self.host, self.on_event = host, on_event
         self.proxies = proxies or ProxySettings()
-        self.connections = 0  # that we have made on the preferred uplink
-        self.needs_proxy = False  # for the last link that we dialled and used
+        self.connections = 0  # We have made this many on the preferred uplink.
+        self.needs_proxy = False  # The last link that we dialled and used needed it.
         self._advertised = advertised or Advertised()
         self.instance, self._unregister = host.register(instance)
         self.tls_context = TlsContext(identity, self.instance)
@@ -103,7 +102,7 @@ class LinkManager:
         self.monitor.close()
         await self.tasks.aclose()
         self._unregister()
-        await asyncio.sleep(0)  # transports close on the next turn of the loop
+        await asyncio.sleep(0)  # Transports close on the next turn of the loop.
 
     def is_dead(self, instance: bytes) -> bool:
         return self.host.is_dead(instance, self.instance)

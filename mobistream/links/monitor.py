@@ -1,18 +1,92 @@
 """Noticing a move: which links it has broken, and where we can be dialled now."""
 
+import asyncio
 import contextlib
 import enum
 import errno
 import functools
 import ipaddress
+import os
 from collections.abc import Callable, Sequence
 
 from mobistream import log
-from mobistream.links.advertised import Advertised
+from mobistream.errors import describe
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, AddressUpdate, candidates
 from mobistream.system.host import FAR_AWAY, Host
 from mobistream.system.interfaces import LocalAddress, Uplink
+
+LOOK_UP_EVERY, RETRY_AFTER = 60.0, 5.0
+
+
+class Advertised:
+    """Owns the outside addresses that lead to us, as through a router's or container's port.
+
+    Others dial only IP addresses on our word, so we look names up ourselves.
+    """
+
+    def __init__(self, texts: Sequence[str] = ()) -> None:
+        self.given = list(dict.fromkeys(map(_parse, texts)))
+        if len(self.given) > MAX_CANDIDATES:
+            raise ValueError(f"at most {MAX_CANDIDATES} addresses can be advertised")
+        self._found: dict[str, list[str]] = {}
+        ports = [address.port for address in self.given if not address.host]
+        if len(ports) > 1:
+            raise ValueError("only one port can be advertised without a host")
+        self.port = ports[0] if ports else None  # It is at whatever address others see us.
+
+    def __bool__(self) -> bool:
+        return bool(self.given)
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [
+            Address(ip, address.port)
+            for address in self.given
+            for ip in ([address.host] if address.ip else self._found.get(address.host, ()))
+        ]
+
+    async def follow(self, host: Host, on_change: Callable[[], None]) -> None:
+        names = dict.fromkeys(each.host for each in self.given if each.host and not each.ip)
+        failing: set[str] = set()
+        while names:
+            for name in names:
+                try:
+                    found = sorted(await host.resolve(name))
+                except OSError as error:
+                    if name not in failing:
+                        log.warning("advertised name not found", name=name, cause=describe(error))
+                    failing.add(name)
+                    continue
+                failing.discard(name)
+                if found != self._found.get(name):
+                    self._found[name] = found
+                    on_change()
+            await asyncio.sleep(RETRY_AFTER if failing else LOOK_UP_EVERY)
+
+
+def advertised_in_environment() -> list[str]:
+    texts = os.environ.get("MOBISTREAM_ADVERTISE", "").replace(",", " ").split()
+    try:
+        Advertised(texts)
+    except ValueError as error:
+        raise ValueError(f"MOBISTREAM_ADVERTISE: {error}") from None
+    return texts
+
+
+def _parse(text: str) -> Address:
+    try:
+        address = Address.parse_local(text)
+    except ValueError as error:
+        raise ValueError(f"bad address to advertise: {error}") from None
+    if not address.port:
+        raise ValueError(f"{text!r} can't be advertised: nobody can dial port 0")
+    if address.ip and not (address.is_loopback or candidates([address], source=None)):
+        raise ValueError(
+            f"{text!r} can't be advertised, as no other machine can dial it: "
+            f"give the outside address, or :{address.port} for the one that the nameserver sees"
+        )
+    return address
 
 
 class NetworkEvent(enum.Enum):
@@ -37,8 +111,8 @@ class NetworkMonitor:
         self._host = host
         self._listening = listening
         self._advertised = advertised
-        self._links: dict[Link, str | None] = {}  # each with the source that its route had
-        self._local: dict[str, LocalAddress] = {}  # by IP
+        self._links: dict[Link, str | None] = {}  # Each has the source that its route had.
+        self._local: dict[str, LocalAddress] = {}
         self._uplinks: list[Uplink] = []
         self._stop_watching: Callable[[], None] = lambda: None
 
@@ -81,7 +155,7 @@ class NetworkMonitor:
         ipv6 = ":" in ip
         uplinks = {each.interface: each for each in self._uplinks if each.ipv6 == ipv6}
         for source in map(self._host.source_for, (ip, FAR_AWAY[ipv6])):
-            picked = self._interface_of(source)  # unknown if it has lost its carrier
+            picked = self._interface_of(source)  # It is unknown if it has lost its carrier.
             if not source or (picked and picked not in uplinks):
                 return []
         return [interface for interface, uplink in uplinks.items() if uplink.may_carry(ip)]
@@ -121,7 +195,7 @@ class NetworkMonitor:
             for link in self._links:
                 self._place(link)
             changed = self._locate(self.address_update.moves) != self.address_update
-        except OSError as error:  # out of descriptors; silence will show any dead link
+        except OSError as error:  # We are out of descriptors, and silence will show any dead link.
             log.warning("cannot read the network's state", cause=str(error))
         else:
             self._on_move(touched, changed=changed)

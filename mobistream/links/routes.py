@@ -33,7 +33,7 @@ class Rank(NamedTuple):
     narrow: bool
     dialled_on_backup: bool
     path: int
-    on_backup: bool  # as a link that the other end dialled may be too
+    on_backup: bool  # A link that the other end dialled may be on a backup too.
 
     @classmethod
     def of(cls, path: Path, *, on_backup: bool = False, dialled: bool = True) -> "Rank":
@@ -46,11 +46,12 @@ BEST = Rank.of(Path.DIRECT)
 @dataclass(frozen=True, slots=True)
 class Route:
     place: Address | LineAddress
-    relay: str | None = None  # the id of the nameserver at `place`, to be spliced by
-    instance: bytes | None = None  # whom to be spliced to
-    looked_up: str | None = None  # the DNS name that gave `place`
+    relay: str | None = None  # The nameserver with this id is at `place`, and splices us.
+    instance: bytes | None = None  # It splices us to this instance.
+    looked_up: str | None = None  # This DNS name gave `place`.
     proxy: Proxy | None = None
-    interface: str | None = None  # a backup uplink, to take in place of the routing table's choice
+    # This backup uplink takes the place of the routing table's choice.
+    interface: str | None = None
 
     @property
     def address(self) -> Address:

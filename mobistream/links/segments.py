@@ -17,12 +17,12 @@ from mobistream.tasks import Tasks
 # The first fits IPv6's smallest MTU, and the second IPv4's.
 SMALL, SMALLEST = 1200, 536
 SMALLER = {None: SMALL, SMALL: SMALLEST}
-STALLED_AFTER = 0.4  # and two round trips, in which TCP makes good a single loss
-MAX_RACES = 8  # as each takes a descriptor more
-STALLS_WITHIN = 1.5  # and six round trips, if a link carries no data from its start
+STALLED_AFTER = 0.4  # Within this and two round trips, TCP makes good a single loss.
+MAX_RACES = 8  # Each takes a descriptor more.
+STALLS_WITHIN = 1.5  # A link that carries no data stalls within this and six round trips.
 REMEMBER_FOR, MAX_REMEMBERED = 3600.0, 1024
 
-Hop = tuple[str | None, str | None]  # our IP address and the other end's; without that, any
+Hop = tuple[str | None, str | None]  # It is our IP address, and the other end's or None for any.
 Connect = Callable[[int | None], Awaitable[Link]]
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class SegmentSizes:
         if self._loop.time() < small_until and self._remember(hop, SMALL):
             self._log(hop)
         elif size is None and self.size_for(hop) is None:
-            self._sizes.put((hop[0], None), None)  # so this network is not to blame for others
+            self._sizes.put((hop[0], None), None)  # This network is then not to blame for others.
         return link
 
     def note_stall(self, link: Link) -> None:
@@ -146,7 +146,8 @@ class SegmentSizes:
 class _Cache(Generic[T]):
     def __init__(self) -> None:
         self._time = asyncio.get_running_loop().time
-        self._entries: dict[Hop, tuple[T, float]] = {}  # each with its expiry, the oldest first
+        # Each has its expiry, and the oldest comes first.
+        self._entries: dict[Hop, tuple[T, float]] = {}
 
     def get(self, hop: Hop, default: T) -> T:
         value, expires_at = self._entries.get(hop, (default, 0.0))

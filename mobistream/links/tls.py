@@ -26,7 +26,7 @@ RECORD_SIZE = 1 << 14
 MAX_RECORDS = 1 << 23
 # A record is its type and version, its length, its plaintext, and a trailer of type and tag.
 _HEADER, _APPLICATION_DATA, _TRAILER = struct.Struct("!3sH"), b"\x17\x03\x03", 17
-_MODE_PARTIAL_WRITE = 1  # from openssl/ssl.h
+_MODE_PARTIAL_WRITE = 1  # This is from openssl/ssl.h.
 _CIPHERS = b"TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256:TLS_AES_256_GCM_SHA384"
 
 
@@ -61,7 +61,7 @@ class TlsContext:
         context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
         context.set_tls13_ciphersuites(_CIPHERS)
         context.set_mode(SSL.MODE_RELEASE_BUFFERS)
-        context.clear_mode(_MODE_PARTIAL_WRITE)  # so that one call encrypts many records
+        context.clear_mode(_MODE_PARTIAL_WRITE)  # One call then encrypts many records.
 
     def start(self, *, dialling: bool, address: Address | None = None) -> "Tls":
         """If `address` has a name, it is sent in the clear, for fronts and firewalls to go by."""
@@ -127,7 +127,8 @@ class Tls:
             raise _failure(error) from None
 
     def encrypt(self, pieces: list[Chunk]) -> bytes:
-        size = RECORD_SIZE  # for the records' headers, and any end of the handshake
+        # This leaves room for the records' headers, and any end of the handshake.
+        size = RECORD_SIZE
         try:
             for piece in pieces:
                 size += self._connection.send(piece)
@@ -159,5 +160,5 @@ def _self_signed(identity: Identity, instance: bytes) -> x509.Certificate:
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "mobistream")])
     key = identity.private_key
     for_ever = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
-    serial = int.from_bytes(b"\1" + instance)  # which must be positive
+    serial = int.from_bytes(b"\1" + instance)  # It must be positive.
     return x509.CertificateBuilder(name, name, key.public_key(), serial, *for_ever).sign(key, None)

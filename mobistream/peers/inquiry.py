@@ -9,7 +9,7 @@ from mobistream.protocol.reasons import Loss, Reason
 from mobistream.system.instances import Origin
 from mobistream.tasks import Timer
 
-INQUIRE_AFTER = 2.0  # seconds, within which most sessions resume by themselves
+INQUIRE_AFTER = 2.0  # Within these seconds, most sessions resume by themselves.
 
 
 class Inquiry:

@@ -10,8 +10,7 @@ from mobistream.driver import Driver, DriverEvent, LinkDown, LinkUp
 from mobistream.ids import short
 from mobistream.links.link import Link
 from mobistream.links.routes import Route
-from mobistream.peers.candidates import Target
-from mobistream.peers.finder import Finder, Ways
+from mobistream.peers.finder import Finder, Target, Ways
 from mobistream.peers.inquiry import Inquiry
 from mobistream.peers.resumer import Resumer
 from mobistream.protocol.connection import Use

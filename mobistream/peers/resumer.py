@@ -6,8 +6,7 @@ from mobistream.driver import Activity, Driver, DriverEvent
 from mobistream.links.link import Link
 from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import BEST, Route
-from mobistream.peers.candidates import Target
-from mobistream.peers.finder import Finder, Ways
+from mobistream.peers.finder import Finder, Target, Ways
 from mobistream.peers.standby import StandbyKeeper
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.frames import Dead, Ping, Query
@@ -153,7 +152,7 @@ class Resumer(Finder):
             self._driver.give_up(Loss(Reason.RESTARTED, by_peer=True))
         elif not Origin.of(instance).shares_machine_with(Origin.of(link.peer_instance)):
             self.refusal = str(Loss(Reason.WRONG_INSTANCE, True, "two machines hold one id"))
-            if self.is_waiting:  # the session may have ended while we asked
+            if self.is_waiting:  # The session may have ended while we asked.
                 self._explain_soon()
         raise ConnectionRefusedError(str(Loss(Reason.WRONG_INSTANCE, by_peer=True)))
 
@@ -194,9 +193,9 @@ class Resumer(Finder):
         if candidates.others:
             self._directory.note_clones(self.target.id, self._name)
         if candidates.has_moved_since(before):
-            self._driver.probe()  # even if its link looks alive
+            self._driver.probe()  # Its link may still look alive.
         if (link := self.working_link) and link.carrier.on_backup:
-            self.dialler.restart()  # the nameserver's link may have found the way back
+            self.dialler.restart()  # The nameserver's link may have found the way back.
         if record and record.attached and (before is None or record.serial != before.serial):
             self.dialler.restart()
             self.dialler.hurry()

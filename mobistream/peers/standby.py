@@ -19,16 +19,15 @@ from mobistream.peers.finder import Finder
 from mobistream.protocol import frames as f
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.connection import Use
-from mobistream.protocol.notices import NOTICE_BURST, NOTICE_RATE
-from mobistream.protocol.rates import TokenBucket
+from mobistream.protocol.rates import NOTICE_BURST, NOTICE_RATE, TokenBucket
 from mobistream.protocol.session import Phase, Resumed
 from mobistream.tasks import Timer
 
-ANSWER_TIMEOUT = 5.0  # an idle modem has to wake first
+ANSWER_TIMEOUT = 5.0  # An idle modem has to wake first.
 HEARTBEATS_TO_EXPIRY = 4
-WATCH_FOR = 5.0  # seconds after the last data
+WATCH_FOR = 5.0  # The watchdog stops this many seconds after the last data.
 PING_AFTER = 0.025
-SILENCE_MARGIN = 0.05  # beyond two round trips
+SILENCE_MARGIN = 0.05  # It waits this long beyond two round trips.
 
 
 class StandbyKeeper(Goal):
@@ -39,7 +38,8 @@ class StandbyKeeper(Goal):
     ) -> None:
         self.dialler = Dialler(links, self)
         self._driver, self._finder, self._links = driver, finder, links
-        self._kept: tuple[Link, asyncio.Task[None]] | None = None  # ready, or awaiting its answer
+        # It is ready, or awaits its answer.
+        self._kept: tuple[Link, asyncio.Task[None]] | None = None
         self._watchdog = Watchdog(driver, on_silence)
 
     def take(self) -> Link | None:
@@ -106,7 +106,7 @@ class StandbyKeeper(Goal):
             await self._ask(link, f.Standby(driver.id, driver.initiator))
             self._driver.standby = link
             self._watchdog.alert()
-            self.dialler.restart()  # so that the next one starts afresh
+            self.dialler.restart()  # The next one then starts afresh.
             log.debug("standby up", interface=link.carrier.interface, path=str(link.path))
             while True:
                 with contextlib.suppress(TimeoutError):
@@ -170,7 +170,7 @@ class Watchdog:
             return
         if self._asked_at == inf and now >= heard_at + PING_AFTER:
             self._asked_at = now
-            if link.room:  # or TCP has data to get acknowledged
+            if link.room:  # Otherwise TCP has data to get acknowledged.
                 link.send([f.Ping()])
         round_trip = max(driver.session.round_trip.smoothed, driver.session.round_trip.latest)
         silent_at = self._asked_at + 2 * round_trip + SILENCE_MARGIN

@@ -10,8 +10,7 @@ from mobistream.fleet.exchange import Exchange
 from mobistream.links.acceptor import Acceptor
 from mobistream.links.link import Link
 from mobistream.links.monitor import NetworkEvent
-from mobistream.peers.candidates import Target
-from mobistream.peers.finder import Ways
+from mobistream.peers.finder import Target, Ways
 from mobistream.peers.peer import Peer
 from mobistream.peers.resumer import Resumer
 from mobistream.peers.standby import hold_standby

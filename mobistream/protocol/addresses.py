@@ -31,7 +31,7 @@ def parse_ip(host: str) -> IP | None:
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    host: str  # an IP address or a DNS name; empty means any local address
+    host: str  # It is an IP address or a DNS name, or empty for any local address.
     port: int
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class Address:
     def parse(cls, text: str, default_port: int | None = None) -> "Address":
         """Read `host:port` or `[ipv6]:port`."""
         name, percent, rest = text.strip().partition("%")
-        text = name.lower() + percent + rest  # only an interface's name minds its case
+        text = name.lower() + percent + rest  # Only an interface's name minds its case.
         match = _HOST_AND_PORT.fullmatch(f"[{text}]" if ":" in text and parse_ip(text) else text)
         if not match or (match["ipv6"] and not parse_ip(match["ipv6"])):
             raise ValueError(f"{text!r} is no address: expected HOST:PORT or [IPV6]:PORT")
@@ -95,7 +95,7 @@ def _unambiguous(host: str) -> str:
     """Resolvers take any numbers for an IPv4 address: 127.0.0.010 is 127.0.0.8, and 10.1 works."""
     if not _NUMBERS.fullmatch(unicodedata.normalize("NFKC", host).lower()):
         return host
-    plain = re.sub(r"\b0+(?=[0-7]\b)", "", host)  # these are the same in octal
+    plain = re.sub(r"\b0+(?=[0-7]\b)", "", host)  # These are the same in octal.
     if not parse_ip(plain):
         raise ValueError(
             f"{host!r} is no IPv4 address: expected four numbers up to 255, without leading zeros"
@@ -111,9 +111,9 @@ def _labels(host: str) -> list[str]:
 class AddressUpdate:
     """Where an endpoint listens, as it tells its peers and its nameservers."""
 
-    moves: int  # rises with each change, so that old news can be told from new
+    moves: int  # It rises with each change, so that old news can be told from new.
     addresses: tuple[Address, ...]
-    port: int | None  # worth trying at whatever IP the hearer sees, in case of a NAT
+    port: int | None  # In case of a NAT, it is worth trying at whatever IP the hearer sees.
 
     def __post_init__(self) -> None:
         if self.port is not None and self.port > 65535:
@@ -143,7 +143,7 @@ def _is_routable(ip: IP) -> bool:
 
 
 DEFAULT_BAUD, LOWEST_BAUD, HIGHEST_BAUD = 115_200, 1200, 12_000_000
-BITS_PER_BYTE = 10  # with the start and stop bits
+BITS_PER_BYTE = 10  # Each has a start bit and a stop bit.
 _ADDRESS = re.compile(
     r"(?ai:serial)://(?P<device>(?:/[\w.:+=@-]+)+)(?:\?(?ai:baud)=(?P<baud>[0-9]{1,9}))?"
 )
@@ -151,7 +151,7 @@ _ADDRESS = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class LineAddress:
-    device: str  # an absolute path
+    device: str  # This is an absolute path.
     baud: int = DEFAULT_BAUD
 
     @classmethod

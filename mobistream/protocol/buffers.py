@@ -41,7 +41,7 @@ class SendBuffer:
 
     freed: int = 0
     cursor: int = 0
-    furthest: int = 0  # the highest cursor on any link, so the most that the peer can have
+    furthest: int = 0  # The cursor has been this far on some link, so the peer can have no more.
     written: int = 0
     _kept: deque[Chunk] = field(default_factory=deque)
     unsent: deque[Chunk] = field(default_factory=deque)

@@ -46,14 +46,14 @@ class Checkpoints:
     initiator: bool
     wrap: int
     buffer: SendBuffer = field(default_factory=SendBuffer)
-    received: int = 0  # it never rolls back
-    incoming: int | None = None  # the position of the next byte on this link, once it is told
-    reported: int = 0  # what the peer said it had received, in its last handshake
+    received: int = 0  # It never rolls back.
+    incoming: int | None = None  # The next byte on this link has this position, once we are told.
+    reported: int = 0  # The peer said in its last handshake that it had received this much.
     acked: Checkpoint = START
     pend: Checkpoint | None = None
     owes_reply: bool = False
-    needed: int = 0  # a position to cover soon
-    wanted: int = 0  # a position to cover without delay
+    needed: int = 0  # A checkpoint must cover this position soon.
+    wanted: int = 0  # A checkpoint must cover this position without delay.
     request_at: float = inf
     requested_at: float = 0.0
 
@@ -127,7 +127,7 @@ class Checkpoints:
         self.reported = unwrap(peer.received, self.wrap, self.acked.sent, self.buffer.furthest)
         self.roll_back()
         self.buffer.advance(max(self.buffer.cursor, at_least))
-        if peer.acked.id == next_id(self.acked.id):  # its reply to our request was lost
+        if peer.acked.id == next_id(self.acked.id):  # Its reply to our request was lost.
             self._commit_theirs(peer.acked, self.acked.received, self.received)
         elif peer.acked.id >= IDS:
             raise ProtocolError(f"impossible checkpoint id {peer.acked.id}")

@@ -14,22 +14,56 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import msgpack
 
-from mobistream.protocol.message import values_of
-
-Chunk = bytes | memoryview
-
-HEADER = struct.Struct("!I")
 DATA, HELLO = 0, 1
 MAX_DATA = 1 << 20
-LARGE = 1 << 15  # data that is worth a call of its own to spare a copy
+LARGE = 1 << 15  # Data of this size is worth a call of its own to spare a copy.
 MAX_CONTROL = 4096
 MAX_INT = (1 << 64) - 1
 # msgpack sets room aside for the length that an array claims, at each of 1,024 levels of nesting.
 MAX_ARRAY = 256
+
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True)
+def message(cls: type[T]) -> type[T]:
+    """Make a dataclass for a frame or another plain value, quickly.
+
+    There are about a hundred. Compiling each one's methods, as `dataclass` does, would take a fifth
+    of a command's start. So they share theirs, and only the type checker keeps them frozen.
+    """
+    cls.__doc__ = cls.__doc__ or cls.__name__  # Otherwise `dataclass` works out a signature.
+    for name, method in ("__eq__", _equals), ("__hash__", _hash), ("__repr__", _repr):
+        setattr(cls, name, method)
+    return dataclasses.dataclass(cls, slots=True, eq=False, repr=False)
+
+
+def values_of(instance: Any) -> list[object]:
+    return list(map(instance.__getattribute__, instance.__match_args__))
+
+
+def _equals(one: object, other: object) -> bool:
+    return type(one) is type(other) and values_of(one) == values_of(other)
+
+
+def _hash(instance: object) -> int:
+    return hash(tuple(values_of(instance)))
+
+
+def _repr(instance: Any) -> str:
+    fields = (f"{name}={getattr(instance, name)!r}" for name in instance.__match_args__)
+    return f"{type(instance).__name__}({', '.join(fields)})"
+
+
+Chunk = bytes | memoryview
+
+
+HEADER = struct.Struct("!I")
 
 
 class ProtocolError(Exception):
@@ -55,7 +89,7 @@ class Hello:
 class Chunks:
     """A buffer in a saved state. It stands for its chunks joined, without a copy of them."""
 
-    chunks: tuple[Any, ...]  # anything like bytes
+    chunks: tuple[Any, ...]
 
     def __len__(self) -> int:
         return sum(map(len, self.chunks))

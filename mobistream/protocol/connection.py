@@ -26,9 +26,8 @@ from typing import Generic
 from mobistream.protocol import frames as f
 from mobistream.protocol import session as s
 from mobistream.protocol.addresses import AddressUpdate
-from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.codec import ProtocolError, message
 from mobistream.protocol.handshake import LinkT, Parameters
-from mobistream.protocol.message import message
 from mobistream.protocol.mux import Mux, Requested
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedMux, SavedSession

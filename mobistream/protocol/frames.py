@@ -1,16 +1,15 @@
 """What the two ends of a session say on a link. Positions here are modulo `wrap`."""
 
 from mobistream.protocol.addresses import AddressUpdate
-from mobistream.protocol.codec import Chunk, Codec, Hello
-from mobistream.protocol.message import message
+from mobistream.protocol.codec import Chunk, Codec, Hello, message
 from mobistream.protocol.reasons import Reason
 
 VERSION = 2
-TOKEN_SIZE = 16  # of session and instance ids
+TOKEN_SIZE = 16  # Session, stream and instance ids have this size.
 MIN_WRAP, MAX_WRAP = 3, 1 << 32
-MAX_QUERY = 200  # instances, which fit in one frame
+MAX_QUERY = 200  # So many instances fit in one frame.
 DIGEST_SIZE = 16
-ROSTER = "roster"  # the extension by which a fleet's members pass its entries on
+ROSTER = "roster"  # By this extension, a fleet's members pass its entries on.
 
 
 def check_token(token: bytes) -> None:
@@ -36,7 +35,7 @@ class ResumeState:
     received: int
     patience_ms: int
     heartbeat_ms: int | None
-    extensions: tuple[str, ...] = ()  # additions to this version that the sender understands
+    extensions: tuple[str, ...] = ()  # The sender understands these additions to this version.
 
     def __post_init__(self) -> None:
         if not self.number:
@@ -88,7 +87,7 @@ class Seek:
     """The data that follows on this link begins at this position."""
 
     position: int
-    cancelled: tuple[int, ...] = ()  # streams whose `reset` is further on (rule 19)
+    cancelled: tuple[int, ...] = ()  # The `reset` of these streams is further on (rule 19).
 
 
 @message
@@ -99,7 +98,7 @@ class Request:
 @message
 class Reply:
     id: int
-    idle: bool  # the sender awaits nothing of us, so its last data needs no sign of life
+    idle: bool  # The sender awaits nothing of us, so its last data needs no sign of life.
 
 
 @message
@@ -158,9 +157,9 @@ class Summary:
 @message
 class Entries:
     entries: tuple[bytes, ...]
-    cursor: Cursor  # of the sender's entries up to the last of these
+    cursor: Cursor  # It covers the sender's entries up to the last of these.
     more: bool
-    time: int = 0  # a nameserver's Unix time
+    time: int = 0  # A nameserver gives its Unix time.
 
 
 @message
@@ -171,7 +170,7 @@ class Next:
 
 
 RosterNotice = Summary | Entries | Next
-Notice = AddressUpdate | Query | Dead | RosterNotice  # which a session passes on unread
+Notice = AddressUpdate | Query | Dead | RosterNotice  # A session passes these on unread.
 Frame = Chunk | Start | Resume | ResumeOk | Seek | Request | Reply | Close | Ping | Pong | Notice
 
 SESSION = Codec(

@@ -21,8 +21,8 @@ class Links(Generic[LinkT]):
     initiator: bool
     current: LinkT | None = None
     dialled: LinkT | None = None
-    sending: LinkT | None = None  # whichever of the two the send buffer's cursor belongs to
-    dropped: list[LinkT] = field(default_factory=list)  # to be closed
+    sending: LinkT | None = None  # The send buffer's cursor belongs to this one of the two.
+    dropped: list[LinkT] = field(default_factory=list)  # These are to be closed.
     owes_resume_ok: bool = False
     numbered: int = 0
     highest_taken: int = 0
@@ -90,9 +90,9 @@ class Parameters:
     initiator: bool
     wrap: int
     patience: float
-    heartbeat: float | None = None  # None: no preference
-    extensions: tuple[str, ...] = ()  # that we understand
-    agreed: tuple[str, ...] = ()  # those of them that the peer does too
+    heartbeat: float | None = None  # None means no preference.
+    extensions: tuple[str, ...] = ()  # We understand these.
+    agreed: tuple[str, ...] = ()  # Both ends understand these.
 
     @property
     def idle_time(self) -> float:

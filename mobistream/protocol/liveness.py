@@ -48,12 +48,12 @@ class Liveness:
 
     heartbeat: float
     round_trip: RoundTrip
-    probing: bool = False  # worth dialling beside
-    silent: bool = False  # a question went unanswered
+    probing: bool = False  # The link is worth dialling beside.
+    silent: bool = False  # A question went unanswered.
     owes_ping: bool = False
     owes_pong: bool = False
     _flowing: bool = False
-    _notices: int = 0  # that we have sent since we last heard
+    _notices: int = 0  # We have sent this many since we last heard.
     _ping_at: float = inf
     _silent_at: float = inf
     _pong_at: float = inf

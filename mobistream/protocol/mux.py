@@ -15,21 +15,20 @@ from collections.abc import Iterable
 from math import inf
 
 from mobistream.protocol import mux_frames as m
-from mobistream.protocol.codec import LARGE, MAX_DATA, Chunk, ProtocolError
-from mobistream.protocol.message import message
+from mobistream.protocol.codec import LARGE, MAX_DATA, Chunk, ProtocolError, message
 from mobistream.protocol.rates import TokenBucket
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedMux
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import idle_time
 
-MAX_UNANSWERED = 2048  # opens from one end
+MAX_UNANSWERED = 2048  # Each end may have this many opens unanswered.
 # Opens that were refused, or reset before their answer left: how many a second, and at once.
 WASTE_RATE, WASTE_BURST = 2000, 4 * MAX_UNANSWERED
 DATA_COST, CONTROL_COST = 4, 12
-SHORT = 1024  # a stream with no more than this to send goes before the others
+SHORT = 1024  # A stream with no more than this to send goes before the others.
 
-Streams = dict[StreamState, None]  # a set that keeps its order
+Streams = dict[StreamState, None]  # This is a set that keeps its order.
 
 
 @message
@@ -44,7 +43,7 @@ class Mux:
     """Owns the streams of one session, and the order in which they send."""
 
     def __init__(self, initiator: bool) -> None:
-        self.overhead = 0  # the cost of the frames received, in bytes. The caller resets it
+        self.overhead = 0  # The frames received have cost this many bytes. The caller resets it.
         # Rule 19: the streams that we have cancelled, each with how much of what is yet to be
         # transmitted may belong to it. The caller takes them.
         self.cancels: dict[int, int] = {}
@@ -52,18 +51,19 @@ class Mux:
         self.news: Streams = {}
         self.backlog: deque[tuple[int, m.Control | bytes]] = deque()
         self._streams: dict[int, StreamState] = {}
-        self._cancelled: set[int] = set()  # by the peer, until their `reset` comes
+        # The peer has cancelled these, and their `reset` is to come.
+        self._cancelled: set[int] = set()
         self._next_number = 1 if initiator else 2
         self._their_highest = 0
         self._parser = m.MuxParser()
         # Opening
-        self._waiting: Streams = {}  # for one of the unanswered to be answered
+        self._waiting: Streams = {}  # These wait for one of the unanswered to be answered.
         self._unanswered: set[int] = set()
-        self._answered: set[int] = set()  # by frames that are still in `_control`
+        self._answered: set[int] = set()  # The answers to these are still in `_control`.
         self._waste = TokenBucket(WASTE_RATE, WASTE_BURST)
         # We stay well within the peer's limit, even if all that are unanswered come to nothing.
         self._own_waste = TokenBucket(WASTE_RATE / 2, MAX_UNANSWERED)
-        self.open_at = inf  # when opening may go on, while it is paused
+        self.open_at = inf  # While opening is paused, it may go on at this time.
         # Sending, in this order
         self._control = bytearray()
         self._releases: Streams = {}
@@ -71,7 +71,8 @@ class Mux:
         self._short: Streams = {}
         self._long: Streams = {}
         self._unacknowledged: Streams = {}
-        self._surplus: dict[StreamState, int] = {}  # with much credit, and what each had sent
+        # These have much credit, and had sent that much.
+        self._surplus: dict[StreamState, int] = {}
         self.release_at = inf
 
     # Inputs from the application

@@ -7,13 +7,20 @@ import re
 import struct
 from dataclasses import dataclass
 
-from mobistream.protocol.codec import DATA, MAX_CONTROL, MAX_DATA, ProtocolError, decode, pack
+from mobistream.protocol.codec import (
+    DATA,
+    MAX_CONTROL,
+    MAX_DATA,
+    ProtocolError,
+    decode,
+    message,
+    pack,
+)
 from mobistream.protocol.frames import check_token
-from mobistream.protocol.message import message
 from mobistream.protocol.reasons import Reason
 
 HEADER = struct.Struct("!II")
-MAX_SERVICES = 32  # of one endpoint
+MAX_SERVICES = 32  # One endpoint may serve this many names.
 MAX_NUMBER = (1 << 32) - 1
 _SERVICE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
@@ -31,7 +38,7 @@ def check_service(name: str) -> str:
 class Open:
     service: str
     credit: int
-    id: bytes  # what people and programs call the stream, at both ends
+    id: bytes  # People and programs call the stream by this, at both ends.
 
     def __post_init__(self) -> None:
         check_token(self.id)
@@ -40,7 +47,7 @@ class Open:
 
 @message
 class Accept:
-    credit: int  # beyond what every opener starts with
+    credit: int  # It adds to what every opener starts with.
 
 
 @message
@@ -53,8 +60,8 @@ class Refuse:
 
 @message
 class WindowUpdate:
-    received: int  # in all
-    credit: int  # more
+    received: int  # It counts from the start of the stream.
+    credit: int  # It adds to what the hearer has.
 
 
 @message

@@ -1,21 +1,25 @@
-"""How often something may happen: a token bucket, and the backoff between dials."""
+"""How often something may happen: a token bucket, the backoff between dials, and notices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
+
+from mobistream.protocol.codec import ProtocolError
+from mobistream.protocol.frames import Frame, Notice
 
 FIRST_DELAY = 0.05
 QUICK_DELAY = 1.0
 QUICK_PERIOD = 60.0
-URGENT_DELAY = 10.0  # the longest while writes wait
+URGENT_DELAY = 10.0  # No delay is longer while writes wait.
 SLOW_DELAY = 300.0
+NOTICE_RATE, NOTICE_BURST = 100, 1000  # So many may come each second, and at once.
 
 
 @dataclass(slots=True)
 class TokenBucket:
     """It lends, so that those who share it are served in turn."""
 
-    rate: float  # tokens a second
-    burst: float  # tokens
+    rate: float  # It gains this many tokens a second.
+    burst: float  # It holds this many.
     _full_at: float = -inf
 
     def take(self, amount: float, now: float) -> float:
@@ -50,3 +54,31 @@ class Backoff:
         """Be quick again, without adding a round."""
         self._quick_since = now
         self.due = min(self.due, now + QUICK_DELAY)
+
+
+@dataclass(slots=True)
+class Notices:
+    """Limits the frames of a session other than data, checkpoints and `close`.
+
+    Nothing else holds them back, so an end limits how many it takes, and sends half as many.
+    """
+
+    waiting: dict[type, Notice] = field(default_factory=dict)  # Only the latest of a kind matters.
+    paused_until: float = inf  # It is finite while we have sent enough.
+    _received: TokenBucket = field(default_factory=lambda: TokenBucket(NOTICE_RATE, NOTICE_BURST))
+    _sent: TokenBucket = field(
+        default_factory=lambda: TokenBucket(NOTICE_RATE / 2, NOTICE_BURST / 2)
+    )
+
+    def on_received(self, now: float) -> None:
+        if self._received.take(1, now):
+            raise ProtocolError(f"more than {NOTICE_RATE} pings and notices a second")
+
+    def send(self, frames: list[Frame], notice: Frame, now: float) -> None:
+        frames.append(notice)
+        if wait := self._sent.take(1, now):
+            self.paused_until = now + wait
+
+    def expire(self, now: float) -> None:
+        if now >= self.paused_until:
+            self.paused_until = inf

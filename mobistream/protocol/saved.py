@@ -4,9 +4,8 @@ Nothing about a link is here: the peer sees a reload as a link that broke. Times
 and relative. These fields are a stored format: see `mobistream/saved.py` before you change one.
 """
 
-from mobistream.protocol.codec import Chunks
+from mobistream.protocol.codec import Chunks, message
 from mobistream.protocol.frames import Checkpoint
-from mobistream.protocol.message import message
 from mobistream.protocol.reasons import Loss, Reason
 
 
@@ -28,7 +27,7 @@ class SavedSession:
     handshakes: int
     numbered: int
     highest_taken: int
-    acked: Checkpoint  # with true counts, like the positions that follow
+    acked: Checkpoint  # It has true counts, like the positions that follow.
     received: int
     reported: int
     needed: int
@@ -43,10 +42,10 @@ class SavedSession:
 class SavedMux:
     next_number: int
     their_highest: int
-    waiting: tuple[int, ...]  # the numbers of the streams whose `open` has yet to be sent
+    waiting: tuple[int, ...]  # The `open` of these streams has yet to be sent.
     unanswered: tuple[int, ...]
-    control: bytes  # frames that are yet to be sent
-    partial: bytes  # of the frame that is being read, with its stream and what is left of its data
+    control: bytes  # These frames are yet to be sent.
+    partial: bytes  # The next three describe the frame that is being read.
     partial_number: int
     partial_left: int
 

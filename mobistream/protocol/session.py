@@ -27,7 +27,7 @@ from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.codec import MAX_ARRAY, MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.handshake import Links, LinkT, Parameters
 from mobistream.protocol.liveness import Liveness, RoundTrip
-from mobistream.protocol.notices import Notices
+from mobistream.protocol.rates import Notices
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedCancel, SavedSession
 from mobistream.protocol.windows import Window, idle_time
@@ -40,8 +40,8 @@ class Lifecycle(enum.IntEnum):
     """A session only moves down this list. A link may break in any state, and changes none."""
 
     OPEN = enum.auto()
-    DRAINING = enum.auto()  # it sends what it was given, and then `close`
-    CLOSING = enum.auto()  # it only says `close`, on each link until it hears one
+    DRAINING = enum.auto()  # It sends what it was given, and then `close`.
+    CLOSING = enum.auto()  # It only says `close`, on each link until it hears one.
     CLOSED = enum.auto()
 
 
@@ -49,10 +49,10 @@ class Phase(enum.Enum):
     """How things stand with the link. Each change is an event."""
 
     CONNECTED = enum.auto()
-    PROBING = enum.auto()  # there is a hint that the link is dead, so we ping it and dial too
-    SILENT = enum.auto()  # a question went unanswered, so we dial beside it
+    PROBING = enum.auto()  # There is a hint that the link is dead, so we ping it and dial too.
+    SILENT = enum.auto()  # A question went unanswered, so we dial beside it.
     DISCONNECTED = enum.auto()
-    RESUMING = enum.auto()  # our `start` or `resume` awaits its answer
+    RESUMING = enum.auto()  # Our `start` or `resume` awaits its answer.
     CLOSED = enum.auto()
 
 
@@ -98,21 +98,22 @@ class Session(Generic[LinkT]):
     def __init__(self, parameters: Parameters, window: Window) -> None:
         self.state = Lifecycle.OPEN
         self.phase = Phase.DISCONNECTED
-        self.loss: Loss | None = None  # why it is no longer OPEN
+        self.loss: Loss | None = None  # This says why it is no longer OPEN.
         self.handshakes = 0
         self._parameters = parameters
-        self._window = window  # of bytes that are sent and not yet freed
+        self._window = window  # It limits the bytes that are sent and not yet freed.
         self._checkpoints = Checkpoints(parameters.initiator, parameters.wrap)
         self.buffer = self._checkpoints.buffer
         self.links = Links[LinkT](parameters.initiator)
         self.round_trip = RoundTrip()
         self._liveness = Liveness(parameters.idle_time, self.round_trip)
         self._notices = Notices()
-        self._cancelled: dict[int, int] = {}  # streams, each with the position where it ends
+        self._cancelled: dict[int, int] = {}  # Each stream's frames end at that position.
         self.events: deque[SessionEvent] = deque()
-        self._early_limit = 0  # the position up to which we may send on an unanswered link
-        self._sent_early: int | None = None  # and how far we have, once its `seek` has left
-        self._owes_seek = self._said_close = False  # on this link
+        self._early_limit = 0  # We may send up to this position on an unanswered link.
+        # We have sent this far on it, once its `seek` has left.
+        self._sent_early: int | None = None
+        self._owes_seek = self._said_close = False  # Both are about the present link.
         self._absent_since = self._close_by = self._trim_at = inf
         self._freed_at_trim = 0
 
@@ -357,7 +358,7 @@ class Session(Generic[LinkT]):
         self._cancelled = {each.number: each.end for each in saved.cancelled}
         self.events += Interrupted(), self.phase
         self.state = Lifecycle(saved.state)
-        if self.state < Lifecycle.CLOSING:  # kept bytes stay charged
+        if self.state < Lifecycle.CLOSING:  # Kept bytes stay charged.
             self._window.restore(saved.furthest - saved.acked.sent, saved.acked.sent)
 
     # Sending
@@ -407,7 +408,8 @@ class Session(Generic[LinkT]):
         drained = self.state > Lifecycle.DRAINING or self.buffer.cursor == self.buffer.written
         if drained and not self._said_close:
             self._said_close = True
-            self._liveness.owes_ping = self.state < Lifecycle.CLOSED  # to notice if it goes unheard
+            # We notice if it goes unheard.
+            self._liveness.owes_ping = self.state < Lifecycle.CLOSED
             frames.append(f.Close(loss.reason, loss.detail))
 
     def _resume_state(self) -> f.ResumeState:
@@ -421,10 +423,10 @@ class Session(Generic[LinkT]):
     def _on_answer(self, link: LinkT, frame: f.Frame, now: float) -> None:
         links = self.links
         if isinstance(frame, f.ResumeOk):
-            answered_at = min(now, links.answer_by)  # any later, and we were not running
+            answered_at = min(now, links.answer_by)  # If it seems later, we were not running.
             self._shake_hands(link, frame.state, now, answered_at - links.dialled_at)
             return
-        if isinstance(frame, f.Ping | f.Pong):  # left over from the link's time on standby
+        if isinstance(frame, f.Ping | f.Pong):  # It is left over from the link's time on standby.
             return
         links.drop(link)
         if not isinstance(frame, f.Close):

@@ -16,7 +16,7 @@ from mobistream.protocol.reasons import Loss
 from mobistream.protocol.saved import SavedStream
 from mobistream.protocol.windows import Window
 
-FIRST_CREDIT = 1 << 14  # what an opener may send before it is accepted
+FIRST_CREDIT = 1 << 14  # An opener may send this much before it is accepted.
 _SAVED_AS_THEY_ARE = [each.name for each in fields(SavedStream)[5:]]
 
 
@@ -39,23 +39,24 @@ class StreamState:
     # Sending
     written: int = 0
     sent: int = 0
-    delivered: int = 0  # bytes that the peer's stream is known to have taken
+    delivered: int = 0  # The peer's stream is known to have taken this many bytes.
     credit: int = 0
     first_credit: int = 0
-    ending: bool = False  # end of file is written
+    ending: bool = False  # The application has written its end of file.
     said_eof: bool = False
     heard_stop: bool = False
     # Receiving
     received: int = 0
     consumed: int = 0
-    granted: int = 0  # the count of bytes that the peer may send in all
+    granted: int = 0  # The peer may send this many bytes in all.
     heard_eof: bool = False
-    confirms: bool = False  # the application answers `eof` itself, with `stop`
+    confirms: bool = False  # The application answers `eof` itself, with `stop`.
     stopped_at: int | None = None
     said_stop: bool = False
     _unsent: deque[Chunk] = field(default_factory=deque)
     unread: deque[Chunk] = field(default_factory=deque)
-    _early: tuple[Chunk, ...] = ()  # sent before the answer, and kept in case of a refusal
+    # These were sent before the answer, and are kept in case of a refusal.
+    _early: tuple[Chunk, ...] = ()
 
     @property
     def is_under_way(self) -> bool:
@@ -207,7 +208,7 @@ class StreamState:
                 self.heard_eof = True
                 self._shrink_to_unread()
             case m.Stop(received) if not self.heard_stop:
-                self._on_count(received, at_least=0)  # a bridge may have failed to pass some on
+                self._on_count(received, at_least=0)  # A bridge may have failed to pass some on.
                 self.heard_stop = True
                 self._note_ending()
             case m.Reset(reason, detail, received):

@@ -39,7 +39,7 @@ class Share:
 
 @dataclass(slots=True)
 class Window:
-    floor: int  # its first size, which the budget is not charged for
+    floor: int  # This is its first size, which the budget is not charged for.
     ceiling: int
     share: Share
     size: int
@@ -47,7 +47,7 @@ class Window:
     _lap_time: float
     _lap_position: int = 0
     _position: int = 0
-    step: int = field(init=False)  # the amount of progress that is worth a frame
+    step: int = field(init=False)  # This much progress is worth a frame.
 
     def __post_init__(self) -> None:
         self._resize(self.size)
@@ -58,7 +58,8 @@ class Window:
         return cls(size, ceiling, share, size, size, now)
 
     def slide(self, position: int, now: float, round_trip: float) -> None:
-        if self.size > self._target:  # only from behind, as its far edge may be promised
+        # It shrinks only from behind, as its far edge may be promised.
+        if self.size > self._target:
             self._resize(max(self.size - (position - self._position), self._target))
         self._position = position
         # Half a window is enough to judge by. A whole one would lag behind TCP's slow start.

@@ -10,7 +10,7 @@ from mobistream import saved as s
 from mobistream.driver import Driver
 from mobistream.endpoint import Endpoint
 from mobistream.errors import PeerUnreachable
-from mobistream.peers.candidates import Target
+from mobistream.peers.finder import Target
 from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
@@ -70,7 +70,7 @@ class ReloadableEndpoint(Endpoint):
             raise
         joined = {bridge.channel for bridge in saved.bridges}
         for place, stream in enumerate(streams):
-            if place not in joined:  # whatever read and wrote it has gone with the old program
+            if place not in joined:  # Whatever read and wrote it has gone with the old program.
                 stream.transport.fail(Reason.ABORTED, "its program was reloaded")
 
     def _abandon(self, saved: SavedState, streams: list[Stream]) -> None:
@@ -82,8 +82,8 @@ class ReloadableEndpoint(Endpoint):
                 untaken.discard(bridge.sock.fileno())
             bridge.abort(Reason.UNKNOWN_STREAM)
         for descriptor in untaken:
-            with contextlib.suppress(OSError):  # a bad one may be what failed
-                os.close(descriptor)  # which resets it
+            with contextlib.suppress(OSError):  # A bad one may be what failed.
+                os.close(descriptor)  # Closing it resets it.
         # Before their sessions end, or those that await an answer would be opened again.
         for stream in [*streams, *runtime.table.streams.values()]:
             stream.transport.fail(Reason.UNKNOWN_STREAM)

@@ -15,8 +15,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 
 from mobistream import log
 from mobistream.errors import describe
+from mobistream.log import redacted
 from mobistream.protocol.codec import Chunk, printable
-from mobistream.redaction import redacted
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.saved import SavedState
 from mobistream.system import control

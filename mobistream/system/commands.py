@@ -1,12 +1,10 @@
 """What the commands ask of the operating system, beyond what an endpoint does."""
 
 import contextlib
-import fcntl
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 # Only Linux answers on all of 127.0.0.0/8.
 SPARE_LOOPBACK_IPS = [f"127.0.0.{n}" for n in (range(2, 255) if sys.platform == "linux" else [1])]
@@ -47,10 +45,6 @@ def filters_strictly(interface: str) -> bool:
         return max(int(file.read_text()) for file in files) == STRICT_FILTER
     except OSError:
         return False
-
-
-def lock_until_closed(file: IO[bytes]) -> None:
-    fcntl.flock(file, fcntl.LOCK_EX)
 
 
 def close_all_but(kept: int) -> None:

@@ -22,8 +22,7 @@ from mobistream.protocol.addresses import Address, LineAddress, parse_ip
 from mobistream.protocol.frames import TOKEN_SIZE
 from mobistream.system import control, instances, interfaces, locks
 from mobistream.system.interfaces import LocalAddress, Uplink, unless_withheld
-from mobistream.system.lifecycle import handover
-from mobistream.system.limits import Descriptors
+from mobistream.system.lifecycle import Descriptors, handover
 from mobistream.system.proxy import Proxy
 
 BACKLOG = 1024

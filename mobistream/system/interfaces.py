@@ -18,7 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from mobistream.protocol.message import message
+from mobistream.protocol.codec import message
 
 MOST_ROUTES = 1024  # We read this many of each family, as a router's table can hold a million.
 TICK = 1.0

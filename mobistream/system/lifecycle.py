@@ -7,6 +7,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from math import inf
 from typing import Protocol, TypeVar
 
 from mobistream.saved import Descriptor
@@ -14,6 +15,7 @@ from mobistream.saved import Descriptor
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 # An unused signal wakes the waiting thread. macOS discards any that is ignored by default.
 _WAKE = signal.SIGVTALRM
+COUNT_EVERY, COUNT_WHEN_FULL = 1.0, 0.05
 
 
 class StopSignals:
@@ -126,3 +128,51 @@ def prepare_descriptors() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
+
+
+def max_dials() -> int:
+    """Foreground and background dials may each hold this many descriptors."""
+    return min(max(_limit() // 16, 8), 256)
+
+
+def max_strangers() -> int:
+    """So many incoming links may be not yet known to be for a stream, like every new resume."""
+    return min(2 * max_dials(), 256)
+
+
+class Descriptors:
+    """Admits a stream only if enough descriptors stay free for dials and pending connections.
+
+    Counting them takes time, so between counts each new stream is assumed to take two. So is each
+    of the `promised` streams, which have been admitted and have yet to open their sockets.
+    """
+
+    def __init__(self) -> None:
+        self._spare = 0
+        self._count_at = -inf
+
+    def admit_stream(self, now: float, promised: Callable[[], int]) -> bool:
+        if now >= self._count_at:
+            reserve = 2 * max_dials() + max_strangers()
+            self._spare = _limit() - _in_use() - 2 * promised() - reserve
+            self._count_at = now + (COUNT_EVERY if self._spare > 0 else COUNT_WHEN_FULL)
+        if self._spare <= 0:
+            return False
+        self._spare -= 2
+        if self._spare <= 0:
+            self._count_at = now
+        return True
+
+
+def _limit() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft if soft > 0 else 1 << 20
+
+
+def _in_use() -> int:
+    try:
+        return len(os.listdir("/dev/fd"))
+    except (FileNotFoundError, PermissionError):  # A sandbox hides them.
+        return 0
+    except OSError:  # Not even one is left.
+        return _limit()

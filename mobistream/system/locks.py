@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, Any, BinaryIO
 
 from mobistream.system.lifecycle import handover
 
@@ -61,12 +61,17 @@ class Upkeep:
                 self._path.chmod(MODE)
 
 
+def lock(file: int | IO[Any], *, wait: bool = True) -> None:
+    """Hold it until the file is closed. Without `wait`, this may raise `BlockingIOError`."""
+    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
 @contextlib.contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Hold the lock of a file or folder, waiting for it if another process has it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        lock(descriptor)
         yield
     finally:
         os.close(descriptor)
@@ -84,7 +89,7 @@ def open_locked(path: Path) -> Iterator[BinaryIO]:
     """Open an existing file for updating, once no other process has it locked."""
     while True:
         with open(path, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            lock(file)
             if _is_at(path, file.fileno()):  # It may have been replaced while we waited.
                 yield file
                 return
@@ -117,7 +122,7 @@ class _Claim:
 def _lock(path: Path) -> int | None:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock(descriptor, wait=False)
     except BlockingIOError:
         os.close(descriptor)
         return None

@@ -11,8 +11,9 @@ from math import inf
 IS_LINUX = sys.platform == "linux"
 # Pythons built against old headers, such as conda-forge's, lack this in `socket`.
 TCP_NOTSENT_LOWAT = 25 if IS_LINUX else 0x201
-_SIOCOUTQNSD = 0x894B  # from linux/sockios.h
-_LAST_RECEIVED = struct.Struct("52xII")  # data and ack, in the tcp_info of linux/tcp.h
+_SIOCOUTQNSD = 0x894B  # This is from linux/sockios.h.
+# It reads the ages of the last data and ack from the tcp_info of linux/tcp.h.
+_LAST_RECEIVED = struct.Struct("52xII")
 
 
 def reset_on_close(sock: socket.socket, reset: bool = True) -> None:

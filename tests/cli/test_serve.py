@@ -7,10 +7,10 @@ import click
 import pytest
 
 from mobistream import ANYONE, Identity, PeerRefused, Reason, StreamLost
+from mobistream.cli.access import REFUSALS_A_MINUTE
 from mobistream.cli.options import Duration
 from mobistream.config import Home
 from mobistream.ids import Contact
-from mobistream.log import LINES_A_MINUTE
 from nameserver.daemon import Nameserver
 from tests.cli.processes import Command, contact_of, echo_server, echoes, stranger, until
 from tests.needs import slow
@@ -82,10 +82,10 @@ async def test_nobody_is_allowed_by_default_and_refusals_are_logged_within_bound
         (refusal,) = serve.events("peer refused")
         assert f"--allow ssh={guest.id}" in refusal["to_allow"]
 
-        for _ in range(LINES_A_MINUTE):
+        for _ in range(REFUSALS_A_MINUTE + 3):
             async with stranger() as guest:
                 assert await is_refused(guest, contact, "ssh")
-        assert len(serve.events("peer refused")) == LINES_A_MINUTE - 2  # The repeats count too.
+        assert len(serve.events("peer refused")) == REFUSALS_A_MINUTE
         assert len(serve.events("too many")) == 1
 
 

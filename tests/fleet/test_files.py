@@ -13,7 +13,7 @@ from mobistream.config import Config, Home
 from mobistream.fleet import entries as e
 from mobistream.fleet.storage import StoredRoster, add_members, membership_file
 from mobistream.fleet.token import MAX_TEXT, Token
-from mobistream.redaction import redacted
+from mobistream.log import redacted
 from tests.fleet.branches import FOUNDER, Branch, founded, id_of
 from tests.fleet.support import granted, stored
 

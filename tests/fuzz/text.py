@@ -8,8 +8,8 @@ from pathlib import Path
 from mobistream.cli.access import AccessList
 from mobistream.config import Config, Home
 from mobistream.ids import Contact, id_of, parse_id
+from mobistream.log import redacted
 from mobistream.protocol.addresses import Address
-from mobistream.redaction import redacted
 from mobistream.system.proxy import Proxy, ProxySettings
 from nameserver.main import allow_list
 

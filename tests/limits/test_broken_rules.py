@@ -10,7 +10,7 @@ from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.codec import MAX_CONTROL
 from mobistream.protocol.mux import MAX_UNANSWERED, WASTE_BURST
-from mobistream.protocol.notices import NOTICE_BURST
+from mobistream.protocol.rates import NOTICE_BURST
 from tests.limits.rogue import Rogue, contact, echo_time, fresh_state, now, serve, stream_bytes
 from tests.needs import slow
 from tests.traffic import round_trip

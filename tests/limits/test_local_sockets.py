@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from mobistream import ANYONE, PeerRefused
-from mobistream.system import limits
+from mobistream.system import lifecycle
 from mobistream.system.host import Host
 from tests.cli.processes import MODULE, Command, serving_peer, until
 from tests.cli.test_status import output_of
@@ -24,9 +24,9 @@ LIMITED = "sh", "-c", 'ulimit -n 128 && exec "$@"', "sh", *MODULE
 
 def leave_spare(monkeypatch, count):
     """Have endpoints see a limit that leaves this many beyond their reserve."""
-    monkeypatch.setattr(limits, "max_dials", lambda: 8)
+    monkeypatch.setattr(lifecycle, "max_dials", lambda: 8)
     limit = psutil.Process().num_fds() + 32 + count
-    monkeypatch.setattr(limits, "_limit", lambda: limit)
+    monkeypatch.setattr(lifecycle, "_limit", lambda: limit)
 
 
 @pytest.mark.parametrize("kind", ["tcp", "unix"])

@@ -13,7 +13,7 @@ from mobistream.links.link import HANDSHAKE_TIMEOUT
 from mobistream.protocol import endings
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as mux
-from mobistream.system.limits import max_strangers
+from mobistream.system.lifecycle import max_strangers
 from tests.limits.rogue import (
     MIB,
     Rogue,

@@ -13,7 +13,7 @@ from mobistream.links.link import HANDSHAKE_TIMEOUT
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import Ping, Pong
-from mobistream.system.limits import max_strangers
+from mobistream.system.lifecycle import max_strangers
 from nameserver.fronts import HEADER_TIMEOUT, Fronts
 from nameserver.main import main
 from tests.fuzz.proxy_protocol import LOCAL, UNKNOWN, v1, v2

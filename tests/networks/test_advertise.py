@@ -5,7 +5,7 @@ import os
 import pytest
 
 from mobistream import Endpoint, Identity, blocking
-from mobistream.links.advertised import LOOK_UP_EVERY, RETRY_AFTER
+from mobistream.links.monitor import LOOK_UP_EVERY, RETRY_AFTER
 from mobistream.protocol.addresses import Address
 from mobistream.testing import World
 from tests.cli.processes import Command

@@ -44,8 +44,8 @@ LOGIN = "me", "hunter2"
 
 @pytest.fixture
 def no_head_starts(monkeypatch):
-    monkeypatch.setattr("mobistream.links.fallbacks.PROXY_DELAY", 0.0)
-    monkeypatch.setattr("mobistream.peers.candidates.RELAY_DELAY", 0.0)
+    monkeypatch.setattr("mobistream.links.dialler.PROXY_DELAY", 0.0)
+    monkeypatch.setattr("mobistream.peers.finder.RELAY_DELAY", 0.0)
 
 
 @contextlib.asynccontextmanager

@@ -2,8 +2,8 @@ import traceback
 
 import pytest
 
+from mobistream.log import redacted
 from mobistream.protocol.addresses import Address
-from mobistream.redaction import redacted
 from mobistream.system.proxy import VARIABLES, Proxy, ProxySettings
 from tests.loopback import endpoint
 

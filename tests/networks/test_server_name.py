@@ -52,7 +52,7 @@ class Fronted(Isolated):
 async def test_an_opening_and_a_resume_send_the_name_that_was_dialled(
     host, sent, proxied, server, monkeypatch
 ):
-    monkeypatch.setattr("mobistream.links.fallbacks.PROXY_DELAY", 0.0)
+    monkeypatch.setattr("mobistream.links.dialler.PROXY_DELAY", 0.0)
     await serve_echo(server)
     hellos = []
     async with Scripted(*[ESTABLISHED] * proxied, then=carry_to(server.port, hellos)) as front:

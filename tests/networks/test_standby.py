@@ -6,7 +6,7 @@ import pytest
 
 from mobistream import Settings
 from mobistream.protocol import frames as f
-from mobistream.protocol.notices import NOTICE_BURST
+from mobistream.protocol.rates import NOTICE_BURST
 from mobistream.protocol.reasons import Reason
 from tests.limits.rogue import Rogue
 from tests.networks.robots import any_path, either_end, start

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from mobistream import PeerUnreachable
-from mobistream.links.fallbacks import LONGEST_HOLD
+from mobistream.links.dialler import LONGEST_HOLD
 from mobistream.system.host import Host
 from tests.needs import slow
 from tests.networks.robots import any_path, either_end, start

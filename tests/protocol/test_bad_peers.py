@@ -9,7 +9,7 @@ from mobistream.protocol import frames as f
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.codec import Hello
 from mobistream.protocol.frames import Checkpoint
-from mobistream.protocol.notices import NOTICE_BURST, NOTICE_RATE
+from mobistream.protocol.rates import NOTICE_BURST, NOTICE_RATE
 from mobistream.protocol.reasons import Reason
 from mobistream.protocol.session import Lifecycle
 from tests.protocol.pair import SESSION_ID, Pair, payload

@@ -11,7 +11,7 @@ import pytest
 
 from mobistream.ids import id_of
 from mobistream.links.link import HANDSHAKE_TIMEOUT
-from mobistream.protocol import checkpoints, codec, liveness, mux, notices, rates, session
+from mobistream.protocol import checkpoints, codec, liveness, mux, rates, session
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.addresses import MAX_CANDIDATES, MAX_HOST, Address
@@ -107,7 +107,7 @@ def test_every_rule_has_its_own_number():
         f"opener starts with {FIRST_CREDIT:,}",
         f"up to {mux.SHORT:,} bytes waiting",
         f"up to {f.MAX_QUERY} instances",
-        f"{notices.NOTICE_RATE} frames a second, after a burst of {notices.NOTICE_BURST:,}",
+        f"{rates.NOTICE_RATE} frames a second, after a burst of {rates.NOTICE_BURST:,}",
         f"{mux.WASTE_RATE:,} opens a second, after a burst of {mux.WASTE_BURST:,}",
         f"| {liveness.PONG_AFTER} s from receiving",
         f"| {liveness.PING_AFTER_FLOW} s from the last byte",

@@ -8,8 +8,7 @@ import msgpack
 import pytest
 
 from mobistream.protocol import codec
-from mobistream.protocol.codec import MAX_INT
-from mobistream.protocol.message import values_of
+from mobistream.protocol.codec import MAX_INT, values_of
 from mobistream.protocol.mux_frames import WindowUpdate
 from mobistream.protocol.reasons import Reason
 from mobistream.protocol.session import Lifecycle

@@ -24,9 +24,8 @@ from mobistream.files import Fault
 from mobistream.fleet.storage import StoredRoster
 from mobistream.identity import Identity
 from mobistream.ids import short
-from mobistream.links.advertised import advertised_in_environment
 from mobistream.links.manager import LinkManager
-from mobistream.links.monitor import NetworkMonitor
+from mobistream.links.monitor import NetworkMonitor, advertised_in_environment
 from mobistream.protocol.addresses import Address, candidates
 from mobistream.system.commands import filters_strictly
 from mobistream.system.host import FAR_AWAY, Host

@@ -29,8 +29,7 @@ from mobistream.ids import Contact, short
 from mobistream.links.link import Link
 from mobistream.links.routes import Path, Route
 from mobistream.links.tls import ForeignCertificate, WrongKey
-from mobistream.peers.candidates import MAX_OTHER_INSTANCES
-from mobistream.peers.finder import follow
+from mobistream.peers.finder import MAX_OTHER_INSTANCES, follow
 from mobistream.protocol import frames as f
 from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import LineAddress, candidates

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from mobistream.errors import describe
-from mobistream.links.fallbacks import Routes, variants
+from mobistream.links.dialler import Routes, variants
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Path, Route

@@ -186,9 +186,9 @@ class Driver:
                 return
 
     def _handle_events(self) -> None:
-        events = self.connection.events
-        while events:
-            event = events.popleft()
+        connection = self.connection
+        while connection.events:
+            event = connection.events.popleft()
             if isinstance(event, Dropped):
                 event.link.drop()
             elif isinstance(event, Resumed):
@@ -198,6 +198,8 @@ class Driver:
             elif isinstance(event, Phase):
                 self._begin_period(connected=event in LINKED)
             self._owner.on_event(self, event)
+            if event is connection.awaited:
+                connection.proceed(self.loop.time())
 
     def _transmit(self) -> None:
         connection, session, self._owes_run = self.connection, self.session, False

@@ -33,7 +33,7 @@ from mobistream.saved import SavedState
 from mobistream.serial.lines import Lines
 from mobistream.server import Server
 from mobistream.settings import Settings
-from mobistream.stream import State, Stream
+from mobistream.stream import LiveStream, State, Stream
 from mobistream.system.host import Host
 from mobistream.system.proxy import ProxySettings
 
@@ -288,7 +288,7 @@ class Endpoint:
         if not (checked.address or checked.line or runtime.directory.clients):
             raise cannot_find(self.config.name_of(checked.id))
 
-        async def open(protocol: asyncio.BaseProtocol, *, wait: bool = True) -> Stream:
+        async def open(protocol: asyncio.BaseProtocol, *, wait: bool = True) -> LiveStream:
             contact = checked
             if runtime.membership:
                 await self._hear_of(peer, only_if_unknown="@" in peer)

@@ -24,6 +24,8 @@ class Reader(asyncio.StreamReader, OwnProtocol):
     the stream's window, which is budgeted.
     """
 
+    is_passive = True
+
     def __init__(self, limit: int) -> None:
         super().__init__(limit)
         self.wants_data = True
@@ -188,9 +190,10 @@ class Writer(asyncio.StreamWriter):
         """Return once the peer's process holds every byte, and our end of file."""
         stream, core = self._stream, self._stream.core
         await stream.waiters.until(lambda: core.over and (stream.transport.closing or stream.error))
-        settled = core.heard_stop or stream.aborted_on_purpose
-        if stream.error and (stream.undelivered or not settled):
-            raise stream.error
+        if error := stream.error:
+            is_settled = core.heard_stop or stream.aborted_on_purpose
+            if stream.undelivered or not is_settled:
+                raise error
 
     async def start_tls(self, *arguments: object, **options: object) -> None:
         raise NotImplementedError("for TLS inside a stream, use Endpoint.open_socket")

@@ -22,7 +22,7 @@ from mobistream.serial.lines import Lines
 from mobistream.server import Services
 from mobistream.settings import Settings
 from mobistream.status import Status
-from mobistream.stream import Stream
+from mobistream.stream import LiveStream
 from mobistream.tasks import Tasks
 
 # We stay this many seconds, and a few round trips, only so that peers hear our `close`.
@@ -133,7 +133,7 @@ class Runtime:
         if errors := never_raised(lost + self.table.unseen_losses):
             raise errors[0]
 
-    async def _linger_on(self, stream: Stream) -> None:
+    async def _linger_on(self, stream: LiveStream) -> None:
         core = stream.core
         core.watched = True
 

@@ -15,7 +15,7 @@ from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.settings import Settings
-from mobistream.stream import Stream
+from mobistream.stream import LiveStream
 
 # A first window is not charged to the budget, so only this many accepted streams start with
 # `Settings.window`. The rest start small, and grow like any other.
@@ -40,7 +40,7 @@ class Server(asyncio.AbstractServer):
         self.context = contextvars.copy_context()
         self.allows: Allows = lambda id: self.context.copy().run(allows, id)
         self.sockets = ()
-        self.streams: dict[Stream, None] = {}
+        self.streams: dict[LiveStream, None] = {}
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
         self._closed = asyncio.Event()
@@ -104,9 +104,9 @@ class Services:
         self._bridges, self._settings, self._roster = bridges, settings, roster
         self._claims: dict[str, Callable[[], None]] = {}
         self._withdrawing = False
-        self._admitted: dict[Stream, tuple[Allows, Server | None]] = {}
+        self._admitted: dict[LiveStream, tuple[Allows, Server | None]] = {}
         self._places_by_peer: dict[str, int] = {}
-        self._roomy: set[Stream] = set()
+        self._roomy: set[LiveStream] = set()
         self._log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
 
     # Names
@@ -170,7 +170,7 @@ class Services:
             self._log_refusal(peer_id)
         return False
 
-    def revoked(self, streams: Iterable[Stream]) -> dict[StreamState, Loss]:
+    def revoked(self, streams: Iterable[LiveStream]) -> dict[StreamState, Loss]:
         """Those of these streams that their peer may no longer use, each with its refusal."""
         ask = functools.cache(lambda allows, peer_id: allows(peer_id))
         return {
@@ -195,7 +195,7 @@ class Services:
         is_roomy = len(self._roomy) < MAX_ROOMY and places < MAX_ROOMY_PER_PEER
         return self._settings.window if is_roomy else min(self._settings.window, FIRST_CREDIT)
 
-    def admit(self, stream: Stream, allows: Allows, server: Server | None = None) -> None:
+    def admit(self, stream: LiveStream, allows: Allows, server: Server | None = None) -> None:
         """Give an accepted stream its place. One from before a reload has no server."""
         self._admitted[stream] = allows, server
         self._places_by_peer[stream.peer_id] = self._places_by_peer.get(stream.peer_id, 0) + 1
@@ -204,7 +204,7 @@ class Services:
         if server:
             server.streams[stream] = None
 
-    def on_over(self, stream: Stream) -> None:
+    def on_over(self, stream: LiveStream) -> None:
         if server := self._admitted[stream][1]:
             del server.streams[stream]
         if stream.core.unread:
@@ -212,7 +212,7 @@ class Services:
         else:
             self._release(stream)
 
-    async def _release_once_read(self, stream: Stream) -> None:
+    async def _release_once_read(self, stream: LiveStream) -> None:
         """A stream that is over still counts while we hold its bytes, or a peer could pile up."""
         core, window = stream.core, stream.core.window
         window.share.charge(held := max(core.received - core.consumed - window.floor, 0))
@@ -222,7 +222,7 @@ class Services:
             window.share.charge(-held)
             self._release(stream)
 
-    def _release(self, stream: Stream) -> None:
+    def _release(self, stream: LiveStream) -> None:
         del self._admitted[stream]
         self._roomy.discard(stream)
         if places := self._places_by_peer.pop(stream.peer_id) - 1:

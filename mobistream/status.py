@@ -11,7 +11,7 @@ from mobistream.log import redacted
 from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Reason
 from mobistream.server import Services
-from mobistream.stream import State, Stream
+from mobistream.stream import LiveStream, State
 from mobistream.system.control import Message
 
 STREAMS_PER_TURN = 200  # The loop gets a turn after so many, so that looking doesn't stall them.
@@ -19,6 +19,8 @@ STREAMS_PER_TURN = 200  # The loop gets a turn after so many, so that looking do
 
 @dataclass(frozen=True)
 class Status:
+    """Answers `mobistream status` for one endpoint."""
+
     table: Table
     services: Services
     forwarders: list[Forwarder]
@@ -49,7 +51,7 @@ class Status:
             stream.lose(Reason.ABORTED, "ended with `mobistream status --end`")
         return bool(streams)
 
-    def _stream(self, stream: Stream) -> Message:
+    def _stream(self, stream: LiveStream) -> Message:
         state, stats, problem = stream.state, stream.stats, None
         if state is State.OPENING:
             problem = self.table.report(stream)

@@ -1,5 +1,6 @@
 """A stream as an application knows it, from its opening until its last byte has been read."""
 
+import abc
 import asyncio
 import enum
 from collections.abc import AsyncIterator
@@ -46,28 +47,57 @@ class Stats:
     standby: str | None
 
 
+class Stream(abc.ABC):
+    """What an application can learn about a stream, and ask of it, beyond reading and writing."""
+
+    id: str
+    peer_id: str
+    service: str
+    transport: asyncio.Transport
+
+    @property
+    @abc.abstractmethod
+    def state(self) -> State: ...
+
+    @property
+    @abc.abstractmethod
+    def stats(self) -> Stats: ...
+
+    @abc.abstractmethod
+    def changes(self) -> AsyncIterator[State]:
+        """The state now, then every change, ending with CLOSED or LOST."""
+
+    @abc.abstractmethod
+    async def flush(self) -> None:
+        """Return once the peer's process holds all that was written so far."""
+
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """End the stream now. The peer gets `StreamLost`."""
+
+
 class StreamOwner(Protocol):
     own_id: str
 
-    def on_over(self, stream: "Stream") -> None: ...
+    def on_over(self, stream: "LiveStream") -> None: ...
 
     def on_unseen_loss(self, error: OSError) -> None:
         """Bytes that were written are lost, and the application may never hear of it."""
 
 
-class Stream:
+class LiveStream(Stream):
     """Owns one stream's protocol state, its transport, and the error that it ends with.
 
     While it is being opened it may have no driver, or one after another.
     """
 
     def __init__(self, core: StreamState, peer_id: str, peer_name: str, owner: StreamOwner) -> None:
-        self.core = core
+        self.core, self.id = core, core.id.hex()
         self.peer_id, self.peer_name, self.service = peer_id, peer_name, core.service
         self.driver: Driver | None = None
         self.loop = asyncio.get_running_loop()
         self.waiters = Waiters()
-        self.transport = StreamTransport(self)
+        self.transport: StreamTransport = StreamTransport(self)
         self.first_addresses: dict[str, Address | None] = {}
         self.resumes_before_reload = 0
         self._owner = owner
@@ -78,10 +108,6 @@ class Stream:
         self._error: OSError | None = None
 
     # For applications
-
-    @property
-    def id(self) -> str:
-        return self.core.id.hex()
 
     @property
     def state(self) -> State:
@@ -109,11 +135,9 @@ class Stream:
         )
 
     def changes(self) -> AsyncIterator[State]:
-        """The state now, then every change, ending with CLOSED or LOST."""
         return self._changes_from(self._period, over=self._final_state is not None)
 
     async def flush(self) -> None:
-        """Return once the peer's process holds all that was written so far."""
         self.transport.send_batch()
         core, written = self.core, self.core.written
         await self.answer()
@@ -128,7 +152,6 @@ class Stream:
             raise self.error
 
     def abort(self) -> None:
-        """End the stream now. The peer gets `StreamLost`."""
         self.transport.abort()
 
     def __repr__(self) -> str:
@@ -207,7 +230,7 @@ class Stream:
 
     @property
     def _period(self) -> Period | None:
-        """None unless it has been accepted."""
+        """Its session's period, or None unless it has been accepted."""
         if not (self._first_period and self.driver):
             return None
         return self._last_period or self.driver.period
@@ -220,7 +243,7 @@ class Stream:
         yield self.state
 
     async def _period_after(self, period: Period | None) -> Period | None:
-        """None once the stream is over."""
+        """Wait for the next period, or give None once the stream is over."""
         if not (period and self.driver):
             await self.waiters.until(lambda: self._first_period or self._final_state)
             return self._first_period
@@ -237,7 +260,8 @@ class Stream:
         if self._first_period:
             self._log_ending()
         self._owner.on_over(self)
-        self.note_loss()
+        if self._error:
+            self.note_loss()
 
     def _log_ending(self) -> None:
         about, loss = {"peer": self.peer_name, "service": self.service}, self.core.loss

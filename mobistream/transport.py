@@ -10,7 +10,7 @@ from mobistream.links.link import STEP
 from mobistream.protocol.reasons import Reason
 
 if TYPE_CHECKING:
-    from mobistream.stream import Stream
+    from mobistream.stream import LiveStream
 
 HIGH_WATER = 1 << 16
 
@@ -21,6 +21,7 @@ class OwnProtocol(asyncio.Protocol):
     """A protocol of the library's, which finds a failed write without `connection_lost`."""
 
     wants_data = True
+    is_passive = False  # If so, its `data_received` only stores the data, and can't fail.
 
     def before_close(self) -> None:
         """What has not been delivered when this returns is thrown away."""
@@ -37,7 +38,7 @@ _PLAIN = OwnProtocol()
 class StreamTransport(asyncio.Transport):
     """Owns a stream's asyncio protocol, and makes every call to it."""
 
-    def __init__(self, stream: "Stream") -> None:
+    def __init__(self, stream: "LiveStream") -> None:
         self.stream = stream
         self.core = stream.core
         self._protocol: Any = None
@@ -194,7 +195,9 @@ class StreamTransport(asyncio.Transport):
         while not self.closing and (regardless or (self._reading and self._own.wants_data)):
             if self._leftover or core.unread:
                 data, self._leftover = self._leftover or self._read(), b""
-                if isinstance(self._protocol, asyncio.BufferedProtocol):
+                if self._own.is_passive:
+                    self._own.data_received(bytes(data))
+                elif isinstance(self._protocol, asyncio.BufferedProtocol):
                     self._call(self._fill_buffer, data)
                 else:
                     self._call(self._protocol.data_received, bytes(data))

@@ -31,7 +31,10 @@ LAP = 1 << 20
 
 
 class Bridge(OwnProtocol):
-    """The socket (`plug`) and the stream (`connection_made`) may come in either order."""
+    """Owns one socket, and is the protocol of one stream.
+
+    The socket (`plug`) and the stream (`connection_made`) may come in either order.
+    """
 
     def __init__(self, on_end: Callable[["Bridge"], None]) -> None:
         # These say what it is for, in case of a reload.
@@ -243,7 +246,7 @@ class Bridge(OwnProtocol):
             self.transport.resume_reading()
 
     def _unacknowledged(self) -> int:
-        """Of the bytes passed to the socket. TCP counts our end of file as one more."""
+        """How many bytes the socket has yet to deliver. TCP counts our end of file as one more."""
         assert self.sock
         return max(local.unacknowledged(self.sock) - (self._output_over and self._peer_ended), 0)
 

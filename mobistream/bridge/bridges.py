@@ -16,7 +16,7 @@ from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedBridge
-from mobistream.stream import Stream
+from mobistream.stream import LiveStream
 from mobistream.system import local
 from mobistream.system.host import Host
 from mobistream.system.local import Place
@@ -26,7 +26,7 @@ from mobistream.tasks import Tasks
 class OpenStream(Protocol):
     def __call__(
         self, protocol: asyncio.BaseProtocol, *, wait: bool = True
-    ) -> Awaitable[Stream]: ...
+    ) -> Awaitable[LiveStream]: ...
 
 
 TARGET_TIMEOUT = 30.0
@@ -36,6 +36,8 @@ QUIET = 0.25
 
 
 class Bridges:
+    """Owns an endpoint's bridges, and the tasks that set them up."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._tasks = Tasks()
@@ -83,7 +85,7 @@ class Bridges:
         return bridge
 
     def to_application(self, on_socket: Callable[[socket.socket, str], object]) -> Bridge:
-        """Likewise, with a socket that the application is given."""
+        """A bridge for such a stream, with a socket that the application is given."""
 
         async def hand_over() -> None:
             assert bridge.transport
@@ -98,7 +100,7 @@ class Bridges:
     def __iter__(self) -> Iterator[Bridge]:
         return iter(self._all)
 
-    def restore(self, saved: SavedBridge, stream: Stream | None, open: OpenStream) -> None:
+    def restore(self, saved: SavedBridge, stream: LiveStream | None, open: OpenStream) -> None:
         """`open` is for one that had yet to ask for its stream."""
         (bridge := self._new()).restore(saved)
         if not bridge.sock:

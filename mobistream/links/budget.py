@@ -35,7 +35,7 @@ class Kind(enum.Enum):
 
 
 class Cost(NamedTuple):
-    """In seconds, once the pauses are full."""
+    """The seconds that an attempt costs, once the pauses are full."""
 
     kind: Kind
     pause: float
@@ -54,7 +54,7 @@ FreeAt = dict[Kind, float]  # The pauses, or the slots, of each kind end at thes
 
 
 def cost_of(route: Route, connections: int, error: OSError | None = None) -> Cost:
-    """Of an attempt that made so many TCP connections."""
+    """The cost of an attempt that made so many TCP connections."""
     if route.name:
         return LOOK_UP
     was_reset = isinstance(error, ConnectionResetError)
@@ -77,7 +77,7 @@ class _Tried:
 
 
 class DataBudget:
-    """For one destination. `slots` is the endpoint's schedule."""
+    """Owns the pauses of one destination. `slots` is the endpoint's schedule."""
 
     def __init__(self, slots: FreeAt | None = None) -> None:
         self._slots = {} if slots is None else slots
@@ -189,7 +189,7 @@ class DataBudget:
 
 
 class Budgets:
-    """Those of destinations that are asked for again and again, so that each time goes on."""
+    """Keeps the budget of a destination that is asked for again and again."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, tuple[DataBudget, float]] = {}  # The oldest comes first.

@@ -140,10 +140,11 @@ class _Attempt:
 
 
 class Dialler:
-    """A round starts an attempt on each route, and leaves earlier ones running.
+    """Owns the attempts to reach one goal, and their backoff.
 
-    So a slow path gets all the time that it needs, and a path that has just healed does not wait
-    for TCP's own retransmission timer. A narrow path gets one attempt at a time, and rests
+    A round starts an attempt on each route, and leaves earlier ones running. So a slow path gets
+    all the time that it needs, and a path that has just healed does not wait for TCP's own
+    retransmission timer. A narrow path gets one attempt at a time, and rests
     ever longer between those that come to nothing. Other paths take turns within a `DataBudget`.
     """
 

@@ -48,7 +48,7 @@ class ChunkSize:
 
 
 class InnerChunkSize(ChunkSize):
-    """Of a link inside another, which is the one that meets the network."""
+    """A link inside another follows that one, which meets the network."""
 
     def __init__(self, outer: ChunkSize) -> None:
         super().__init__(LARGEST_CHUNK)

@@ -41,7 +41,9 @@ class Owner(Protocol):
 
 
 class Link(asyncio.BufferedProtocol):
-    """Await `secured()`, then `receive()` frame by frame, or `attach()` an owner for the rest.
+    """Owns one pipe, its TLS state and its parser.
+
+    Await `secured()`, then `receive()` frame by frame, or `attach()` an owner for the rest.
 
     A pipe that is not TCP gives its `path` as extra info. A slow one also gives its largest
     `chunk_size`, and its `slowness`.

@@ -45,6 +45,8 @@ BEST = Rank.of(Path.DIRECT)
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """One way to dial: a place, and any relay, proxy or uplink on the way there."""
+
     place: Address | LineAddress
     relay: str | None = None  # The nameserver with this id is at `place`, and splices us.
     instance: bytes | None = None  # It splices us to this instance.
@@ -55,7 +57,7 @@ class Route:
 
     @property
     def address(self) -> Address:
-        """Of a route over TCP."""
+        """The place of a route over TCP."""
         assert isinstance(self.place, Address)
         return self.place
 
@@ -89,7 +91,7 @@ class Route:
         return replace(self, proxy=None, interface=None)
 
     def at(self, ip: str) -> "Route":
-        """With `ip` in place of `name`."""
+        """The same route, with `ip` in place of `name`."""
         address = Address(ip, self.next_hop.port)
         if self.proxy:
             return replace(self, proxy=replace(self.proxy, address=address))

@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 class SegmentSizes:
+    """Owns what an endpoint has learnt of the segment size that each hop passes."""
+
     def __init__(self, tasks: Tasks) -> None:
         self._loop = asyncio.get_running_loop()
         self._tasks = tasks
@@ -124,7 +126,7 @@ class SegmentSizes:
             self._sizes.put((hop[0], None), larger)
 
     async def _connect(self, connect: Connect, size: int | None) -> tuple[Link, float]:
-        """Also give the time after which its handshake counts as stalled."""
+        """Give a link, and the time after which its handshake counts as stalled."""
         started = self._loop.time()
         link = await connect(size)
         return link, STALLED_AFTER + 2 * (self._loop.time() - started)

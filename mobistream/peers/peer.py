@@ -20,7 +20,7 @@ from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase, Resumed
 from mobistream.protocol.windows import Budget, Share, Window
 from mobistream.settings import Settings
-from mobistream.stream import Stream
+from mobistream.stream import LiveStream
 from mobistream.tasks import Timer
 
 # A session that fits an open, and only lacks its link, gets to go first for this many seconds.
@@ -107,7 +107,7 @@ class Peer:
 
     # Opening streams
 
-    def open(self, target: Target, stream: Stream) -> None:
+    def open(self, target: Target, stream: LiveStream) -> None:
         if target not in self.openers:
             for driver in self.fitting(target):
                 if driver.connection.takes_streams:
@@ -115,21 +115,21 @@ class Peer:
                     return
         self._opener(target).add(stream)
 
-    def reopen(self, target: Target, stream: Stream, loss: Loss) -> None:
+    def reopen(self, target: Target, stream: LiveStream, loss: Loss) -> None:
         driver, stream.driver = stream.driver, None
         assert driver
         if loss.reason is Reason.NO_SERVICE and (resumer := self.drivers.get(driver)):
             resumer.candidates.note_service(stream.service, served=False)
         self._opener(target).take_back(stream, driver, loss)
 
-    def on_answered(self, target: Target, stream: Stream) -> None:
+    def on_answered(self, target: Target, stream: LiveStream) -> None:
         """The stream has been accepted, or is over."""
         if stream.core.accepted:
             self._owner.ways.budgets_by_target.forget(target)
         if self.openers and (opener := self.openers.get(target)) and not opener.remove(stream):
             self.openers.pop(target).close()
 
-    def report(self, target: Target, stream: Stream) -> str:
+    def report(self, target: Target, stream: LiveStream) -> str:
         """What an unanswered opening has tried, and what happened."""
         if not (driver := stream.driver):
             return self.openers[target].report()
@@ -151,7 +151,7 @@ class Peer:
             fitting.sort(key=lambda driver: driver.initiator != (own <= driver.instance))
         return fitting
 
-    def send(self, stream: Stream, driver: Driver) -> None:
+    def send(self, stream: LiveStream, driver: Driver) -> None:
         self.resumer(driver).candidates.note_service(stream.service, served=True)
         stream.driver = driver
         driver.connection.open(stream.core)
@@ -191,9 +191,9 @@ class Opener(Finder):
         budget = ways.budgets_by_target.get(target, ways.links.dial_slots, self._loop.time())
         super().__init__(target, peer.name, ways, budget=budget)
         self._peer = peer
-        self._unanswered: set[Stream] = set()
+        self._unanswered: set[LiveStream] = set()
         # These are the unanswered streams that are on no session.
-        self._waiting: dict[Stream, None] = {}
+        self._waiting: dict[LiveStream, None] = {}
         self._found: dict[Route, Driver] = {}
         self._refusers: set[Driver] = set()
         # It rests after an open has come back, so that retries don't spin.
@@ -202,7 +202,7 @@ class Opener(Finder):
         self._retry = Timer(self._try_again)
         self._explain_soon()
 
-    def add(self, stream: Stream) -> None:
+    def add(self, stream: LiveStream) -> None:
         self._unanswered.add(stream)
         self._waiting[stream] = None
         self.dialler.retry_now()
@@ -212,7 +212,7 @@ class Opener(Finder):
             self._retry.set(self._backoff.due)
         self.place()
 
-    def take_back(self, stream: Stream, driver: Driver, loss: Loss) -> None:
+    def take_back(self, stream: LiveStream, driver: Driver, loss: Loss) -> None:
         self._unanswered.add(stream)
         self._waiting[stream] = None
         if loss.reason is Reason.NO_SERVICE:
@@ -226,7 +226,7 @@ class Opener(Finder):
         self._retry.set(self._backoff.due)
         self.place()
 
-    def remove(self, stream: Stream) -> bool:
+    def remove(self, stream: LiveStream) -> bool:
         """Return whether any other is left."""
         self._unanswered.discard(stream)
         self._waiting.pop(stream, None)
@@ -273,7 +273,7 @@ class Opener(Finder):
         self._refusers.discard(driver)
         self.place()
 
-    def _send(self, stream: Stream, driver: Driver) -> None:
+    def _send(self, stream: LiveStream, driver: Driver) -> None:
         del self._waiting[stream]
         self._peer.send(stream, driver)
 

@@ -28,7 +28,7 @@ from mobistream.protocol.stream import StreamState
 from mobistream.protocol.windows import Budget
 from mobistream.server import Server, Services
 from mobistream.settings import Settings
-from mobistream.stream import Stream
+from mobistream.stream import LiveStream
 from mobistream.tasks import Timer, Waiters
 
 MAX_IDLE_SESSIONS = 4096
@@ -51,9 +51,9 @@ class Table:
         self.budget = Budget(settings.window_budget)
         self.peers: dict[str, Peer] = {}
         self.drivers: dict[Key, Driver] = {}
-        self.streams: dict[StreamState, Stream] = {}
+        self.streams: dict[StreamState, LiveStream] = {}
         # Each unanswered stream of ours has its target, and the time when it was asked for.
-        self.opening: dict[Stream, tuple[Target, float]] = {}
+        self.opening: dict[LiveStream, tuple[Target, float]] = {}
         self.endings = Endings()
         self.unseen_losses: list[OSError] = []
         # These are checked whenever a session has closed.
@@ -206,11 +206,11 @@ class Table:
 
     # Streams
 
-    def add_stream(self, peer: Peer, core: StreamState) -> Stream:
-        stream = self.streams[core] = Stream(core, peer.id, peer.name, self)
+    def add_stream(self, peer: Peer, core: StreamState) -> LiveStream:
+        stream = self.streams[core] = LiveStream(core, peer.id, peer.name, self)
         return stream
 
-    def open(self, target: Target) -> Stream:
+    def open(self, target: Target) -> LiveStream:
         assert target.service
         peer, id = self.peer(target.id), self._links.host.token()
         core = StreamState(id, target.service, True, peer.window(self.settings.window))
@@ -219,15 +219,15 @@ class Table:
         peer.open(target, stream)
         return stream
 
-    def await_answer(self, target: Target, stream: Stream) -> None:
+    def await_answer(self, target: Target, stream: LiveStream) -> None:
         self.opening[stream] = target, (now := self._loop.time())
         if timeout := self.settings.open_timeout:
             self._open_timer.set(now + timeout)
 
-    def report(self, stream: Stream) -> str:
+    def report(self, stream: LiveStream) -> str:
         return self.peers[stream.peer_id].report(self.opening[stream][0], stream)
 
-    def on_over(self, stream: Stream) -> None:
+    def on_over(self, stream: LiveStream) -> None:
         del self.streams[stream.core]
         if not stream.core.opener:
             self._services.on_over(stream)
@@ -255,7 +255,7 @@ class Table:
         stream.on_accepted()
         stream.transport.start(server.factory)
 
-    def _on_answered(self, stream: Stream) -> None:
+    def _on_answered(self, stream: LiveStream) -> None:
         peer = self.peers[stream.peer_id]
         peer.on_answered(self.opening.pop(stream)[0], stream)
         self.forget_if_unused(peer)

@@ -168,7 +168,7 @@ class LineAddress:
 
     @property
     def rate(self) -> float:
-        """In bytes a second."""
+        """The bytes that it carries each second."""
         return self.baud / BITS_PER_BYTE
 
     def __str__(self) -> str:

@@ -41,7 +41,7 @@ def unwrap(position: int, wrap: int, lowest: int, highest: int) -> int:
 
 @dataclass(slots=True)
 class Checkpoints:
-    """The positions of both directions."""
+    """Owns the positions of both directions, and the bytes that are not yet freed."""
 
     initiator: bool
     wrap: int

@@ -236,8 +236,8 @@ def _reader(annotation: Any) -> Callable[[Any], Any]:
 def _read_message(
     message: Any, fields: list[Callable[[Any], Any]], required: int, values: Any
 ) -> Any:
-    if len(_expect(tuple, values)) < required:
-        raise ValueError(f"{len(values)} fields instead of {required}")
+    if type(values) is not tuple or len(values) < required:
+        raise ValueError(f"{len(_expect(tuple, values))} fields instead of {required}")
     # So that releases can add fields, extra ones are ignored, and those with a default may lack.
     return message(*map(operator.call, fields, values))
 

@@ -3,7 +3,7 @@
 The caller owns the links, the clock and the application. It gives any of these inputs:
 
     about a stream     open, accept, refuse, changed
-    about the session  revoke, announce, notify, close, stop_draining, give_up
+    about the session  revoke, announce, notify, proceed, close, stop_draining, give_up
     from the network   dialled, accepted, received, broke, probe
     from the clock     expire
 
@@ -66,6 +66,8 @@ class Use(enum.Enum):
 
 # A `StreamState` is one that the peer or the session has changed. `Phase.CLOSED` comes last.
 Event = StreamState | Requested | Accepted | Returned | Use | f.Notice | s.LinkEvent
+# Our answer to one of these may bear on the refusal that follows it (rule 11).
+Question = f.Query | f.RosterNotice
 Revoked = Mapping[StreamState, Loss]
 
 
@@ -77,7 +79,7 @@ class Connection(Generic[LinkT]):
 
     def __init__(self, parameters: Parameters, window: Window, now: float) -> None:
         self.parameters = parameters
-        self.session = s.Session[LinkT](parameters, window)
+        self.session: s.Session[LinkT] = s.Session(parameters, window)
         self.mux = Mux(parameters.initiator)
         self.events: deque[Event] = deque()
         self.streams: dict[StreamState, None] = {}
@@ -88,8 +90,8 @@ class Connection(Generic[LinkT]):
         self.heard_at = now
         self._hung_up_at = -inf
         self._idle_at = now + IDLE_TIMEOUT
-        # Until this has its answer, the session's events wait.
-        self._request: Requested | None = None
+        # Nothing more is read until this event has had its answer.
+        self.awaited: Requested | Question | None = None
         # Each open of ours is marked if news that could change its answer has followed it.
         self._unanswered: dict[StreamState, bool] = {}
         self._address: AddressUpdate | None = None
@@ -111,16 +113,16 @@ class Connection(Generic[LinkT]):
 
     def accept(self, stream: StreamState, now: float) -> None:
         """Answer the last `Requested` with this stream."""
-        assert self._request
+        assert isinstance(self.awaited, Requested)
         self._add(stream)
-        self.mux.accept(self._request, stream)
-        self._request = None
+        self.mux.accept(self.awaited, stream)
+        self.awaited = None
         self._advance(now)
 
     def refuse(self, loss: Loss, now: float) -> None:
         """Answer the last `Requested` with a refusal."""
-        assert self._request
-        request, self._request = self._request, None
+        assert isinstance(self.awaited, Requested)
+        request, self.awaited = self.awaited, None
         try:
             self.mux.refuse(request.number, loss, now)
         except ProtocolError as error:
@@ -161,6 +163,11 @@ class Connection(Generic[LinkT]):
         match notice:
             case f.Dead(instances=(_, *_)) | f.Entries(entries=(_, *_)):
                 self._unanswered = dict.fromkeys(self._unanswered, True)
+
+    def proceed(self, now: float) -> None:
+        """The caller has had its chance to answer the last `Question`."""
+        self.awaited = None
+        self._advance(now)
 
     def close(self, loss: Loss, now: float) -> None:
         """End the session once the peer has heard all that its streams had to say."""
@@ -263,7 +270,7 @@ class Connection(Generic[LinkT]):
     def transmit(self, now: float, link_room: int) -> list[f.Frame]:
         """Rules 13 and 16: the next frames for the session's link."""
         session, mux = self.session, self.mux
-        if self._request:
+        if self.awaited:
             # A checkpoint could cover bytes that no stream has had yet.
             return []
         if has_cancels := bool(mux.cancels):
@@ -305,9 +312,9 @@ class Connection(Generic[LinkT]):
     # From the session to the streams
 
     def _advance(self, now: float) -> None:
-        """Turn what has come in into events, up to the next request for a stream."""
+        """Turn what has come in into events, up to the next that needs an answer."""
         session, mux, waiting = self.session, self.mux, self.session.events
-        while (mux.backlog or waiting) and not self._request:
+        while (mux.backlog or waiting) and not self.awaited:
             try:
                 if mux.backlog:
                     request = mux.next_request(now, session.round_trip.latest)
@@ -315,7 +322,7 @@ class Connection(Generic[LinkT]):
                         # Streams that have ended give up their places before another asks.
                         self._tell_news(now)
                     if request and not session.loss:
-                        self._request = request
+                        self.awaited = request
                         self.events.append(request)
                 elif isinstance(event := waiting.popleft(), bytes):
                     mux.receive(event)
@@ -323,7 +330,7 @@ class Connection(Generic[LinkT]):
                     self._on_session_event(event, now)
             except ProtocolError as error:
                 self._fail(error)
-        if session.loss and self.streams and not self._request:
+        if session.loss and self.streams and not self.awaited:
             mux.close(session.loss)
         if mux.news:
             self._tell_news(now)
@@ -338,6 +345,8 @@ class Connection(Generic[LinkT]):
             case AddressUpdate() if not self.trusted:
                 self._strangers_address = event
                 return
+            case f.Query() | f.Summary() | f.Entries() | f.Next():
+                self.awaited = event
             case s.Resumed():
                 self._announce()
             case Phase.CLOSED if self.session.loss:

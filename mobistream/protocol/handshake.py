@@ -1,4 +1,4 @@
-"""Which link carries the session (rules 4 to 7).
+"""What handshakes settle: which link carries the session (rules 4 to 7), and its parameters.
 
 A link here is any value that names one. At most two matter at a time: the current one, and the
 one that we dialled and await an answer on.
@@ -14,10 +14,15 @@ from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
 LinkT = TypeVar("LinkT")
 
 MAX_BACKOFF = 32
+SHORTEST_HEARTBEAT = 0.1
+# The noninitiator waits a little longer, so that one end's heartbeats serve both.
+NONINITIATOR_LAG = 1.25
 
 
 @dataclass(slots=True)
 class Links(Generic[LinkT]):
+    """Owns the roles of a session's links, and the numbers of its handshakes."""
+
     initiator: bool
     current: LinkT | None = None
     dialled: LinkT | None = None
@@ -77,15 +82,10 @@ class Links(Generic[LinkT]):
             self.drop(self.dialled)
 
 
-# What a session is, and what its two ends have settled between them.
-
-SHORTEST_HEARTBEAT = 0.1
-# The noninitiator waits a little longer, so that one end's heartbeats serve both.
-NONINITIATOR_LAG = 1.25
-
-
 @dataclass(slots=True)
 class Parameters:
+    """What a session is, and what its two ends have settled between them."""
+
     id: bytes
     initiator: bool
     wrap: int

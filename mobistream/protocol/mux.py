@@ -318,7 +318,8 @@ class Mux:
     ) -> None:
         stream.on_control(frame)
         self.news[stream] = None
-        self._note_surplus(stream, now, round_trip)
+        if isinstance(frame, m.WindowUpdate):
+            self._note_surplus(stream, now, round_trip)
         if isinstance(frame, m.Reset) and stream.number in self._answered:
             self._count_waste(now)
         self.changed(stream)

@@ -346,7 +346,7 @@ class Session(Generic[LinkT]):
         )
 
     def restore(self, saved: SavedSession, now: float) -> None:
-        """For a new session with the same id, role and wrap. It then wants a link."""
+        """Continue a saved session that had the same id, role and wrap. It then wants a link."""
         self._parameters.patience, self._parameters.heartbeat = saved.patience, saved.heartbeat
         self.loss, self.handshakes = saved.loss, saved.handshakes
         self.links.numbered, self.links.highest_taken = saved.numbered, saved.highest_taken

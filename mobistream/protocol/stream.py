@@ -22,7 +22,7 @@ _SAVED_AS_THEY_ARE = [each.name for each in fields(SavedStream)[5:]]
 
 @dataclass(slots=True, eq=False)
 class StreamState:
-    """After any input from the application, its `Mux` has to be told."""
+    """Owns one end's buffers and counters. Tell its `Mux` of any input from the application."""
 
     id: bytes
     service: str

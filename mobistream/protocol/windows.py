@@ -29,7 +29,7 @@ class Share:
 
     @property
     def room(self) -> int:
-        """Negative if others have come since, and it now holds too much."""
+        """How much more it may hold, which is negative if others have come since."""
         return (self.budget.left - self.held) // 2
 
     def charge(self, amount: int) -> None:
@@ -39,6 +39,8 @@ class Share:
 
 @dataclass(slots=True)
 class Window:
+    """Owns one window's size, and charges its growth to a peer's share."""
+
     floor: int  # This is its first size, which the budget is not charged for.
     ceiling: int
     share: Share
@@ -68,7 +70,7 @@ class Window:
             self._lap_position, self._lap_time = position, now
 
     def restore(self, size: int, position: int) -> None:
-        """Whatever the budget says, as that much may be promised."""
+        """Take that size whatever the budget says, as that much may be promised."""
         self._resize(max(size, self.floor))
         self._position = self._lap_position = position
 

@@ -17,13 +17,15 @@ from mobistream.protocol.stream import StreamState
 from mobistream.runtime import Runtime
 from mobistream.saved import SavedBridge, SavedState
 from mobistream.server import Allows
-from mobistream.stream import Stream
+from mobistream.stream import LiveStream
 from mobistream.system.lifecycle import handover
 
 SETTLE_TIME, SETTLE_STEP = 0.1, 0.002
 
 
 class ReloadableEndpoint(Endpoint):
+    """An endpoint that can save its sessions, streams and bridges, and take over saved ones."""
+
     def continue_from(self, saved: SavedState) -> None:
         """Be the instance that saved this. Then enter the endpoint, and at once `restore`."""
         if saved.runtime.id != self.id:
@@ -31,7 +33,7 @@ class ReloadableEndpoint(Endpoint):
         self._saved = saved
 
     def check_access(self) -> None:
-        """Of every stream, even one whose service was removed by a reload."""
+        """Check every stream, even one whose service was removed by a reload."""
         self._running().check_access()
 
     async def settle(self) -> None:
@@ -58,7 +60,7 @@ class ReloadableEndpoint(Endpoint):
         """`allows` takes a service and an id. If this raises, the streams are lost, and reset."""
         runtime, saved, self._saved = self._running(), self._saved, None
         assert saved
-        streams: list[Stream] = []
+        streams: list[LiveStream] = []
         try:
             predicates = functools.cache(lambda service: functools.partial(allows, service))
             streams = restore_runtime(runtime, saved.runtime, predicates)
@@ -73,7 +75,7 @@ class ReloadableEndpoint(Endpoint):
             if place not in joined:  # Whatever read and wrote it has gone with the old program.
                 stream.transport.fail(Reason.ABORTED, "its program was reloaded")
 
-    def _abandon(self, saved: SavedState, streams: list[Stream]) -> None:
+    def _abandon(self, saved: SavedState, streams: list[LiveStream]) -> None:
         """Undo a `restore`, however far it got."""
         runtime = self._running()
         untaken = {bridge.descriptor for bridge in saved.bridges if bridge.descriptor is not None}
@@ -95,7 +97,7 @@ class ReloadableEndpoint(Endpoint):
 
     async def _open(
         self, bridge: SavedBridge, protocol: asyncio.BaseProtocol, *, wait: bool = True
-    ) -> Stream:
+    ) -> LiveStream:
         try:
             open = await self._opener(bridge.peer, bridge.service)
         except ValueError as error:
@@ -112,7 +114,7 @@ def flush_pending(table: Table) -> None:
             driver.run()
 
 
-def save_runtime(runtime: Runtime, streams: Sequence[Stream]) -> s.SavedRuntime:
+def save_runtime(runtime: Runtime, streams: Sequence[LiveStream]) -> s.SavedRuntime:
     """`streams` are all that are open, and any that are over and still have bytes to give."""
     table, links = runtime.table, runtime.links
     places = {driver: place for place, driver in enumerate(table.drivers.values())}
@@ -123,7 +125,7 @@ def save_runtime(runtime: Runtime, streams: Sequence[Stream]) -> s.SavedRuntime:
         candidates = resumer.candidates.save() if resumer else None
         return s.SavedDriver(driver.peer_id, driver.instance, session, mux, candidates)
 
-    def save_stream(stream: Stream) -> s.SavedChannel:
+    def save_stream(stream: LiveStream) -> s.SavedChannel:
         # Once it is over, its multiplexer has said all that there is to say.
         place = places[stream.driver] if stream.driver and not stream.core.over else None
         target, _ = table.opening.get(stream, (Target(stream.peer_id), 0))
@@ -145,7 +147,7 @@ def save_runtime(runtime: Runtime, streams: Sequence[Stream]) -> s.SavedRuntime:
 
 def restore_runtime(
     runtime: Runtime, saved: s.SavedRuntime, allows: Callable[[str], Allows]
-) -> list[Stream]:
+) -> list[LiveStream]:
     """Call this before the loop's next turn, or peers hear that their streams are lost.
 
     `allows` gives each service's predicate. The caller starts the streams' transports.
@@ -192,7 +194,7 @@ def _restore_driver(table: Table, saved: s.SavedDriver, now: float) -> Driver:
 
 def _restore_stream(
     runtime: Runtime, saved: s.SavedChannel, driver: Driver | None, allows: Callable[[str], Allows]
-) -> Stream:
+) -> LiveStream:
     table, peer = runtime.table, runtime.table.peer(saved.peer_id)
     core = StreamState.restore(saved.state, peer.window(saved.state.window_floor))
     stream = table.add_stream(peer, core)

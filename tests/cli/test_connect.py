@@ -92,7 +92,6 @@ async def test_input_that_the_peer_never_took_is_an_error_after_its_whole_reply(
 @pytest.mark.parametrize("reads", [False, True])
 @pytest.mark.parametrize("family", ["tcp", "unix"])
 async def test_it_succeeds_only_if_the_target_read_its_input(peer, tmp_path, family, reads):
-    (tmp_path / "request").write_bytes(DATA[:1000])
     if family == "tcp":
         listener = socket.create_server(("127.0.0.1", 0))
         target = str(listener.getsockname()[1])
@@ -105,12 +104,13 @@ async def test_it_succeeds_only_if_the_target_read_its_input(peer, tmp_path, fam
             while reads and sock.recv(4096):
                 pass
 
-    with (
-        listener,
-        open(tmp_path / "request") as request,
-        Command("connect", peer.contact, "sink", stdin=request) as command,
-    ):
-        await asyncio.to_thread(accept_and_close)
+    with listener, Command("connect", peer.contact, "sink", stdin=PIPE) as command:
+        target_work = asyncio.ensure_future(asyncio.to_thread(accept_and_close))
+        if not reads:  # Bytes that its kernel took before it closed would count as delivered.
+            await target_work
+        command.stdin.write(DATA[:1000])
+        command.stdin.close()
+        await target_work
         assert (await command.status(), "Error" in command.said) == (1 - reads, not reads)
 
 

@@ -1,6 +1,6 @@
-"""An exhaustive search of the real code: of two `Session`s, or of two `Mux`es.
+"""An exhaustive search of the real code: of two `Session`s, two `Mux`es or two `Connection`s.
 
-The two together have too many states, so the simulation covers that.
+Each layer gets the faults that bear on its rules, as all of them at once make too many states.
 
     scenarios   the bounds of each search
     snapshot    objects as a value, so that they can be compared and restored
@@ -8,8 +8,9 @@ The two together have too many states, so the simulation covers that.
     explore     breadth first through all states, and then a look for cycles
     session/    two sessions, and the links between them
     mux/        two multiplexers, and a reliable queue each way
+    connection  two whole connections, and one link after another
     bugs        mistakes to plant in the protocol, to show that the search can fail
 
-Only the two `end` modules touch private attributes, which they need to stop the clock.
+Only the ends touch private attributes, which they need to stop the clock.
 Run `python -m tests.verify.search --help` to search with other bounds.
 """

@@ -273,4 +273,52 @@ MULTIPLEXER = {
     ),
 }
 
-BUGS = CHECKPOINTS_AND_RESUME | EARLY_DATA_AND_CLOSE | MULTIPLEXER
+CONNECTION = {
+    "a stream that has sent data is opened again": Bug(
+        "retrying",
+        "would reach a second application",
+        ("connection", "not (stream.sent or stream.said_eof or is_hopeless)", "not is_hopeless"),
+    ),
+    "a stream that crosses an idle close is lost": Bug(
+        "idling", "is lost", ("connection", "if loss.reason is Reason.IDLE:", "if False:")
+    ),
+    "any refusal is tried again": Bug(
+        "retrying",
+        "without cause",
+        ("connection", "may_pass = is_behind_news and", "may_pass ="),
+    ),
+    "an idle session closes before the peer knows how its streams ended": Bug(
+        "idling",
+        "is lost",
+        ("connection", "self.session.is_settled and not self.mux.has_output", "True"),
+    ),
+    "a resume is answered before access is checked": Bug(
+        "revoking",
+        "after its access ended",
+        (
+            "connection",
+            "self.revoke(revoked, now)\n        self.session.accepted",
+            "self.session.accepted",
+        ),
+    ),
+    "a peer that has lost all access is sent a replay": Bug(
+        "revoking",
+        "replays a stream",
+        ("connection", "if may_replay and len(revoked) == len(self.streams):", "if False:"),
+    ),
+    "one revoked stream ends its whole session": Bug(
+        "revoking-one",
+        "is lost",
+        ("connection", "if may_replay and len(revoked) == len(self.streams):", "if may_replay:"),
+    ),
+    "a cancel never reaches the session": Bug(
+        "aborting",
+        "after it was given up",
+        ("connection", "self.session.cancel(self.mux.cancels, now)", "pass"),
+    ),
+    "a checkpoint brings no acknowledgements": Bug(
+        "revoking-one", "never ends its flush", ("connection", "mux.acknowledge()", "pass")
+    ),
+}
+
+BUGS = CHECKPOINTS_AND_RESUME | EARLY_DATA_AND_CLOSE | MULTIPLEXER | CONNECTION

@@ -9,12 +9,14 @@ from itertools import pairwise
 from time import process_time
 from typing import NamedTuple
 
+from tests.verify.search.connection import ConnectionWorlds
 from tests.verify.search.moves import DUE, NAMES, Violation
 from tests.verify.search.mux.world import MuxWorlds
-from tests.verify.search.scenarios import Sessions
+from tests.verify.search.scenarios import Connections, Sessions, Streams
 from tests.verify.search.session.world import SessionWorlds
 
 MAX_STATES = 1_000_000
+WORLDS = {Sessions: SessionWorlds, Streams: MuxWorlds, Connections: ConnectionWorlds}
 
 
 class Failure(Exception):
@@ -37,7 +39,7 @@ def search(scenario, max_states=MAX_STATES):
 class Search:
     def __init__(self, scenario, max_states):
         self._max_states = max_states
-        self._worlds = (SessionWorlds if isinstance(scenario, Sessions) else MuxWorlds)(scenario)
+        self._worlds = WORLDS[type(scenario)](scenario)
         self._found = [self._worlds.first()]
         self._parents = array("i", [0])
         # World n leads to targets[starts[n] : starts[n + 1]].

@@ -75,6 +75,17 @@ class Streams(Scenario):
         return [Plan(0, self.writes, self.reads, self.may), *[b] * bool(self.b_opener)]
 
 
+@dataclass(frozen=True)
+class Connections(Scenario):
+    """The client opens each stream. Each end writes its `writes` on it, and then end of file."""
+
+    streams: int = 1
+    may: str = ""  # at any time, any of: idle (its timer), tell (news), check (access), abort
+    faults: int = 1
+    kinds: str = "cut"  # of fault. Any of: cut, no_service, busy, revoke (stream A), patience
+    eof: bool = True
+
+
 EOF = ("write_eof", "write_eof")
 CLOSE = ("write_eof close", "write_eof close")
 ANY_ENDING = ("write_eof stop close abort", "write_eof stop close abort")
@@ -208,4 +219,15 @@ STREAMS = {
     ),
 }
 
-SCENARIOS = SESSIONS | STREAMS
+CONNECTIONS = {
+    "whole": Connections(writes=(1, 1), faults=2),
+    "idling": Connections(streams=2, may="idle"),
+    "retrying": Connections(
+        writes=(1, 0), may="tell idle", kinds="cut no_service busy patience", faults=2
+    ),
+    "revoking": Connections(writes=(0, 2), may="check", kinds="cut revoke", faults=2),
+    "revoking-one": Connections(writes=(0, 1), streams=2, kinds="cut revoke", faults=2, eof=False),
+    "aborting": Connections(writes=(2, 0), may="abort", faults=2),
+}
+
+SCENARIOS = SESSIONS | STREAMS | CONNECTIONS

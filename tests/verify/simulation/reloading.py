@@ -110,6 +110,6 @@ def _using_again(streams):
     stream = None
     with (
         mock.patch.object(StreamState, "restore", old_state),
-        mock.patch.object(table, "Stream", old_stream),
+        mock.patch.object(table, "LiveStream", old_stream),
     ):
         yield

@@ -115,8 +115,10 @@ class Driver:
         self.wake()
 
     def check_access(self) -> None:
-        self.connection.revoke(self._owner.revoked(self), self.loop.time())
+        self.connection.revoke(revoked := self._owner.revoked(self), self.loop.time())
         self.wake()
+        for stream in revoked:  # Its application must find it lost as soon as this returns.
+            self._owner.on_event(self, stream)
 
     def probe(self) -> None:
         self.connection.probe(self.loop.time())

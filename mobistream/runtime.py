@@ -72,7 +72,7 @@ class Runtime:
     # Access
 
     def check_access(self) -> None:
-        for driver in self.table.drivers.values():
+        for driver in list(self.table.drivers.values()):
             driver.check_access()
 
     def _consents_to_relay(self, id: str) -> bool:

@@ -5,8 +5,9 @@ from mobistream import server as _server
 from mobistream.peers.inquiry import INQUIRE_AFTER
 from mobistream.protocol.connection import IDLE_TIMEOUT
 from mobistream.server import MAX_ROOMY_PER_PEER
+from mobistream.stream import LiveStream
 
-__all__ = ["IDLE_TIMEOUT", "INQUIRE_AFTER", "MAX_ROOMY_PER_PEER"]
+__all__ = ["IDLE_TIMEOUT", "INQUIRE_AFTER", "MAX_ROOMY_PER_PEER", "LiveStream"]
 
 
 def set_limit(monkeypatch, name, value):

@@ -25,6 +25,7 @@ from mobistream.ids import Contact
 from mobistream.protocol.addresses import Address
 from mobistream.system.host import Host
 from tests import loopback
+from tests.internals import LiveStream
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -70,7 +71,7 @@ async def robot():
 
 @pytest.fixture
 async def prelude(robot, monkeypatch, tmp_path):
-    bind, changes = Host.bind, mobistream.Stream.changes
+    bind, changes = Host.bind, LiveStream.changes
 
     def bind_loopback(host, address):
         return bind(host, Address("127.0.0.1", address.port))
@@ -80,7 +81,7 @@ async def prelude(robot, monkeypatch, tmp_path):
         return changes(stream)
 
     monkeypatch.setattr(Host, "bind", bind_loopback)
-    monkeypatch.setattr(mobistream.Stream, "changes", last_changes)
+    monkeypatch.setattr(LiveStream, "changes", last_changes)
     monkeypatch.setattr(mobistream.Server, "serve_forever", mobistream.Server.start_serving)
     monkeypatch.chdir(tmp_path)
     Home().add_peer("laptop", Contact(Home().identity().id))

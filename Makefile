@@ -24,6 +24,7 @@ verify: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.calls
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.nameserver

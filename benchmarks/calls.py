@@ -1,7 +1,7 @@
 """Count the Python calls of a round trip, and of one more stream on a live session.
 
 Both ends run in this process, over loopback, so the counts are of the two together. Unlike times,
-they are the same on every machine.
+they hardly depend on the machine: only the share of the timers' work does.
 """
 
 import argparse

@@ -294,7 +294,7 @@ CONNECTION = {
     ),
     "a resume is answered before access is checked": Bug(
         "revoking",
-        "after its access ended",
+        "replays a stream",
         (
             "connection",
             "self.revoke(revoked, now)\n        self.session.accepted",

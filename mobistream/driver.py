@@ -199,8 +199,13 @@ class Driver:
                 self.link_error = ""
             elif isinstance(event, Phase):
                 self._begin_period(connected=event in LINKED)
-            self._owner.on_event(self, event)
-            if event is connection.awaited:
+            is_awaited = event is connection.awaited
+            try:
+                self._owner.on_event(self, event)
+            except Exception as error:  # The session's other streams must go on.
+                context = {"message": "Unhandled exception in a session", "exception": error}
+                self.loop.call_exception_handler(context)
+            if is_awaited:
                 connection.proceed(self.loop.time())
 
     def _transmit(self) -> None:

@@ -47,6 +47,8 @@ class Default(enum.Enum):
 class Endpoint:
     """One program's presence on the network. Use it as `async with Endpoint() as endpoint`.
 
+    It owns its settings and, while it runs, its listeners, sessions and streams.
+
     Without `identity`, the identity, nicknames and nameservers come from the config folder `home`,
     which by default is the user's. So does the fleet, if any.
     `nameserver` is `ID@host[:port]` or a list of those. `listen` is `host:port`,

@@ -43,7 +43,7 @@ class LogLimiter:
     def __init__(
         self,
         clock: Callable[[], float],
-        most: int = LINES_A_MINUTE,
+        most: int | None = None,
         too_many: str = "too many refusals, logging no more for up to a minute",
     ) -> None:
         self._clock, self._most, self._too_many = clock, most, too_many
@@ -53,10 +53,11 @@ class LogLimiter:
     def allows(self, peer_id: str) -> bool:
         if (now := self._clock()) >= self._minute_ends:
             self._lines, self._minute_ends = Counter(), now + 60
-        if self._lines[peer_id] >= LINES_A_MINUTE_PER_PEER or self._lines.total() >= self._most:
+        most = self._most or LINES_A_MINUTE
+        if self._lines[peer_id] >= LINES_A_MINUTE_PER_PEER or self._lines.total() >= most:
             return False
         self._lines[peer_id] += 1
-        if self._lines.total() == self._most:
+        if self._lines.total() == most:
             warning(self._too_many)
         return True
 

@@ -46,7 +46,7 @@ class SavedDriver:
 
 
 @message
-class SavedChannel:
+class SavedLiveStream:
     peer_id: str
     state: SavedStream
     driver: int | None  # While a session carries it, this is that one's place in `drivers`.
@@ -64,7 +64,7 @@ class SavedRuntime:
     lines: tuple[LineAddress, ...]
     drivers: tuple[SavedDriver, ...]
     endings: tuple[SavedEnding, ...]
-    channels: tuple[SavedChannel, ...]
+    channels: tuple[SavedLiveStream, ...]
     unconfirmed: tuple[bytes, ...] = ()  # These are as in `Endings`.
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from mobistream.errors import StreamLost
 from mobistream.links.link import STEP
@@ -61,9 +62,9 @@ class StreamTransport(asyncio.Transport):
         self._sealed = self.closing = self._said_lost = False
 
     def start(self, factory: Callable[[], asyncio.BaseProtocol]) -> None:
-        protocol = self._call(factory) or _PLAIN
-        self._use(protocol)
-        self._call(protocol.connection_made, self)
+        protocol = self._call(factory)
+        self._use(_PLAIN if protocol is None else protocol)
+        self._call(self._protocol.connection_made, self)
         self.catch_up()
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
@@ -73,7 +74,7 @@ class StreamTransport(asyncio.Transport):
         return {"stream": self.stream, "socket": None}.get(name, default)
 
     def get_protocol(self) -> asyncio.BaseProtocol:
-        return self._protocol or _PLAIN
+        return _PLAIN if self._protocol is None else cast(asyncio.BaseProtocol, self._protocol)
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         self._use(protocol)
@@ -174,7 +175,7 @@ class StreamTransport(asyncio.Transport):
     def pause_reading(self) -> None:
         self._reading = False
         if self.writing_paused and self.core.abandoned:
-            self.stream.loop.call_soon(self._tell_of_writes)
+            self.stream.loop.call_soon(self._tell_of_ending)
 
     def resume_reading(self) -> None:
         if not self._reading:
@@ -189,7 +190,7 @@ class StreamTransport(asyncio.Transport):
 
     def deliver(self, *, regardless: bool = False) -> None:
         """Give the protocol what has come, while it wants more or else `regardless`."""
-        if self._delivering or not self._protocol:
+        if self._delivering or self._protocol is None:
             return
         self._delivering, core = True, self.core
         while not self.closing and (regardless or (self._reading and self._own.wants_data)):
@@ -200,11 +201,11 @@ class StreamTransport(asyncio.Transport):
                 elif isinstance(self._protocol, asyncio.BufferedProtocol):
                     self._call(self._fill_buffer, data)
                 else:
-                    self._call(self._protocol.data_received, bytes(data))
+                    self._call(methodcaller("data_received", bytes(data)), self._protocol)
                 continue
             if core.heard_eof and not self.gave_eof:
                 self.gave_eof = True
-                if not self._call(self._protocol.eof_received):
+                if not self._call(methodcaller("eof_received"), self._protocol):
                     self.close()
             break
         self._delivering = False
@@ -281,16 +282,16 @@ class StreamTransport(asyncio.Transport):
         core = self.core
         if core.unread or self._leftover or (core.heard_eof and not self.gave_eof):
             self.deliver()
-        if core.abandoned or self.writing_paused or core.written - core.sent > self._high:
+        if core.abandoned:
+            self._tell_of_ending()
+        elif self.writing_paused or core.written - core.sent > self._high:
             self._tell_of_writes()
 
     def _tell_of_writes(self) -> None:
         core = self.core
-        if not self._protocol or self._said_lost:
+        if self._protocol is None or core.abandoned:
             return
-        if core.abandoned:
-            self._tell_of_ending()
-        elif not self.writing_paused:
+        if not self.writing_paused:
             if core.written - core.sent > self._high:
                 self._pause_writing()
         elif core.written - core.sent <= self._low:
@@ -302,6 +303,8 @@ class StreamTransport(asyncio.Transport):
         self._call(self._protocol.pause_writing)
 
     def _tell_of_ending(self) -> None:
+        if self._protocol is None or self._said_lost:
+            return
         core, error = self.core, self.stream.error
         if error and self.stream.undelivered > self._high and not self.writing_paused:
             self._pause_writing()

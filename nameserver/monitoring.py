@@ -16,6 +16,7 @@ import click
 import h11
 
 from mobistream import log
+from mobistream.columns import table
 from mobistream.discovery.messages import Record
 from mobistream.errors import describe
 from mobistream.process import one_line_errors
@@ -24,7 +25,6 @@ from mobistream.protocol.codec import printable
 from mobistream.system import control
 from mobistream.system.control import Message
 from mobistream.system.host import Host
-from mobistream.table import table
 from mobistream.tasks import Tasks
 from nameserver.daemon import Nameserver
 from nameserver.limits import Gauges, Totals

@@ -13,10 +13,10 @@ from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.errors import describe
 from mobistream.identity import Identity
+from mobistream.ids import Contact
+from mobistream.links.dialler import dial_any
 from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
 from mobistream.links.manager import LinkManager
-from mobistream.links.routes import Route
-from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, ProtocolError, message, printable
 from mobistream.protocol.handshake import milliseconds
 from mobistream.system.host import Host
@@ -34,6 +34,7 @@ PIECES_A_SECOND = 100
 # for an endpoint that has gone silent. A replica is exempt, as it stops reading for a slow one.
 LONGEST_STALL = 10
 DIAL_TIMEOUT = 3.0
+NO_ADDRESS = "it has no address of its own: give each replica an --advertise"
 
 
 @message
@@ -241,7 +242,6 @@ class ReplicaLinks:
 
     def __init__(self, store: Store, host: Host, identity: Identity, read_rate: float) -> None:
         self._store, self._host = store, host
-        self._failed_at: dict[Address, float] = {}
         self._log_limiter = log.LogLimiter(loop_time)
         if store.is_shared:
             # Replicas reach each other directly, so a proxy in the environment is not for them.
@@ -286,31 +286,17 @@ class ReplicaLinks:
     async def _dial(self, replica: Replica) -> Link:
         # An address that we have too, such as a container bridge's, would lead back here.
         own = self._store.replica.addresses
-        addresses = [each for each in replica.addresses if each not in own]
-        cause = "it has no address of its own: give each replica an --advertise"
-        for address in sorted(addresses, key=lambda each: self._failed_at.get(each, 0.0)):
-            try:
-                async with asyncio.timeout(DIAL_TIMEOUT):
-                    return await self._dial_at(Route(address), replica.id)
-            except OSError as error:
-                cause = describe(error)
-                self._try_last(address)
-        if self._log_limiter.allows(replica.id):
-            log.warning("replica unreachable", addresses=list(map(str, addresses)), cause=cause)
-        raise ConnectionError(cause)
-
-    async def _dial_at(self, route: Route, id: str) -> Link:
-        if route.name:
-            *others, route = map(route.at, await self._host.resolve(route.name))
-            for other in others:
-                with contextlib.suppress(OSError):
-                    return await self._links.dial(other, id, CODEC)
-        return await self._links.dial(route, id, CODEC)
-
-    def _try_last(self, address: Address) -> None:
-        current = {each for other in self._store.replicas().values() for each in other.addresses}
-        self._failed_at = {each: at for each, at in self._failed_at.items() if each in current}
-        self._failed_at[address] = loop_time()
+        contacts = [Contact(replica.id, each) for each in replica.addresses if each not in own]
+        try:
+            if not contacts:
+                raise ConnectionError(NO_ADDRESS)
+            return await dial_any(self._links, contacts, CODEC, DIAL_TIMEOUT)
+        except ConnectionError as error:
+            if self._log_limiter.allows(replica.id):
+                addresses = [str(each.address) for each in contacts]
+                log.warning("replica unreachable", addresses=addresses, cause=str(error))
+            # The report has the replicas' private addresses, which endpoints are not told.
+            raise ConnectionError("it can't be reached") from None
 
 
 class RelayService:

@@ -10,7 +10,7 @@ from mobistream import log
 from mobistream.bridge.bridges import Bridges, OpenStream
 from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
-from mobistream.system import local, tcp
+from mobistream.system import local
 from mobistream.system.host import BACKLOG
 from mobistream.system.local import Place
 from mobistream.tasks import Timer
@@ -107,4 +107,4 @@ class Forwarder:
 def _can_tell_users(listener: socket.socket) -> bool:
     """A Unix socket's mode does that, and any other address was chosen to let others in."""
     is_tcp = listener.family != socket.AF_UNIX
-    return tcp.IS_LINUX and is_tcp and Address(*listener.getsockname()[:2]).is_loopback
+    return local.TELLS_USERS and is_tcp and Address(*listener.getsockname()[:2]).is_loopback

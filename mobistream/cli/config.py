@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import click
 
+from mobistream.columns import table
 from mobistream.config import Config, Home
 from mobistream.fleet.storage import add_members
 from mobistream.ids import Contact
-from mobistream.table import table
 
 ID_EXAMPLES = """\b
 Example:

@@ -10,6 +10,7 @@ import click
 
 from mobistream.cli.dialling import dialling
 from mobistream.cli.options import SECONDS_IN, proxy_option
+from mobistream.columns import table
 from mobistream.config import Home
 from mobistream.fleet import listing
 from mobistream.fleet.admin import own_roster, synced
@@ -20,7 +21,6 @@ from mobistream.fleet.requests import Unreachable
 from mobistream.fleet.roster import Roster
 from mobistream.ids import short
 from mobistream.process import run
-from mobistream.table import table
 
 Row = dict[str, Any]
 MAX_NAMED = 20  # A warning names up to this many members.

@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from mobistream.allowfile import running_lists
+from mobistream.columns import clip, table
 from mobistream.config import Config, Home
 from mobistream.errors import describe
 from mobistream.files import Fault
@@ -21,7 +22,6 @@ from mobistream.protocol.codec import printable
 from mobistream.system import control
 from mobistream.system.commands import process_info
 from mobistream.system.control import Message
-from mobistream.table import clip, table
 
 JSON_VERSION = 1
 ANSWER_TIMEOUT = 3.0

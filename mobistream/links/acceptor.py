@@ -20,7 +20,7 @@ BySource = dict[object, dict[Link, None]]
 
 
 class Acceptor:
-    """Calls `on_greeting(link, first_frame)`. The link is a stranger's until it is `release`d.
+    """Owns each incoming link until it is `release`d, and calls `on_greeting(link, first_frame)`.
 
     Past `max_strangers()`, the source with the most loses its oldest, so a flood or a slow drip
     only crowds out itself. The first half are never dropped, or no honest rush would get in.

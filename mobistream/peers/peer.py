@@ -46,7 +46,8 @@ class Peer:
     """
 
     def __init__(self, id: str, owner: PeerOwner) -> None:
-        self.id, self._name = id, short(id)
+        self.id = id
+        self._name = self._short_id = short(id)
         self.share = Share(owner.budget)
         # A stranger's session has no resumer.
         self.drivers: dict[Driver, Resumer | None] = {}
@@ -57,7 +58,7 @@ class Peer:
     @property
     def name(self) -> str:
         """It follows a rename, and outlasts a removal."""
-        if (name := self._owner.name_of(self.id)) != short(self.id):
+        if (name := self._owner.name_of(self.id)) != self._short_id:
             self._name = name
         return self._name
 

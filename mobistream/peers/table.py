@@ -21,7 +21,6 @@ from mobistream.protocol.endings import Endings, Key
 from mobistream.protocol.frames import ROSTER, Close, Dead, Query, Resume, Standby, Start
 from mobistream.protocol.handshake import Parameters
 from mobistream.protocol.mux import Requested
-from mobistream.protocol.mux_frames import Open
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase, Resumed
 from mobistream.protocol.stream import StreamState
@@ -158,15 +157,15 @@ class Table:
 
     def revoked(self, driver: Driver) -> Revoked:
         streams = map(self.streams.get, driver.connection.streams)
-        return self._services.revoked(filter(None, streams))
+        return self._services.revoked(list(filter(None, streams)))  # An `allow` may end some.
 
     def on_event(self, driver: Driver, event: DriverEvent) -> None:
         match event:
             case StreamState():
                 if stream := self.streams.get(event):
                     stream.on_news()
-            case Requested(_, request):
-                self._on_request(driver, request)
+            case Requested():
+                self._on_request(driver, event)
             case Accepted(core):
                 if stream := self.streams.get(core):
                     stream.on_accepted()
@@ -238,20 +237,20 @@ class Table:
         unseen = never_raised(self.unseen_losses)[-MAX_UNSEEN_LOSSES:]
         self.unseen_losses = list(dict.fromkeys([*unseen, error]))
 
-    def _on_request(self, driver: Driver, request: Open) -> None:
-        server = self._services.server_for(driver.peer_id, request.service)
+    def _on_request(self, driver: Driver, request: Requested) -> None:
+        server = self._services.server_for(driver.peer_id, request.open.service)
         if isinstance(server, Loss):
-            driver.connection.refuse(server, self._loop.time())
+            driver.connection.refuse(request, server, self._loop.time())
         else:
             server.context.copy().run(self._accept, driver, request, server)
 
-    def _accept(self, driver: Driver, request: Open, server: Server) -> None:
-        peer = self.peers[driver.peer_id]
+    def _accept(self, driver: Driver, request: Requested, server: Server) -> None:
+        peer, open = self.peers[driver.peer_id], request.open
         window = peer.window(self._services.first_window(peer.id))
-        stream = self.add_stream(peer, StreamState(request.id, request.service, False, window))
+        stream = self.add_stream(peer, StreamState(open.id, open.service, False, window))
         self._services.admit(stream, server.allows, server)
         stream.driver = driver
-        driver.connection.accept(stream.core, self._loop.time())
+        driver.connection.accept(request, stream.core)
         stream.on_accepted()
         stream.transport.start(server.factory)
 

@@ -9,7 +9,7 @@ The caller owns the links, the clock and the application. It gives any of these 
 
 and then collects the outputs, in this order:
 
-    1. act on `events`, oldest first
+    1. act on `events`, oldest first, and `proceed` after the one that is `awaited`
     2. send `transmit()` on `session.link`, and once the session is CLOSED, close that link
     3. dial while `session.wants_link`
     4. call `expire()` at `deadline`
@@ -17,6 +17,7 @@ and then collects the outputs, in this order:
 No input calls anything back, so the caller may give more of them while it acts on an event.
 """
 
+import contextlib
 import enum
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -90,8 +91,9 @@ class Connection(Generic[LinkT]):
         self.heard_at = now
         self._hung_up_at = -inf
         self._idle_at = now + IDLE_TIMEOUT
-        # Nothing more is read until this event has had its answer.
+        # Nothing more is read until this event has been handled.
         self.awaited: Requested | Question | None = None
+        self._is_answered = False
         # Each open of ours is marked if news that could change its answer has followed it.
         self._unanswered: dict[StreamState, bool] = {}
         self._address: AddressUpdate | None = None
@@ -111,23 +113,18 @@ class Connection(Generic[LinkT]):
         self._add(stream)
         self.mux.open(stream)
 
-    def accept(self, stream: StreamState, now: float) -> None:
-        """Answer the last `Requested` with this stream."""
-        assert isinstance(self.awaited, Requested)
+    def accept(self, request: Requested, stream: StreamState) -> None:
+        """None of its bytes are read until `proceed`, so its application can get ready."""
+        self._is_answered = True
         self._add(stream)
-        self.mux.accept(self.awaited, stream)
-        self.awaited = None
-        self._advance(now)
+        self.mux.accept(request, stream)
 
-    def refuse(self, loss: Loss, now: float) -> None:
-        """Answer the last `Requested` with a refusal."""
-        assert isinstance(self.awaited, Requested)
-        request, self.awaited = self.awaited, None
+    def refuse(self, request: Requested, loss: Loss, now: float) -> None:
+        self._is_answered = True
         try:
             self.mux.refuse(request.number, loss, now)
         except ProtocolError as error:
             self._fail(error)
-        self._advance(now)
 
     def changed(self, stream: StreamState, now: float) -> None:
         """The application has read from a stream, or ended either of its directions."""
@@ -165,7 +162,9 @@ class Connection(Generic[LinkT]):
                 self._unanswered = dict.fromkeys(self._unanswered, True)
 
     def proceed(self, now: float) -> None:
-        """The caller has had its chance to answer the last `Question`."""
+        """The caller has had its chance to answer the `awaited` event."""
+        if isinstance(self.awaited, Requested) and not self._is_answered:
+            self.refuse(self.awaited, Loss(Reason.HANDLER_FAILED, by_peer=False), now)
         self.awaited = None
         self._advance(now)
 
@@ -314,6 +313,11 @@ class Connection(Generic[LinkT]):
     def _advance(self, now: float) -> None:
         """Turn what has come in into events, up to the next that needs an answer."""
         session, mux, waiting = self.session, self.mux, self.session.events
+        if session.loss and isinstance(self.awaited, Requested):
+            # The opener will be told that it failed, so no application may see it.
+            with contextlib.suppress(ValueError):
+                self.events.remove(self.awaited)
+            self.awaited = None
         while (mux.backlog or waiting) and not self.awaited:
             try:
                 if mux.backlog:
@@ -322,7 +326,7 @@ class Connection(Generic[LinkT]):
                         # Streams that have ended give up their places before another asks.
                         self._tell_news(now)
                     if request and not session.loss:
-                        self.awaited = request
+                        self.awaited, self._is_answered = request, False
                         self.events.append(request)
                 elif isinstance(event := waiting.popleft(), bytes):
                     mux.receive(event)

@@ -125,12 +125,14 @@ def save_runtime(runtime: Runtime, streams: Sequence[LiveStream]) -> s.SavedRunt
         candidates = resumer.candidates.save() if resumer else None
         return s.SavedDriver(driver.peer_id, driver.instance, session, mux, candidates)
 
-    def save_stream(stream: LiveStream) -> s.SavedChannel:
+    def save_stream(stream: LiveStream) -> s.SavedLiveStream:
         # Once it is over, its multiplexer has said all that there is to say.
         place = places[stream.driver] if stream.driver and not stream.core.over else None
         target, _ = table.opening.get(stream, (Target(stream.peer_id), 0))
         core = stream.core.save()
-        return s.SavedChannel(target.id, core, place, target.address, target.line, stream.resumes)
+        return s.SavedLiveStream(
+            target.id, core, place, target.address, target.line, stream.resumes
+        )
 
     return s.SavedRuntime(
         table.own_id,
@@ -193,7 +195,10 @@ def _restore_driver(table: Table, saved: s.SavedDriver, now: float) -> Driver:
 
 
 def _restore_stream(
-    runtime: Runtime, saved: s.SavedChannel, driver: Driver | None, allows: Callable[[str], Allows]
+    runtime: Runtime,
+    saved: s.SavedLiveStream,
+    driver: Driver | None,
+    allows: Callable[[str], Allows],
 ) -> LiveStream:
     table, peer = runtime.table, runtime.table.peer(saved.peer_id)
     core = StreamState.restore(saved.state, peer.window(saved.state.window_floor))

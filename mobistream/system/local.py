@@ -33,6 +33,7 @@ from mobistream.system.host import (
 )
 from mobistream.system.lifecycle import handover
 
+TELLS_USERS = sys.platform == "linux"
 PAIR_TIMEOUT = 5.0
 FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
 # Loopback has no delay to cover, yet the kernel would queue megabytes there, and a Ctrl-C would

@@ -40,6 +40,8 @@ class ProxyLoginError(ProxyError):
 
 @dataclass(frozen=True, slots=True)
 class Proxy:
+    """An HTTP or SOCKS5 proxy, and the login for it."""
+
     scheme: str
     address: Address
     user: str = field(default="", repr=False)

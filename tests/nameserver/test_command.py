@@ -16,6 +16,7 @@ from mobistream.discovery import messages as m
 from mobistream.version import VERSION
 from nameserver.main import main
 from tests.nameserver.support import ask, dial, echoes, publish, serve_echo
+from tests.traffic import until
 
 pytestmark = pytest.mark.one_loop
 
@@ -53,6 +54,7 @@ async def test_peers_meet_through_it_and_a_signal_stops_it_cleanly(stop):
         assert await reader.read() == b""
         writer.close()
         await writer.wait_closed()
+        await until(lambda: not robot.streams)  # Its last acknowledgement needs the relay.
         process.send_signal(stop)
         _, log = await process.communicate()
         assert process.returncode == 0

@@ -209,7 +209,7 @@ async def test_a_replica_is_dialled_where_it_advertises(site, caplog):
     other = await site.replica(advertise=lambda machine: f"{machine.ips[0]}:7399")
     await site.published(other)
     denied = await ask(await site.dial(one, CALLER), REQUEST)
-    assert denied == m.Denied("another replica failed: Connection refused")
+    assert denied == m.Denied("another replica failed: it can't be reached")
     assert "replica unreachable" in caplog.text and ":7399" in caplog.text
     third = await site.replica(bridges=["10.9.9.9"], advertise=lambda machine: machine.ips[0])
     assert third.contact.endswith("@10.9.9.9:7400")

@@ -298,15 +298,17 @@ class FullEnd(Multiplexing, End):
         while connection.events:
             match event := connection.events.popleft():
                 case Requested() if isinstance(answer := self.answer(event.open), Loss):
-                    connection.refuse(answer, self.now)
+                    connection.refuse(event, answer, self.now)
                 case Requested():
-                    connection.accept(answer, self.now)
+                    connection.accept(event, answer)
                 case Returned(state, loss):
                     state.lose(loss)  # until the test opens it again
                 case StreamState():
                     self.streams[event.id].on_news()
                 case _:
                     self.on_event(event)
+            if event is connection.awaited:
+                connection.proceed(self.now)
 
 
 class FullPair(Pair):

@@ -30,6 +30,8 @@ class _Console(Console):
 
 
 class Display:
+    """Owns the terminal: a progress bar for each peer, and the lines above them."""
+
     def __init__(self) -> None:
         self._console = _Console()
         self._bars = Progress(

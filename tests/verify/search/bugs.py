@@ -301,6 +301,14 @@ CONNECTION = {
             "self.session.accepted",
         ),
     ),
+    "a resume is sent before access is checked": Bug(
+        "revoking-dialler",
+        "replays a stream",
+        ("connection", "self.revoke(revoked, now)\n        greeting =", "greeting ="),
+    ),
+    "a refusal is read before the question ahead of it is answered": Bug(
+        "asking", "is lost", ("connection", "self.awaited = event", "pass")
+    ),
     "a peer that has lost all access is sent a replay": Bug(
         "revoking",
         "replays a stream",

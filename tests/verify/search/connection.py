@@ -1,7 +1,7 @@
 """Two real `Connection`s, for the decisions that take both a session and its streams.
 
-Those are reopening (rule 11), acknowledging (13), access (17), cancelling (19) and idle closing.
-A world is (client, server, queues, faults left). Only the client dials, what one step sends arrives
+Those are reopening (rule 11), acknowledging (13), access (17), cancelling (19) and closing.
+A world is (client, server, queues, faults left). One end dials, what one step sends arrives
 together, and a cut loses what is under way and is seen by both ends. An end acts only while
 nothing of its own is under way, and asks for a checkpoint only once all is quiet.
 The session's own search covers the rest.
@@ -36,8 +36,10 @@ from tests.verify.search.moves import (
 )
 
 LINK, TOKEN = "link", bytes(f.TOKEN_SIZE)
+SHUTDOWN = Loss(Reason.SHUTDOWN, by_peer=False)
 NO_LINK = None  # in place of the queues
-REFUSALS = {"no_service": Reason.NO_SERVICE, "busy": Reason.BUSY}
+ASKING = "asking"  # It is busy, but asks a question whose answer would make room.
+REFUSALS = {"no_service": Reason.NO_SERVICE, "busy": Reason.BUSY, ASKING: ASKING}
 
 
 class StreamApp(NamedTuple):
@@ -54,6 +56,7 @@ class App(NamedTuple):
     streams: tuple
     started: bool
     told: bool = False  # news, since it last opened a stream
+    leaving: bool = False
 
 
 class StreamFacts(NamedTuple):
@@ -110,6 +113,17 @@ class ConnectionRunner(Runner):
         self._streams[index].lose(Loss(Reason.ABORTED, by_peer=False))
         self._connection.changed(self._streams[index], NOW)
 
+    def shut_down(self):
+        for index, app in enumerate(self._app.streams):
+            if app.exists:
+                self.abort(index)
+        self._app = self._app._replace(leaving=True)
+        self._connection.close(SHUTDOWN, NOW)
+
+    def stop_draining(self):
+        self._app = self._app._replace(leaving=False)
+        self._connection.stop_draining(SHUTDOWN, PLENTY, NOW)
+
     def revoke(self, index):
         self._note(index, revoked=True, troubled=True)
 
@@ -126,7 +140,7 @@ class ConnectionRunner(Runner):
     # From the network
 
     def dial(self):
-        self._sent.append(self._connection.dialled(LINK, 0.0, {}, NOW))
+        self._sent.append(self._connection.dialled(LINK, 0.0, self._check_at_handshake(), NOW))
 
     def receive(self, refusal, frame, *more):
         connection, self._refusal = self._connection, refusal
@@ -138,10 +152,7 @@ class ConnectionRunner(Runner):
             self._hung_up = True
         else:
             self._app = self._app._replace(started=True)
-            revoked = self._revoked()
-            if len(revoked) == len(connection.streams):
-                self._forbidden = [m.HEADER.pack(1, stream.number) for stream in revoked]
-            connection.accepted(LINK, frame, 0.0, revoked, NOW)
+            connection.accepted(LINK, frame, 0.0, self._check_at_handshake(), NOW)
 
     def lose(self):
         self._connection.broke(LINK, OSError(), NOW)
@@ -167,7 +178,9 @@ class ConnectionRunner(Runner):
         getattr(self, action[0])(*action[1:])
         while True:
             while connection.events:
-                self._on_event(connection.events.popleft())
+                self._on_event(event := connection.events.popleft())
+                if event is connection.awaited:
+                    connection.proceed(NOW)
             if not (frames := connection.transmit(NOW, PLENTY)):
                 break
             self._sent += (bytes(each) if type(each) is memoryview else each for each in frames)
@@ -187,14 +200,19 @@ class ConnectionRunner(Runner):
     def _on_event(self, event):
         connection = self._connection
         match event:
+            case Requested() if self._refusal == ASKING:
+                connection.notify(f.Query((TOKEN,)))
+                connection.refuse(event, Loss(Reason.BUSY, by_peer=False), NOW)
+            case f.Query():
+                self.tell()
             case Requested(_, request) if self._refusal:
                 if self._refusal is not Reason.NO_SERVICE:
                     self._note(request.id[0], troubled=True)
-                connection.refuse(Loss(self._refusal, by_peer=False), NOW)
+                connection.refuse(event, Loss(self._refusal, by_peer=False), NOW)
             case Requested(_, request):
                 require(not self._app.streams[request.id[0]].exists, "a stream was opened twice")
                 self._note(request.id[0], exists=True)
-                connection.accept(self._streams[request.id[0]], NOW)
+                connection.accept(event, self._streams[request.id[0]])
             case Returned(stream, _) if connection.session.loss:
                 self._note(stream.id[0], returned=True)
             case Returned(stream, loss):
@@ -219,6 +237,13 @@ class ConnectionRunner(Runner):
             for stream, app in zip(self._streams, self._app.streams, strict=True)
             if app.revoked and stream in self._connection.streams
         }
+
+    def _check_at_handshake(self):
+        revoked = self._revoked()
+        if len(revoked) == len(self._connection.streams):
+            lacked = (stream for stream in revoked if stream.delivered < stream.written)
+            self._forbidden = [m.HEADER.pack(1, stream.number) for stream in lacked]
+        return revoked
 
     def _has(self, index):
         stream = self._streams[index]
@@ -293,11 +318,11 @@ class ConnectionWorlds:
             return max(steps, key=lambda step: step.error), (steps[0].end, steps[1].end, NO_LINK)
         step = self._runners[side].step(ends[side], action)
         ends[side], (sent, hung_up) = step.end, step.effects or ((), False)
+        is_greeted = action[0] == "receive" and isinstance(action[2], f.Start | f.Resume)
+        if action == ("dial",) or is_greeted:
+            ends[1 - side] = self._marked(1 - side, ends[1 - side], ends[side])
         if action == ("dial",):
-            ends[1] = self._marked(1, ends[1], ends[0])
             queues = ((), ())
-        elif action[0] == "receive" and isinstance(action[2], f.Start | f.Resume):
-            ends[0] = self._marked(0, ends[0], ends[1])
         if queues is not NO_LINK:
             ours = None if hung_up else queues[side]
             ours = ours and ours[action[0] == "receive" :]
@@ -324,7 +349,9 @@ class ConnectionWorlds:
         """A queue is None once its reader has hung up."""
         end, peer, queues, kinds = world[side], world[1 - side], world[2], self._scenario.kinds
         if queues is NO_LINK:
-            if side == 0 and end.facts.wants_link and end.app.streams[0].exists:
+            server = world[1].facts.wants_link and world[1].app.streams[0].exists
+            dialler = int(server and "redial" in self._scenario.may)
+            if side == dialler and end.facts.wants_link and end.app.streams[0].exists:
                 yield DUE, ("dial",)
                 if "patience" in kinds:
                     yield FAULT, ("despair", True)
@@ -360,8 +387,12 @@ class ConnectionWorlds:
                 yield DUE, ("write_eof", index)
             if side == 0 and "abort" in scenario.may:
                 yield CHOICE, ("abort", index)
+            if side == 0 and "shut_down" in scenario.may:
+                yield CHOICE, ("shut_down",)
             if side == 1 and index == 0 and "revoke" in scenario.kinds:
                 yield FAULT, ("revoke", index)
+        if end.app.leaving:
+            yield CHOICE, ("stop_draining",)
         if side == 1 and "check" in scenario.may:
             yield CHOICE, ("check",)
         if side == 0 and "tell" in scenario.may and not end.app.told:

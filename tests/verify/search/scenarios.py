@@ -227,6 +227,9 @@ CONNECTIONS = {
     ),
     "revoking": Connections(writes=(0, 2), may="check", kinds="cut revoke", faults=2),
     "revoking-one": Connections(writes=(0, 1), streams=2, kinds="cut revoke", faults=2, eof=False),
+    "revoking-dialler": Connections(writes=(0, 2), may="redial", kinds="cut revoke", faults=2),
+    "asking": Connections(writes=(1, 0), kinds="cut asking", faults=2),
+    "leaving": Connections(writes=(2, 0), may="shut_down", faults=2),
     "aborting": Connections(writes=(2, 0), may="abort", faults=2),
 }
 

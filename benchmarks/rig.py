@@ -33,6 +33,7 @@ class Rig(contextlib.ExitStack):
         }
         self.env |= {"MOBISTREAM_HOME": str(self.folder), "MOBISTREAM_LISTEN": f"{LOOPBACK}:0"}
         self.env["MOBISTREAM_RUNTIME_DIR"] = str(self.folder / "run")
+        self.env |= {"MOBISTREAM_LAN": "0", "XDG_CACHE_HOME": str(self.folder / "cache")}
         self.env |= TUNED if tuned else {}
 
     def start(self, *command, host=None, **options):

@@ -38,10 +38,10 @@ class LinkDown:
 
 
 class Activity(enum.Enum):
-    """These are reported only during an outage or beside a standby link, as they are frequent."""
+    """These are frequent, so each is reported only while it matters."""
 
-    WROTE = enum.auto()
-    RECEIVED = enum.auto()
+    WROTE = "the application has written during an outage"
+    TRAFFIC = "an unwatched link has sent, or has received beside a standby link"
 
 
 DriverEvent = c.Event | LinkUp | LinkDown | Activity
@@ -73,6 +73,7 @@ class Driver:
         # Each of these is checked when a new period begins.
         self.followers: dict[object, Waiters] = {}
         self.standby: Link | None = None
+        self.is_unwatched = False
         self.link_error = ""
         # The first write of a turn leaves at once, and later ones leave together as it ends.
         self.eager = True
@@ -94,7 +95,7 @@ class Driver:
 
     def wrote(self, stream: StreamState) -> None:
         self.connection.mux.wrote(stream)
-        if self.standby or not self.period.connected:
+        if not self.period.connected:
             self._owner.on_event(self, Activity.WROTE)
         link = None if self.eager else self.session.link
         if link and stream.unsent < min(link.room, stream.credit):
@@ -141,7 +142,8 @@ class Driver:
 
     def dialled(self, link: Link) -> None:
         connection, now = self.connection, self.loop.time()
-        greeting = connection.dialled(link, link.round_trip, self._owner.revoked(self), now)
+        revoked, split = self._owner.revoked(self), bool(link.outer or link.proxy)
+        greeting = connection.dialled(link, link.round_trip, revoked, now, split=split)
         link.send([greeting, *connection.transmit(now, link.room)])
         self.run()
         link.attach(self)
@@ -155,8 +157,8 @@ class Driver:
     def on_frames(self, link: Link, frames: list[Any]) -> None:
         connection, self.eager = self.connection, True
         connection.received(link, frames, self.loop.time())
-        if self.standby and bytes in map(type, frames):
-            self._owner.on_event(self, Activity.RECEIVED)
+        if self.standby and self.is_unwatched:
+            self._owner.on_event(self, Activity.TRAFFIC)
         self._handle_events()
         overhead, connection.mux.overhead = connection.mux.overhead, 0
         if overhead > FREE_OVERHEAD:
@@ -214,6 +216,8 @@ class Driver:
             frames := connection.transmit(self.loop.time(), link.room)
         ):
             link.send(frames)
+            if self.is_unwatched:
+                self._owner.on_event(self, Activity.TRAFFIC)
             if not (session.buffer.unsent or connection.mux.has_output):
                 break
         if session.phase is not Phase.CLOSED:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import enum
 import functools
 import os
@@ -20,10 +21,12 @@ from mobistream.fleet.listing import MemberInfo
 from mobistream.fleet.storage import add_members
 from mobistream.identity import Identity
 from mobistream.ids import Contact
+from mobistream.links.cache import last_addresses
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.monitor import Advertised, NetworkEvent, advertised_in_environment
 from mobistream.peers.finder import Target
+from mobistream.peers.peer import HOW_TO_FIND
 from mobistream.protocol.addresses import Address, LineAddress, names_line
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason
@@ -32,7 +35,7 @@ from mobistream.runtime import Runtime
 from mobistream.saved import SavedState
 from mobistream.serial.lines import Lines
 from mobistream.server import Server
-from mobistream.settings import Settings
+from mobistream.settings import Settings, allows_lan
 from mobistream.stream import LiveStream, State, Stream
 from mobistream.system.host import Host
 from mobistream.system.proxy import ProxySettings
@@ -95,6 +98,8 @@ class Endpoint:
         if self._advertised and not listens:
             raise ValueError("an endpoint that listens on no port has none to advertise")
         self._host = host or Host()
+        if not allows_lan(self._host.environment):
+            self.settings = dataclasses.replace(self.settings, lan=False)
         self._proxies = ProxySettings.read(proxy, self._host.environment)
         self._runtime: Runtime | None = None
         self._saved: SavedState | None = None  # The program before a reload leaves this.
@@ -286,14 +291,12 @@ class Endpoint:
         runtime, service = self._running(), check_service(service)
         if runtime.membership:
             await self._hear_of(peer, only_if_unknown=True)
-        checked = self.config.contact(peer)
-        if not (checked.address or checked.line or runtime.directory.clients):
-            raise cannot_find(self.config.name_of(checked.id))
+        checked = self._findable(peer)
 
         async def open(protocol: asyncio.BaseProtocol, *, wait: bool = True) -> LiveStream:
             contact = checked
             if runtime.membership:
-                await self._hear_of(peer, only_if_unknown="@" in peer)
+                await self._hear_of(peer, only_if_unknown="@" in peer, service=service)
                 contact = self._contact_now(peer)
             is_only_way = not (contact.address or runtime.directory.clients)
             line = contact.line and await runtime.lines.open(contact.line, required=is_only_way)
@@ -309,16 +312,33 @@ class Endpoint:
 
         return open
 
+    def _findable(self, peer: str) -> Contact:
+        contact, can_ask = self.config.contact(peer), self.config.nameservers or self.settings.lan
+        if not (
+            contact.address or contact.line or can_ask or last_addresses(self._host, contact.id)
+        ):
+            raise PeerUnreachable(f"cannot find {self.config.name_of(contact.id)}: {HOW_TO_FIND}")
+        return contact
+
     def _member_name(self, peer: object) -> str | None:
         """The name in `peer`, if only the fleet can say whose it is."""
         name = self.config.plain_name(peer.partition("@")[0]) if isinstance(peer, str) else ""
         is_member = self.config.members and is_nickname(name) and not self.config.nickname(name)
         return name if is_member else None
 
-    async def _hear_of(self, peer: object, *, only_if_unknown: bool) -> None:
-        name, membership = self._member_name(peer), self._runtime and self._runtime.membership
-        if name and membership and not (only_if_unknown and membership.roster.id_of(name)):
-            await membership.wait_for_news(name)
+    async def _hear_of(self, peer: object, *, only_if_unknown: bool, service: str = "") -> None:
+        """Meanwhile we dial whoever had the name, but send it nothing of the stream."""
+        name, runtime = self._member_name(peer), self._runtime
+        if not (name and runtime and runtime.membership) or runtime.membership.is_current:
+            return
+        if not (id := runtime.membership.roster.id_of(name)):
+            await runtime.membership.wait_for_news(name)
+        elif not only_if_unknown:
+            stop_expecting = runtime.table.expect(Target(id, None, service))
+            try:
+                await runtime.membership.wait_for_news(name)
+            finally:
+                asyncio.get_running_loop().call_soon(stop_expecting)
 
     def _contact_now(self, peer: str) -> Contact:
         membership = self._runtime.membership if self._runtime else None
@@ -334,10 +354,6 @@ class Endpoint:
         if self._runtime is None or self._leaving:
             raise RuntimeError("this endpoint is not running: use it inside `async with`")
         return self._runtime
-
-
-def cannot_find(name: str) -> PeerUnreachable:
-    return PeerUnreachable(f"cannot find {name}: give its address as ID@HOST, or add a nameserver")
 
 
 def _listed(one_or_more: str | Sequence[str]) -> Sequence[str]:

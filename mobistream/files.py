@@ -126,8 +126,8 @@ def encode(lines: list[str]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode("utf-8", "surrogateescape")
 
 
-def write_private(path: Path, content: bytes, *, replace: bool) -> None:
-    """Write atomically, with mode 0600. The file is on the disk when this returns."""
+def write_private(path: Path, content: bytes, *, replace: bool, durable: bool = True) -> None:
+    """Write atomically, with mode 0600. A `durable` file is on the disk when this returns."""
     path = path.resolve()
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
@@ -135,12 +135,13 @@ def write_private(path: Path, content: bytes, *, replace: bool) -> None:
         with open(descriptor, "wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(descriptor)
+            if durable:
+                os.fsync(descriptor)
         (os.replace if replace else os.link)(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
     # A name is stored in its folder, and any of the folders may have been made a moment ago.
-    for folder in path.parents:
+    for folder in path.parents if durable else ():
         _sync(folder)
         if folder.is_mount():
             break

@@ -8,6 +8,7 @@ from mobistream.bridge.bridges import Bridges
 from mobistream.bridge.forwarder import Forwarder
 from mobistream.config import Config
 from mobistream.discovery.directory import Directory
+from mobistream.discovery.lan import Lan
 from mobistream.fleet import entries as e
 from mobistream.fleet.membership import Membership
 from mobistream.fleet.storage import StoredRoster
@@ -58,7 +59,8 @@ class Runtime:
         else:
             directory.use(config.nameservers)
         self.services = Services(identity.id, links, directory, self.bridges, settings, roster)
-        ways = Ways(links, lines, directory)
+        self.lan = Lan(links, identity.id, directory.is_serving) if settings.lan else None
+        ways = Ways(links, lines, directory, self.lan)
         exchange = self.membership.exchange if self.membership else None
         self.table = Table(identity.id, ways, settings, config.name_of, self.services, exchange)
         status = Status(self.table, self.services, self.forwarders)
@@ -67,6 +69,8 @@ class Runtime:
     def on_network_event(self, event: NetworkEvent | Link) -> None:
         if isinstance(event, NetworkEvent):
             self.directory.on_network_event(event)
+        if self.lan and event is NetworkEvent.CHANGED:
+            self.lan.on_network_change()
         self.table.on_network_event(event)
 
     # Access
@@ -116,6 +120,8 @@ class Runtime:
         """The network goes first, so that nothing new reaches the application's tasks."""
         self.table.give_up(SHUTDOWN)
         self.directory.close()
+        if self.lan:
+            self.lan.close()
         await self.links.aclose()
         await self.lines.aclose()
         await self.bridges.aclose()

@@ -1,16 +1,25 @@
 """What an endpoint's owner may tune. Times are in seconds, and sizes in bytes."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mobistream.protocol.frames import MAX_WRAP, MIN_WRAP
 
 KIB, MIB, DAY = 1 << 10, 1 << 20, 86400.0
+OPEN_TIMEOUT = 30.0
+
+
+def allows_lan(environment: Mapping[str, str]) -> bool:
+    text = environment.get("MOBISTREAM_LAN", "").strip().lower()
+    if text not in ("", "0", "1", "no", "yes", "off", "on", "false", "true"):
+        raise ValueError(f"MOBISTREAM_LAN: {text[:40]!r} is neither 0 nor 1")
+    return text not in ("0", "no", "off", "false")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    open_timeout: float | None = 30.0
+    open_timeout: float | None = OPEN_TIMEOUT
     """How long opening waits for a peer that is offline or not yet serving. None: for ever."""
 
     patience: float = 7 * DAY
@@ -24,6 +33,9 @@ class Settings:
 
     standby: bool = False
     """Keep an idle second link to each peer on another uplink, to switch to at once."""
+
+    lan: bool = True
+    """Ask the LAN for a peer that can't be found, and answer those who ask it for us."""
 
     window: int = 128 * KIB
     """What a stream buffers in each direction at first."""
@@ -48,7 +60,7 @@ class Settings:
             value = getattr(self, field.name)
             if not isinstance(value, field.type | int):
                 raise TypeError(f"Settings.{field.name} can't be {value!r}")
-            may_be_zero = field.name in ("linger", "standby", "window_budget")
+            may_be_zero = field.name in ("linger", "standby", "lan", "window_budget")
             if value is not None and not (value >= 0 if may_be_zero else value > 0):
                 raise ValueError(f"Settings.{field.name} must be positive, not {value!r}")
         if not MIN_WRAP <= self.wrap <= MAX_WRAP:

@@ -66,6 +66,7 @@ class Status:
             "state": state.value,
             "problem": problem or None,
             "path": stats.path,
+            "found": stats.found,
             "local_address": stats.local_address,
             "remote_address": stats.remote_address,
             "interface": stats.interface,

@@ -10,7 +10,7 @@ from typing import Protocol
 from mobistream import log
 from mobistream.driver import Driver, Period
 from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost
-from mobistream.links.routes import Path
+from mobistream.links.routes import Found, Path
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
@@ -45,6 +45,7 @@ class Stats:
     interface: str | None
     proxy: str | None
     standby: str | None
+    found: Found | None
 
 
 class Stream(abc.ABC):
@@ -132,6 +133,7 @@ class LiveStream(Stream):
             interface=link.carrier.interface if link else None,
             proxy=link.proxy if link else None,
             standby=standby.carrier.interface if standby else None,
+            found=link.found if link else None,
         )
 
     def changes(self) -> AsyncIterator[State]:

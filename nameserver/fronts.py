@@ -80,6 +80,10 @@ class AcceptedLink(Link):
         """Is `remote` a front's address, which may stand for any client?"""
         return not (self._header and self._header.client) and self.remote in self._fronts
 
+    @property
+    def client_address(self) -> Address | None:
+        return None if self.remote_is_front else self.remote
+
     def addresses_from(self, update: AddressUpdate) -> tuple[Address, ...]:
         """Where the endpoint that sent `update` may be dialled."""
         if self.remote_is_front:

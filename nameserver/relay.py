@@ -21,6 +21,7 @@ from mobistream.protocol.codec import Codec, ProtocolError, message, printable
 from mobistream.protocol.handshake import milliseconds
 from mobistream.system.host import Host
 from mobistream.tasks import Tasks, Timer, Waiters
+from nameserver.fronts import AcceptedLink
 from nameserver.limits import Account, Refusal, Totals, loop_time
 from nameserver.server import Registry
 from nameserver.store import REPLICA_TOKEN_SIZE, Replica, Store
@@ -207,9 +208,9 @@ class Circuit:
     def _confirm(self, end: CircuitEnd, other_id: str) -> None:
         if isinstance(end.request, RelayFor | AcceptFor):
             end.link.send([Joined(other_id, milliseconds(self.silence)), m.Spliced()])
-        elif end.request:
+        elif isinstance(end.link, AcceptedLink):
             end.link.limit_stalls(LONGEST_STALL)
-            end.link.send([m.Spliced()])
+            end.link.send([m.Spliced(end.link.client_address)])
 
     async def _copy(self, source: CircuitEnd, sink: Link, totals: Totals) -> None:
         def has_work() -> object:
@@ -290,7 +291,7 @@ class ReplicaLinks:
         try:
             if not contacts:
                 raise ConnectionError(NO_ADDRESS)
-            return await dial_any(self._links, contacts, CODEC, DIAL_TIMEOUT)
+            return await dial_any(self._links, contacts, CODEC, DIAL_TIMEOUT, once=True)
         except ConnectionError as error:
             if self._log_limiter.allows(replica.id):
                 addresses = [str(each.address) for each in contacts]

@@ -35,6 +35,7 @@ def private_home(monkeypatch, tmp_path_factory):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("MOBISTREAM_HOME", f"{folder}/home")
         monkeypatch.setenv("MOBISTREAM_LISTEN", "127.0.0.1:0")
+        monkeypatch.setenv("MOBISTREAM_LAN", "0")  # Multicast is for namespaces and the simulator.
         monkeypatch.setenv("MOBISTREAM_RUNTIME_DIR", f"{folder}/run")
         monkeypatch.setenv("XDG_CACHE_HOME", f"{folder}/cache")
         monkeypatch.setenv("TMPDIR", folder)

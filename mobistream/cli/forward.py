@@ -8,7 +8,6 @@ import click
 
 from mobistream import log
 from mobistream.cli.options import Options, with_options
-from mobistream.endpoint import cannot_find
 from mobistream.process import run_daemon
 from mobistream.protocol.addresses import Address
 from mobistream.reload.reloader import OPTION, Reloader
@@ -55,9 +54,7 @@ async def _forward(
 ) -> None:
     endpoint = options.endpoint()
     if reloader.is_check:  # Otherwise this would stop us only after the old program has gone.
-        contact = endpoint.config.contact(peer)
-        if not (contact.address or contact.line or endpoint.config.nameservers):
-            raise cannot_find(peer)
+        endpoint.check_findable(peer)
     reloader.prepare(endpoint)
     async with options.running(endpoint), contextlib.AsyncExitStack() as stack:
         reloader.restore(endpoint, allows=lambda service, id: False)

@@ -76,6 +76,9 @@ proxy_option = click.option(
     help="Also dial through this http:// or socks5:// proxy, or with '' through none.  "
     "[default: from https_proxy or all_proxy]",
 )
+no_lan_option = click.option(
+    "--no-lan", is_flag=True, help="Neither ask the LAN for peers, nor answer those who ask it."
+)
 name_option = click.option(
     "--name", metavar="NAME", help="What others call this machine.  [default: its host name]"
 )
@@ -95,6 +98,7 @@ _OPTIONS = [
         "nameserver sees. May be repeated.",
     ),
     proxy_option,
+    no_lan_option,
     click.option(
         "--standby", is_flag=True, help="Keep an idle second link ready on another uplink."
     ),
@@ -144,6 +148,7 @@ class Options:
     advertise: tuple[str, ...]
     proxy: str | None = dataclasses.field(repr=False)
     standby: bool
+    no_lan: bool
     nameserver: tuple[str, ...]
     patience: float
     heartbeat: float | None
@@ -161,6 +166,7 @@ class Options:
             patience=self.patience,
             heartbeat=self.heartbeat,
             standby=self.standby,
+            lan=not self.no_lan,
             open_timeout=None if math.isinf(self.open_timeout) else self.open_timeout,
         )
         listen = self._addresses(default_port)

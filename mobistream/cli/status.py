@@ -17,6 +17,7 @@ from mobistream.errors import describe
 from mobistream.files import Fault
 from mobistream.fleet.storage import add_members
 from mobistream.ids import short
+from mobistream.links.routes import Found
 from mobistream.log import redacted
 from mobistream.protocol.codec import printable
 from mobistream.system import control
@@ -30,6 +31,15 @@ HEADINGS = "STREAM", "PEER", "SERVICE", "STATE", "PATH", "RTT", "SENT", "RECV", 
 NAMES = HEADINGS.index("PEER"), HEADINGS.index("SERVICE")
 NUMBERS = range(HEADINGS.index("RTT"), len(HEADINGS))
 SHORTEST_ID = 6
+FOUND: dict[str | None, str] = {
+    Found.GIVEN: "found at the address given",
+    Found.CACHE: "found at its last address",
+    Found.NAMESERVER: "found by the nameserver",
+    Found.PEER: "found at an address that it told us",
+    Found.LAN: "found on the LAN",
+    Found.PUNCH: "reached by hole punching",
+    Found.INCOMING: "it dialled us",
+}
 
 EXAMPLES = """\b
 Examples:
@@ -201,10 +211,13 @@ def _row(stream: Message, digits: int) -> tuple[str, ...]:
 
 def _notes(streams: list[Message]) -> list[str]:
     """List each peer's problem or link once, as its streams usually share it."""
-    notes = (
-        (_peer(each), each["problem"] or (_way(each) and f"linked{_way(each)}")) for each in streams
-    )
+    notes = ((_peer(each), each["problem"] or _link(each)) for each in streams)
     return list(dict.fromkeys(f"  {peer}: {note}" for peer, note in notes if note))
+
+
+def _link(stream: Message) -> str:
+    parts = FOUND.get(stream.get("found")), _way(stream) and f"linked{_way(stream)}"
+    return ", ".join(filter(None, parts))
 
 
 def _way(link: Message) -> str:

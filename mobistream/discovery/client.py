@@ -94,6 +94,8 @@ class Follower(Protocol):
 
     def on_denied(self, client: "Client", denied: m.Denied) -> None: ...
 
+    def on_unreachable(self, client: "Client") -> None: ...
+
     async def on_other_key(self, link: Link) -> None:
         """The server that has answered at a nameserver's address may be its successor."""
 
@@ -147,6 +149,10 @@ class Client(Goal):
         """The link, unless there is a doubt about it that it has yet to answer."""
         return None if self._checking else self.working_link
 
+    @property
+    def has_connected(self) -> bool:
+        return self._dialler.has_connected
+
     def send(self, frame: object) -> None:
         """Without a link this does nothing, as the next link starts by saying everything."""
         if self.link:
@@ -164,8 +170,8 @@ class Client(Goal):
         self._dialler.hurry()
 
     def retry_now(self) -> None:
-        if not self.working_link:
-            self._dialler.retry_now()
+        if not self.working_link and self._dialler.retry_now():
+            self._backoff.end()  # What has hung up for so long may have been a captive portal.
 
     def check(self) -> None:
         """A stream is waiting, and finding its peer may take this link."""
@@ -207,6 +213,10 @@ class Client(Goal):
 
     def backup_delay(self) -> float | None:
         return head_start(self._round_trip)
+
+    def on_failure(self) -> None:
+        if self.follower and not self.link:
+            self.follower.on_unreachable(self)
 
     def wants(self, route: Route) -> bool:
         return self._wants_link or self.working_link is not None

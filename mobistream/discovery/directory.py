@@ -13,7 +13,7 @@ from mobistream.ids import Contact
 from mobistream.links.link import HANDSHAKE_TIMEOUT, Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.monitor import NetworkEvent
-from mobistream.links.routes import Route
+from mobistream.links.routes import Found, Route
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.handshake import milliseconds
@@ -65,6 +65,9 @@ class Directory:
         """These show which of our uplinks work."""
         return [link for client in self.clients if (link := client.proven_link)]
 
+    def is_serving(self) -> bool:
+        return bool(self._services)
+
     def offer(self, services: Collection[str]) -> None:
         self._services = tuple(services)
         self._publish()
@@ -92,7 +95,7 @@ class Directory:
 
     def relays(self, id: str, instance: bytes) -> list[Route]:
         return [
-            replace(client.route.plain, relay=client.id, instance=instance)
+            replace(client.route.plain, relay=client.id, instance=instance, found=Found.NAMESERVER)
             for client in self.clients
             for record in client.records.get(id, ())
             if client.route and record.instance == instance and record.attached

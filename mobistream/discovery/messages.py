@@ -236,6 +236,8 @@ class Incoming(_AboutId):
 class Spliced:
     """From here on, data frames pass to and from the other end."""
 
+    seen_as: Address | None = None  # The hearer's link comes from here.
+
 
 @message
 class Outline:

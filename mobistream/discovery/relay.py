@@ -24,8 +24,8 @@ async def splice(links: LinkManager, route: Route, request: m.Relay | m.Accept) 
     with outer.dropped_on_error():
         outer.send([request])
         match await outer.receive():
-            case m.Spliced():
-                pass
+            case m.Spliced(seen_as):
+                outer.seen_as = seen_as
             case m.Denied() as denied:
                 raise RelayDenied(denied)
             case other:

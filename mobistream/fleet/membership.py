@@ -23,8 +23,9 @@ from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.tasks import Waiters
 
-# Waiting for the first news, which may give a name to another id, or be the first to know it.
-KNOWN_NAME_TIMEOUT, UNKNOWN_NAME_TIMEOUT = 2.0, 10.0
+# We wait for the first news, which may give a name to another id, or be the first to know it.
+# For a known name, a nameserver gets time to take our connection, and then to answer.
+CONNECT_TIMEOUT, ANSWER_TIMEOUT, UNKNOWN_NAME_TIMEOUT = 1.0, 1.0, 10.0
 POLL_INTERVAL = 1.0  # We poll the file, and the wall clock, which a timer would not follow.
 
 
@@ -46,27 +47,27 @@ class Membership:
         self._identity, self._config = identity, config
         self._links, self._directory = links, directory
         self._sources: dict[Client, Source] = {}
+        self._unreachable: set[Client] = set()
         self._acted_on = len(roster.entries)
         self._waiters = Waiters()
         self._cannot_save = False
         self._use_nameservers()
         # This becomes true once a nameserver has answered, or we have given up waiting.
-        self._is_current = not directory.clients
+        self.is_current = not directory.clients
         links.tasks.start(self._poll())
 
     async def wait_for_news(self, name: str) -> None:
         """The roster on disk may be old, so a name is looked up once a nameserver has answered."""
-        if self._is_current:
+        if self.is_current:
             return
-        id = self.roster.id_of(name)
-        with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
-            if id:  # Its records then come with the news, and no round trip is lost.
-                self._directory.watch(id, nobody := lambda: None)
-                loop = asyncio.get_running_loop()
-                stack.callback(loop.call_soon, self._directory.unwatch, id, nobody)
-            async with asyncio.timeout(KNOWN_NAME_TIMEOUT if id else UNKNOWN_NAME_TIMEOUT):
-                await self._waiters.until(lambda: self._is_current)
-        self._is_current |= id is not None
+        clients = self._directory.clients
+        if not self.roster.id_of(name):
+            await self._wait(UNKNOWN_NAME_TIMEOUT, lambda: False)
+            return
+        await self._wait(CONNECT_TIMEOUT, lambda: self._unreachable.issuperset(clients))
+        if any(each.has_connected and each not in self._unreachable for each in clients):
+            await self._wait(ANSWER_TIMEOUT, lambda: self._unreachable.issuperset(clients))
+        self.is_current = True
 
     async def members(self) -> list[MemberInfo]:
         roster, contacts = self.roster, self._config.nameservers
@@ -93,6 +94,11 @@ class Membership:
             if all(each.denied for each in self._sources.values()):
                 self._stop_waiting()
 
+    def on_unreachable(self, client: Client) -> None:
+        if not self.is_current:
+            self._unreachable.add(client)
+            self._waiters.check()
+
     async def on_other_key(self, link: Link) -> None:
         """It is a stranger, but it may have the edit that makes it our nameserver."""
         with contextlib.closing(Requests(link, self.roster.fleet)) as requests:
@@ -103,8 +109,13 @@ class Membership:
 
     # Internals
 
+    async def _wait(self, timeout: float, is_hopeless: Callable[[], bool]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._waiters.until(lambda: self.is_current or is_hopeless())
+
     def _stop_waiting(self) -> None:
-        self._is_current = True
+        self.is_current = True
         self._waiters.check()
 
     async def _poll(self) -> None:

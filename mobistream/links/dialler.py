@@ -13,8 +13,10 @@ from mobistream import log
 from mobistream.errors import describe
 from mobistream.ids import Contact
 from mobistream.links.budget import DataBudget, cost_of
+from mobistream.links.cache import last_ips
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
+from mobistream.links.nat64 import IPV4_ONLY
 from mobistream.links.routes import Route
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address
 from mobistream.protocol.codec import Codec, ProtocolError
@@ -28,6 +30,7 @@ LONGEST_REST = 60.0  # This limits the rest between fruitless handshakes on a na
 HINT_BURST, HINT_RATE = 10, 1 / 600
 PROXY_DELAY = 0.25
 UNKNOWN_ROUND_TRIP = 0.3
+LOOK_UP_HEAD_START = 0.15  # A name's last addresses wait this long, in case it has new ones.
 FIRST_HOLD, LONGEST_HOLD = 2.0, 60.0
 
 
@@ -41,7 +44,7 @@ def variants(
     backup_delay: float | None,
     answered: Collection[Route],
 ) -> dict[Route, float]:
-    """Each route as it is, through the proxy, at its name's IP addresses, and on backup uplinks.
+    """Each route as it is, through the proxy, at its name's addresses, by NAT64 and on backups.
 
     A `backup_delay` of None leaves the backup uplinks alone.
     """
@@ -51,6 +54,7 @@ def variants(
         for route, delay in every.items()
         for ip in resolved.get(route.name or "", ())
     }
+    every |= through_nat64(every, links, resolved.get(IPV4_ONLY, ()))
     if backup_delay is not None:
         every |= on_backups(every, links, backup_delay, answered)
     return every
@@ -63,6 +67,14 @@ def through_proxy(routes: Routes, links: LinkManager) -> dict[Route, float]:
         for route, delay in (routes.items() if links.proxies.proxy else ())
         if not route.path.is_narrow and (proxy := links.proxies.proxy_for(route.named))
     }
+
+
+def through_nat64(routes: Routes, links: LinkManager, answers: Sequence[str]) -> dict[Route, float]:
+    """If we have only IPv6, one route looks the prefix up, and its `answers` serve them all."""
+    stranded = [route for route in routes if links.needs_nat64(route)]
+    look_up = {replace(route, nat64=IPV4_ONLY): 0.0 for route in stranded[:1]}
+    translated = ((route.translated(each), routes[route]) for route in stranded for each in answers)
+    return look_up | {route: delay for route, delay in translated if route}
 
 
 def on_backups(
@@ -132,6 +144,9 @@ class Goal(abc.ABC):
         """Does somebody wait, so that rounds must stay frequent?"""
         return True
 
+    def on_failure(self) -> None:  # noqa: B027
+        """Every route has failed, and none is being tried just now."""
+
 
 @dataclass(slots=True)
 class _Attempt:
@@ -161,6 +176,7 @@ class Dialler:
         Give a `budget` to go on where an earlier dialler stopped.
         """
         self.failures: dict[Route, str] = {}
+        self.has_connected = False  # TCP has got through on some route, if no further.
         self._loop = asyncio.get_running_loop()
         self._links = links
         self._limit = links.background_dials if background else links.dials
@@ -201,12 +217,13 @@ class Dialler:
     def renew_budget(self) -> None:
         self._budget.renew()
 
-    def retry_now(self) -> None:
-        """If dials have slowed down, try each route once, as when a user is waiting."""
-        if self._budget.is_limiting(now := self._loop.time()):
+    def retry_now(self) -> bool:
+        """Say whether dials have slowed down. If so, try each route once, for a user who waits."""
+        if is_slow := self._budget.is_limiting(now := self._loop.time()):
             self._budget.waive(now)
             self._backoff.due = now
             self.update()
+        return is_slow
 
     def take_news(self) -> None:
         """Try each route once, and then carry on."""
@@ -268,6 +285,8 @@ class Dialler:
                 self._spare.pop()[0].drop()
         elif wanted := {route: delay for route, delay in routes.items() if self._goal.wants(route)}:
             self._race(wanted)
+            if self.failures and not any(self._attempts.values()):
+                self._goal.on_failure()
 
     def _race(self, routes: Mapping[Route, float]) -> None:
         now = self._loop.time()
@@ -345,6 +364,7 @@ class Dialler:
             if getattr(error, "errno", None) == errno.ECONNREFUSED:
                 self._refused.add(route)
             self._count_attempt(route)
+            self.update()
         else:
             self.failures.pop(route, None)
             self._count_attempt(route)  # The peer may yet refuse.
@@ -364,6 +384,7 @@ class Dialler:
                 else:
                     self._spare.append((await self._goal.connect(route), route))
                     self._proven = route
+                    self._remember(route)
 
     @contextlib.contextmanager
     def _metered(self, route: Route) -> Iterator[None]:
@@ -373,6 +394,7 @@ class Dialler:
         def on_connection() -> None:
             nonlocal connections
             connections += 1
+            self.has_connected = True
             self._budget.note(route, cost_of(route, connections))
 
         try:
@@ -383,14 +405,31 @@ class Dialler:
             raise
 
     async def _look_up(self, name: str) -> None:
-        """The system asks only on the preferred uplink, so a backup needs an earlier answer."""
-        host, has_backup = self._links.host, len(self._links.monitor.uplinks) > 1
-        if has_backup and name not in self._resolved:
-            self._resolved[name] = host.recall(name)[:MAX_CANDIDATES]
+        """If DNS is slow or broken, or its uplink is dead, the name's last addresses serve."""
+        timer = self._loop.call_later(LOOK_UP_HEAD_START, self._recall, name)
+        try:
+            self._resolved[name] = (await self._links.host.resolve(name))[:MAX_CANDIDATES]
+        except OSError:
+            self._recall(name)
+            raise
+        finally:
+            timer.cancel()
+
+    def _recall(self, name: str) -> None:
+        if name not in self._resolved:
+            self._resolved[name] = last_ips(self._links.host, name)
             self.update()
-        self._resolved[name] = ips = (await host.resolve(name))[:MAX_CANDIDATES]
-        if has_backup:
-            host.remember(name, ips)
+
+    def _remember(self, route: Route) -> None:
+        """Keep only answers that led to the right key, as a captive portal's DNS lies.
+
+        Answers that rotate must not wear the disk, so one that overlaps the last is not written.
+        """
+        host, hop = self._links.host, replace(route, nat64=None)
+        for name, ips in self._resolved.items():
+            was_used = route.nat64 if name == IPV4_ONLY else hop.next_hop.host in ips
+            if was_used and (name == IPV4_ONLY or set(ips).isdisjoint(host.recall(name))):
+                host.remember(name, ips)
 
     def _count_attempt(self, route: Route) -> None:
         if route.path.is_narrow:
@@ -416,14 +455,17 @@ async def dial_any(
     codec: Codec,
     timeout: float,
     budget: DataBudget | None = None,
+    *,
+    once: bool = False,
 ) -> Link:
     """Give a link to whichever answers first, or raise `ConnectionError` with what was tried."""
-    goal = _SingleLink(links, {each.address: each.id for each in contacts if each.address}, codec)
+    ids = {each.address: each.id for each in contacts if each.address}
+    goal = _SingleLink(links, ids, codec, once=once)
     dialler = Dialler(links, goal, budget=budget)
     dialler.update()
     try:
         await asyncio.wait([goal.link], timeout=timeout)
-        if not goal.link.done():
+        if not goal.link.done() or goal.link.cancelled():
             raise ConnectionError("; ".join(dialler.report()))
         return goal.link.result()
     finally:
@@ -432,9 +474,11 @@ async def dial_any(
 
 
 class _SingleLink(Goal):
-    def __init__(self, links: LinkManager, ids: Mapping[Address, str], codec: Codec) -> None:
+    def __init__(
+        self, links: LinkManager, ids: Mapping[Address, str], codec: Codec, *, once: bool
+    ) -> None:
         self.link: asyncio.Future[Link] = asyncio.get_running_loop().create_future()
-        self._links, self._ids, self._codec = links, ids, codec
+        self._links, self._ids, self._codec, self._once = links, ids, codec, once
 
     def routes(self) -> Mapping[Route, float] | None:
         return None if self.link.done() else dict.fromkeys(map(Route, self._ids), 0.0)
@@ -447,3 +491,7 @@ class _SingleLink(Goal):
 
     def use(self, link: Link, route: Route) -> None:
         self.link.set_result(link)
+
+    def on_failure(self) -> None:
+        if self._once:
+            self.link.cancel()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from math import inf
 from typing import Any, Protocol, cast
 
 from mobistream.ids import short
@@ -15,7 +14,7 @@ from mobistream.links.flow import (
     ReadThrottle,
     TcpChunkSize,
 )
-from mobistream.links.routes import Path, Rank, Route
+from mobistream.links.routes import Found, Path, Rank, Route
 from mobistream.links.tls import RECORD_SIZE, TlsContext, TlsError, WrongKey
 from mobistream.protocol.addresses import Address, parse_ip
 from mobistream.protocol.codec import Codec, Parser, ProtocolError
@@ -55,7 +54,7 @@ class Link(asyncio.BufferedProtocol):
         "_on_closed", "_on_connected", "_owner", "_parser", "_throttle", "_tls", "_tls_context",
         "_transport", "_waiters", "_writable", "chunk", "error", "interface", "local", "next_hop",
         "on_backup", "outer", "path", "peer_id", "peer_instance", "remote", "room", "round_trip",
-        "route", "slowness", "spoke_at",
+        "route", "seen_as", "slowness", "spoke_at",
     )  # fmt: skip
 
     def __init__(
@@ -77,6 +76,7 @@ class Link(asyncio.BufferedProtocol):
         self.local: Address | None = None  # Only a pipe that is TCP has addresses.
         self.remote: Address | None = None
         self.next_hop: Address | None = None  # This is `remote`, or a proxy on the way there.
+        self.seen_as: Address | None = None  # A relay has said that the link comes from here.
         self.interface: str | None = None  # The network monitor keeps this and `on_backup`.
         self.on_backup = False
         self.round_trip = 0.0
@@ -119,9 +119,15 @@ class Link(asyncio.BufferedProtocol):
         return str(route.proxy) if route and route.proxy else None
 
     @property
-    def quiet_for(self) -> float:
+    def found(self) -> Found | None:
+        if self.outer:
+            return Found.NAMESERVER
+        return self.route.found if self.route else Found.INCOMING if self.remote else None
+
+    @property
+    def tcp_state(self) -> tcp.TcpState:
         sock = self._transport.get_extra_info("socket")
-        return tcp.quiet_for(sock) if sock else inf
+        return tcp.state(sock) if sock else self._transport.get_extra_info("tcp", tcp.TcpState)()
 
     async def secured(self) -> None:
         await self._until(lambda: self.peer_id)
@@ -148,6 +154,10 @@ class Link(asyncio.BufferedProtocol):
     def limit_stalls(self, seconds: int) -> None:
         if sock := self._transport.get_extra_info("socket"):
             tcp.limit_stalls(sock, seconds)
+
+    def share_port(self) -> None:
+        if sock := self._transport.get_extra_info("socket"):
+            tcp.share_port(sock)
 
     def when_closed(self, callback: Callable[["Link"], None]) -> None:
         self._on_closed.append(callback)
@@ -241,7 +251,8 @@ class Link(asyncio.BufferedProtocol):
         self._transport.set_write_buffer_limits(high=0)
         self.local = _address(transport.get_extra_info("sockname"))
         self.next_hop = _address(transport.get_extra_info("peername"))
-        self.remote = self.route.address if self.route and self.route.proxy else self.next_hop
+        is_indirect = self.route and (self.route.proxy or self.route.nat64)
+        self.remote = self.route.address if self.route and is_indirect else self.next_hop
         self.path = transport.get_extra_info("path", Path.DIRECT)
         self.slowness = transport.get_extra_info("slowness", 0.0)
         self.room = self.chunk.size

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import replace
 from math import inf
 
 from mobistream.identity import Identity
@@ -107,9 +108,9 @@ class LinkManager:
     def is_dead(self, instance: bytes) -> bool:
         return self.host.is_dead(instance, self.instance)
 
-    def incoming(self) -> Link:
-        """A link for a connection that another end has made."""
-        return Link(self.tls_context, SESSION, on_connected=self._accepted)
+    def incoming(self, route: Route | None = None) -> Link:
+        """A link on which the other end speaks first."""
+        return Link(self.tls_context, SESSION, route=route, on_connected=self._accepted)
 
     def outgoing(self, peer_id: str, codec: Codec, route: Route | None = None) -> Link:
         return Link(
@@ -121,6 +122,11 @@ class LinkManager:
         if route.path.is_narrow or route.name or self._source:
             return []
         return self.monitor.backups_for(route.next_hop.host)
+
+    def needs_nat64(self, route: Route) -> bool:
+        """Is its next hop an IPv4 address that we have no route to, while we have IPv6?"""
+        ip = None if route.path.is_narrow else route.next_hop.ip
+        return bool(ip and ip.version == 4 and self.monitor.has_only_ipv6_for(str(ip)))
 
     async def dial(self, route: Route, peer_id: str, codec: Codec) -> Link:
         """A link to the holder of `peer_id`, by a route that needs no look-up."""
@@ -149,11 +155,25 @@ class LinkManager:
         link = self.outgoing(peer_id, codec, route)
         source = self._pinned_source(route.next_hop.host)
         with link.dropped_on_error():
-            options = DialOptions(source, route.interface, segment_size, route.proxy)
-            await self.host.connect(route.address, link, options)
+            proxy = route.proxy and replace(route.proxy, address=route.next_hop)
+            options = DialOptions(source, route.interface, segment_size, proxy)
+            await self.host.connect(route.address if proxy else route.next_hop, link, options)
         self.connections += route.interface is None
         for on_connection in self._observers.get(route, ()):
             on_connection()
+        return link
+
+    async def connect_beside(self, other: Link, route: Route, peer_id: str | None) -> Link:
+        """Connect from the port of an `other` link. Without `peer_id`, be the TLS server."""
+        assert other.local
+        other.share_port()
+        link = self.outgoing(peer_id, SESSION, route) if peer_id else self.incoming(route)
+        size, local = self.segments.size_for(self.hop_of(route)), other.local
+        with link.dropped_on_error():
+            options = DialOptions(local.host, route.interface, size, source_port=local.port)
+            await self.host.connect(route.address, link, options)
+            if peer_id:
+                await link.secured()
         return link
 
     async def migrate(self, to: Address | None) -> None:

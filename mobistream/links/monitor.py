@@ -6,6 +6,7 @@ import enum
 import errno
 import functools
 import ipaddress
+import itertools
 import os
 from collections.abc import Callable, Sequence
 
@@ -17,6 +18,7 @@ from mobistream.system.host import FAR_AWAY, Host
 from mobistream.system.interfaces import LocalAddress, Uplink
 
 LOOK_UP_EVERY, RETRY_AFTER = 60.0, 5.0
+MAX_LANS = 16
 
 
 class Advertised:
@@ -159,6 +161,21 @@ class NetworkMonitor:
             if not source or (picked and picked not in uplinks):
                 return []
         return [interface for interface, uplink in uplinks.items() if uplink.may_carry(ip)]
+
+    def has_only_ipv6_for(self, ipv4: str) -> bool:
+        with contextlib.suppress(OSError):
+            has_ipv6 = any(":" in ip for ip in self._local) and self._host.source_for(FAR_AWAY[1])
+            return bool(has_ipv6 and not self._host.source_for(ipv4))
+        return False
+
+    def lan_addresses(self) -> list[LocalAddress]:
+        """Those of the first few LAN interfaces. Many that have only a link-local one are ports."""
+        local = sorted(self._local.values(), key=lambda each: each.ip.startswith("fe80:"))
+        with contextlib.suppress(OSError):
+            interfaces = filter(self._host.is_lan, dict.fromkeys(each.interface for each in local))
+            lans = set(itertools.islice(interfaces, MAX_LANS))
+            return [each for each in local if each.interface in lans]
+        return []
 
     def source_for(self, ip: str, interface: str | None) -> str | None:
         """The local address that a dial would have."""

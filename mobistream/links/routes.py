@@ -1,9 +1,10 @@
 """The ways that a link can take."""
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from mobistream.links.nat64 import translate
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.system.proxy import Proxy
 
@@ -22,6 +23,18 @@ class Path(enum.StrEnum):
         So a handshake is dear, and a second link gets through no sooner than the first.
         """
         return self is Path.SERIAL
+
+
+class Found(enum.StrEnum):
+    """How we came to have a link to a peer."""
+
+    GIVEN = "given"
+    CACHE = "cache"
+    NAMESERVER = "nameserver"
+    PEER = "peer"
+    LAN = "lan"
+    PUNCH = "punch"
+    INCOMING = "incoming"
 
 
 _ORDER = {path: place for place, path in enumerate(Path)}
@@ -54,6 +67,9 @@ class Route:
     proxy: Proxy | None = None
     # This backup uplink takes the place of the routing table's choice.
     interface: str | None = None
+    # This IPv6 address stands for the next hop's IPv4 address. At first it is a name to look up.
+    nat64: str | None = None
+    found: Found = field(default=Found.GIVEN, compare=False)
 
     @property
     def address(self) -> Address:
@@ -74,7 +90,8 @@ class Route:
     @property
     def next_hop(self) -> Address:
         """What the socket connects to."""
-        return self.proxy.address if self.proxy else self.address
+        hop = self.proxy.address if self.proxy else self.address
+        return Address(self.nat64, hop.port) if self.nat64 else hop
 
     @property
     def named(self) -> Address:
@@ -88,7 +105,7 @@ class Route:
 
     @property
     def plain(self) -> "Route":
-        return replace(self, proxy=None, interface=None)
+        return replace(self, proxy=None, interface=None, nat64=None)
 
     def at(self, ip: str) -> "Route":
         """The same route, with `ip` in place of `name`."""
@@ -97,7 +114,13 @@ class Route:
             return replace(self, proxy=replace(self.proxy, address=address))
         return replace(self, place=address, looked_up=self.name)
 
+    def translated(self, answer: str) -> "Route | None":
+        """The same route through NAT64, given an answer that shows the prefix."""
+        ip = translate(self.next_hop.host, answer)
+        return replace(self, nat64=ip) if ip else None
+
     def __str__(self) -> str:
         text = f"the relay at {self.place}" if self.relay else str(self.place)
         text += f" through {self.proxy}" if self.proxy else ""
+        text += " through NAT64" if self.nat64 else ""
         return f"{text} on {self.interface}" if self.interface else text

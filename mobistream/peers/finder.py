@@ -7,15 +7,24 @@ from typing import NamedTuple
 
 from mobistream import log
 from mobistream.discovery.directory import Directory
+from mobistream.discovery.lan import Lan, LanSearch
 from mobistream.discovery.messages import Code, Record, Relay
 from mobistream.discovery.relay import RelayDenied, splice
 from mobistream.links.budget import Budgets, DataBudget
+from mobistream.links.cache import last_addresses, remember_addresses
 from mobistream.links.dialler import Dialler, Goal, head_start
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.monitor import NetworkEvent
-from mobistream.links.routes import Path, Route
-from mobistream.protocol.addresses import MAX_CANDIDATES, Address, AddressUpdate, LineAddress
+from mobistream.links.routes import Found, Path, Route
+from mobistream.peers.punch import PunchHistory
+from mobistream.protocol.addresses import (
+    MAX_CANDIDATES,
+    Address,
+    AddressUpdate,
+    LineAddress,
+    candidates,
+)
 from mobistream.protocol.frames import SESSION
 from mobistream.saved import SavedCandidates
 from mobistream.serial.lines import Lines
@@ -29,6 +38,8 @@ LINE_DELAY, FOUND_LINE_DELAY = 1.0, 2.0
 # A successor can only tell us that the session is lost, so the instance itself goes first.
 SUCCESSOR_DELAY = 1.0
 MAX_OTHER_INSTANCES = 4
+LAN_DELAY = 0.4  # We ask the LAN once the routes that we know have had this long.
+CACHE_DELAY = 0.25  # An address that was given goes first by this much.
 
 
 class Target(NamedTuple):
@@ -44,13 +55,15 @@ class Target(NamedTuple):
 class Candidates:
     """Owns all that we have heard of where one target is."""
 
-    def __init__(self, target: Target, lines: Lines, directory: Directory) -> None:
+    def __init__(self, target: Target, ways: "Ways") -> None:
         self.services = {target.service} if target.service else set()  # We have opened these there.
         self.listed: Record | None = None  # This is what the nameservers say of our instance.
         self.others: list[Record] = []  # These other instances serve the same names.
+        self.lan: LanSearch | None = None  # There is one while we wait for a link.
         self._target = target
-        self._lines = lines
-        self._directory = directory
+        self._host, self._lines, self._directory = ways.links.host, ways.lines, ways.directory
+        # An earlier session found the peer at these, or this one has noted them for later ones.
+        self._cached = () if target.instance else last_addresses(self._host, target.id)
         self._given = [target.address] if target.address else []  # The application gave these.
         self._line = target.line
         self._reached: Route | None = None  # Our last direct link took this route.
@@ -74,7 +87,9 @@ class Candidates:
     def restore(self, saved: SavedCandidates) -> None:
         self.services, self._given, self._line = set(saved.services), list(saved.given), saved.line
         self._reached = (
-            Route(saved.reached, looked_up=saved.reached_name) if saved.reached else None
+            Route(saved.reached, looked_up=saved.reached_name, found=Found.CACHE)
+            if saved.reached
+            else None
         )
         self._needed_relay, self._told = saved.needed_relay, saved.told
         self._told_moves = -1 if saved.told_moves is None else saved.told_moves
@@ -96,16 +111,18 @@ class Candidates:
     def note_service(self, service: str, *, served: bool) -> None:
         if served != (service in self.services):
             self.services ^= {service}
+            self._remember()
             self.reread()
 
-    def reached(self, path: Path, route: Route | None) -> None:
-        self._needed_relay = path is Path.RELAY
-        if route and path is Path.DIRECT:
+    def reached(self, link: Link, route: Route | None) -> None:
+        self._needed_relay = link.path is Path.RELAY or link.found is Found.PUNCH
+        if route and link.path is Path.DIRECT and not self._needed_relay:
             self._reached = route.plain
 
     def told(self, update: AddressUpdate, source: Address | None) -> None:
         if update.moves >= self._told_moves:
             self._told, self._told_moves = update.seen_from(source), update.moves
+            self._remember()
 
     def reread(self) -> None:
         records, instance = self._directory.records(self._target.id), self._target.instance
@@ -122,21 +139,38 @@ class Candidates:
         known = max(self._told_moves, before.moves if before else -1)
         return self.listed is not None and self.listed.moves > known
 
+    def _remember(self) -> None:
+        """Only the peers that we open streams to are worth it."""
+        reached = [self._reached.address] if self._reached else []
+        addresses = candidates([*reached, *self._told], source=next(iter(reached), None))
+        if self.services and self._told and addresses != self._cached:
+            remember_addresses(self._host, self._target.id, addresses)
+            self._cached = addresses
+
     # What to try
 
     def routes(self, *, with_others: bool = True) -> dict[Route, float]:
         """Each route, with how long the others get to go first."""
-        routes: dict[Route, float] = {}
+        instance = self._target.instance
+        other_delay = SUCCESSOR_DELAY if instance else 0.0
+        lag = CACHE_DELAY if self._given else 0.0
+        routes = {Route(each, found=Found.CACHE): lag for each in self._cached if not instance}
         for record in self.others if with_others else ():
-            routes |= self._routes_to(record, SUCCESSOR_DELAY if self._target.instance else 0.0)
+            routes |= self._routes_to(record, other_delay)
+        for address, answerer in self.lan.found.items() if self.lan else ():
+            if answerer == instance or (with_others and self.services):
+                routes[Route(address, found=Found.LAN)] = (
+                    0.0 if answerer == instance else other_delay
+                )
         if self.listed:
             routes |= self._routes_to(self.listed, 0.0)
-        known = [*map(Route, self._given), self._reached, *map(Route, self._told)]
-        routes |= dict.fromkeys(filter(None, known), 0.0)
+        told = (Route(address, found=Found.PEER) for address in self._told)
+        known = dict.fromkeys(filter(None, [*map(Route, self._given), self._reached, *told]), 0.0)
+        routes = known | routes | known
         return routes | self._line_routes(alone=not routes and not self._directory.clients)
 
     def _routes_to(self, record: Record, delay: float) -> dict[Route, float]:
-        direct = {Route(address): delay for address in record.addresses}
+        direct = {Route(address, found=Found.NAMESERVER): delay for address in record.addresses}
         relays = self._directory.relays(self._target.id, record.instance)
         may_go_direct = (direct or self._given or self._told) and not self._needed_relay
         head_start = RELAY_DELAY if may_go_direct else 0.0
@@ -156,7 +190,9 @@ class Ways:
     links: LinkManager
     lines: Lines
     directory: Directory
+    lan: Lan | None
     budgets_by_target: Budgets = field(default_factory=Budgets)
+    punches: PunchHistory = field(default_factory=PunchHistory)
 
 
 async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -> Link:
@@ -184,11 +220,12 @@ class Finder(Goal):
         budget: DataBudget | None = None,
     ) -> None:
         self.target = target
-        self.candidates = Candidates(target, ways.lines, ways.directory)
+        self.candidates = Candidates(target, ways)
         self.dialler = Dialler(ways.links, self, background=background, budget=budget)
         self.refusal = ""  # This is the peer's latest refusal, of those that are tried again.
         self._name = name
         self._links, self._lines, self._directory = ways.links, ways.lines, ways.directory
+        self._lan, self._background = ways.lan, background
         self._explanation = Timer(self._explain)
         self._explained: set[str] = set()  # These have been logged during this wait.
         self._overdue = False  # This wait has lasted for EXPLAIN_AFTER.
@@ -199,19 +236,23 @@ class Finder(Goal):
     def close(self) -> None:
         self._directory.unwatch(self.target.id, self._on_records)
         self._explanation.cancel()
+        self._leave_lan()
         self.dialler.update()
 
     def on_network_event(self, event: NetworkEvent) -> None:
         if event is NetworkEvent.CHANGED:
             self.dialler.hurry()
+            if self.candidates.lan:
+                self.candidates.lan.hurry(0.0)
         elif event is NetworkEvent.LINE_ANSWERED:
             self.dialler.update()
 
     def report(self) -> str:
         """What was tried, and what happened."""
         listings = self._directory.report(self.target.id, self.target.service)
+        dials, lan = self.dialler.report(self._lines.problem), self.candidates.lan
         return "; ".join(
-            filter(None, [self.refusal, *self.dialler.report(self._lines.problem), *listings])
+            filter(None, [self.refusal, *dials, *listings, lan.problem if lan else ""])
         )
 
     @property
@@ -245,6 +286,24 @@ class Finder(Goal):
     def _on_records(self) -> None:
         if self.is_waiting:
             self._explain_soon()
+
+    def _ask_lan(self) -> None:
+        if self._lan and not self.candidates.lan:
+            has_other_ways = self._directory.clients or self.candidates.routes()
+            self.candidates.lan = LanSearch(
+                self._lan,
+                self.target.id,
+                self.target.instance,
+                self.dialler.take_news,
+                delay=LAN_DELAY if has_other_ways else 0.0,
+                background=self._background,
+                is_urgent=self.is_urgent,
+            )
+
+    def _leave_lan(self) -> None:
+        if self.candidates.lan:
+            self.candidates.lan.close()
+            self.candidates.lan = None
 
     def _explain_soon(self) -> None:
         self._explanation.set(asyncio.get_running_loop().time() + EXPLAIN_AFTER)

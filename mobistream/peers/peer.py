@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import Protocol
 
 from mobistream import log
@@ -19,12 +20,15 @@ from mobistream.protocol.rates import Backoff
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import Phase, Resumed
 from mobistream.protocol.windows import Budget, Share, Window
-from mobistream.settings import Settings
+from mobistream.settings import OPEN_TIMEOUT, Settings
 from mobistream.stream import LiveStream
 from mobistream.tasks import Timer
 
 # A session that fits an open, and only lacks its link, gets to go first for this many seconds.
 RESUME_HEAD_START = 1.0
+# With nothing to go by but the LAN and the cache, an open that finds nobody fails after this long.
+SEARCH_TIMEOUT = 3.0
+HOW_TO_FIND = "give its address as ID@HOST, or add a nameserver"
 
 
 class PeerOwner(Protocol):
@@ -116,6 +120,11 @@ class Peer:
                     return
         self._opener(target).add(stream)
 
+    def expect(self, target: Target, streams: int) -> None:
+        """So many more or fewer streams are likely to be opened soon."""
+        if not self._opener(target).expect(streams):
+            self.openers.pop(target).close()
+
     def reopen(self, target: Target, stream: LiveStream, loss: Loss) -> None:
         driver, stream.driver = stream.driver, None
         assert driver
@@ -180,14 +189,14 @@ class Peer:
 
     def _opener(self, target: Target) -> "Opener":
         if target not in self.openers:
-            self.openers[target] = Opener(self, target, self._owner.ways)
+            self.openers[target] = Opener(self, target, self._owner.ways, self._owner.settings)
         return self.openers[target]
 
 
 class Opener(Finder):
     """Owns the streams to one target that found no session, until each has its answer."""
 
-    def __init__(self, peer: Peer, target: Target, ways: Ways) -> None:
+    def __init__(self, peer: Peer, target: Target, ways: Ways, settings: Settings) -> None:
         self._loop = asyncio.get_running_loop()
         budget = ways.budgets_by_target.get(target, ways.links.dial_slots, self._loop.time())
         super().__init__(target, peer.name, ways, budget=budget)
@@ -195,6 +204,7 @@ class Opener(Finder):
         self._unanswered: set[LiveStream] = set()
         # These are the unanswered streams that are on no session.
         self._waiting: dict[LiveStream, None] = {}
+        self._expected = 0
         self._found: dict[Route, Driver] = {}
         self._refusers: set[Driver] = set()
         # It rests after an open has come back, so that retries don't spin.
@@ -202,6 +212,16 @@ class Opener(Finder):
         self._backoff = Backoff()
         self._retry = Timer(self._try_again)
         self._explain_soon()
+        self._search_timer = Timer(self._end_search)
+        is_patient = (settings.open_timeout or inf) > OPEN_TIMEOUT
+        if not (is_patient or target.address or target.line or ways.directory.clients):
+            self._search_timer.set(self._loop.time() + SEARCH_TIMEOUT)
+
+    def expect(self, streams: int) -> bool:
+        """Return whether it is still needed."""
+        self._expected += streams
+        self.place()
+        return self.is_waiting
 
     def add(self, stream: LiveStream) -> None:
         self._unanswered.add(stream)
@@ -241,7 +261,7 @@ class Opener(Finder):
 
     def place(self) -> None:
         """Send what is waiting, if there is a session for it."""
-        if not self._waiting:
+        if not (self._waiting or self._expected):
             return
         found = self._found.items()
         self._found = {route: each for route, each in found if each.connection.takes_streams}
@@ -250,29 +270,46 @@ class Opener(Finder):
                 for stream in list(self._waiting):
                     self._send(stream, driver)
                 break
+        (self._ask_lan if self._wants_link else self._leave_lan)()
         self.dialler.update()
 
     def close(self) -> None:
         self._retry.cancel()
+        self._search_timer.cancel()
         super().close()
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._unanswered)
+        return bool(self._unanswered or self._expected)
+
+    def report(self) -> str:
+        is_alone = not (self._directory.clients or self.target.address or self.target.line)
+        return "; ".join(filter(None, ["no nameserver is set" * is_alone, super().report()]))
 
     def routes(self) -> Mapping[Route, float] | None:
-        if not self._waiting:
+        if not self._wants_link:
             return None
         lag = RESUME_HEAD_START if self._peer.fitting(self.target) else 0.0
         return {route: delay + lag for route, delay in self.candidates.routes().items()}
 
     def wants(self, route: Route) -> bool:
-        return bool(self._waiting) and not self._resting and route not in self._found
+        return self._wants_link and not self._resting and route not in self._found
 
     def use(self, link: Link, route: Route) -> None:
         driver = self._found[route] = self._peer.session_on(link, route, self.target)
         self._refusers.discard(driver)
         self.place()
+
+    @property
+    def _wants_link(self) -> bool:
+        return bool(self._waiting or (self._expected and not self._found))
+
+    def _end_search(self) -> None:
+        """A peer that has shown itself is worth the whole `open_timeout`."""
+        lan = self.candidates.lan
+        if not ((lan and lan.found) or self._found or self._peer.fitting(self.target)):
+            for stream in list(self._waiting):
+                stream.time_out(SEARCH_TIMEOUT, f"{self.report()}: {HOW_TO_FIND}")
 
     def _send(self, stream: LiveStream, driver: Driver) -> None:
         del self._waiting[stream]

@@ -7,16 +7,19 @@ from mobistream.links.link import Link
 from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import BEST, Route
 from mobistream.peers.finder import Finder, Target, Ways
+from mobistream.peers.punch import Puncher
 from mobistream.peers.standby import StandbyKeeper
+from mobistream.peers.watchdog import Watchdog
 from mobistream.protocol.addresses import AddressUpdate
-from mobistream.protocol.frames import Dead, Ping, Query
+from mobistream.protocol.connection import Use
+from mobistream.protocol.frames import Dead, Ping, Punch, Query
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import ABSENT, Dropped, Interrupted, Phase, Resumed
 from mobistream.system.instances import Origin
 
 
 class Resumer(Finder):
-    """Owns the dialling for one session, and both ends' standby links."""
+    """Owns the dialling for one session, its watchdog, and both ends' standby links."""
 
     def __init__(self, driver: Driver, name: str, ways: Ways, *, standby: bool) -> None:
         target = Target(driver.peer_id, driver.instance)
@@ -24,9 +27,9 @@ class Resumer(Finder):
         super().__init__(target, name, ways, background=not driver.initiator)
         self._driver, self._session = driver, driver.session
         self._dialled: tuple[Link, Route] | None = None
-        self._standby = (
-            StandbyKeeper(driver, self, ways.links, self._on_silence) if standby else None
-        )
+        self._watchdog = Watchdog(driver, self._on_silence)
+        self._standby = StandbyKeeper(driver, self, ways.links, self._watchdog) if standby else None
+        self._puncher = Puncher(driver, ways.links, ways.punches, self._on_punched)
         self._last_from_standby: Link | None = None
         self._peers_standby: Link | None = None
         if driver.link:
@@ -34,6 +37,10 @@ class Resumer(Finder):
 
     def on_event(self, event: DriverEvent) -> None:
         match event:
+            case Activity.TRAFFIC:
+                self._watchdog.on_traffic()
+            case Phase.CONNECTED:
+                self._watchdog.on_connected()
             case Resumed(link):
                 self._on_new_link(link)
             case Dropped(link) if self._dialled and link is self._dialled[0]:
@@ -48,8 +55,12 @@ class Resumer(Finder):
                     self._directory.retry_now()
             case AddressUpdate() if self._driver.link:
                 self.candidates.told(event, self._driver.link.remote)
+        if isinstance(event, Phase):
+            (self._ask_lan if self.is_waiting else self._leave_lan)()
         if isinstance(event, Resumed | Dropped | Phase | AddressUpdate):
             self.dialler.update()
+        if isinstance(event, Resumed | Dropped | Use | Punch):
+            self._puncher.on_event(event)
         if self._standby:
             self._standby.on_event(event)
             if event in ABSENT:
@@ -75,6 +86,8 @@ class Resumer(Finder):
             self._peers_standby.drop()
         if self._standby:
             self._standby.close()
+        self._watchdog.restart()
+        self._puncher.close()
         super().close()
 
     @property
@@ -129,10 +142,21 @@ class Resumer(Finder):
             self._session.phase is Phase.RESUMING and self._session.link is self._last_from_standby
         )
 
+    def _on_punched(self, link: Link, route: Route) -> None:
+        if link.peer_instance == self._driver.instance and self.wants(route):
+            self.use(link, route)
+        else:
+            link.drop()
+
     def _on_silence(self) -> None:
-        self._driver.link_error = "silence"
-        self._directory.probe()
-        self._resume_on_standby()
+        driver = self._driver
+        driver.link_error = "silence"
+        if driver.standby:
+            self._directory.probe()
+            self._resume_on_standby()
+        elif driver.link:
+            self._links.segments.note_stall(driver.link)
+            driver.probe()
 
     def _resume_if_absent(self) -> None:
         if self._session.wants_link and self._session.phase in ABSENT:
@@ -160,7 +184,7 @@ class Resumer(Finder):
         route = None
         if self._dialled and self._dialled[0] is link:
             route, self._dialled = self._dialled[1], None
-        self.candidates.reached(link.path, route)
+        self.candidates.reached(link, route)
         # A better route may have come back too.
         self.dialler.renew_budget()
         self.dialler.succeeded(link)

@@ -5,42 +5,38 @@ Only the end that dialled it resumes on it. The other end pings it to say that i
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
-from math import inf
+from collections.abc import Mapping
 
 from mobistream import log
-from mobistream.driver import Activity, Driver, DriverEvent
+from mobistream.driver import Driver, DriverEvent
 from mobistream.errors import describe
 from mobistream.links.dialler import Dialler, Goal
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
 from mobistream.peers.finder import Finder
+from mobistream.peers.watchdog import Watchdog
 from mobistream.protocol import frames as f
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.connection import Use
 from mobistream.protocol.rates import NOTICE_BURST, NOTICE_RATE, TokenBucket
 from mobistream.protocol.session import Phase, Resumed
-from mobistream.tasks import Timer
 
 ANSWER_TIMEOUT = 5.0  # An idle modem has to wake first.
 HEARTBEATS_TO_EXPIRY = 4
-WATCH_FOR = 5.0  # The watchdog stops this many seconds after the last data.
-PING_AFTER = 0.025
-SILENCE_MARGIN = 0.05  # It waits this long beyond two round trips.
 
 
 class StandbyKeeper(Goal):
     """Owns one session's standby link, at the end that dials it."""
 
     def __init__(
-        self, driver: Driver, finder: Finder, links: LinkManager, on_silence: Callable[[], None]
+        self, driver: Driver, finder: Finder, links: LinkManager, watchdog: Watchdog
     ) -> None:
         self.dialler = Dialler(links, self)
         self._driver, self._finder, self._links = driver, finder, links
         # It is ready, or awaits its answer.
         self._kept: tuple[Link, asyncio.Task[None]] | None = None
-        self._watchdog = Watchdog(driver, on_silence)
+        self._watchdog = watchdog
 
     def take(self) -> Link | None:
         """Give up the link for a resume, if it is ready."""
@@ -51,8 +47,6 @@ class StandbyKeeper(Goal):
 
     def on_event(self, event: DriverEvent) -> None:
         match event:
-            case Activity() if self._driver.standby:
-                self._watchdog.alert()
             case Resumed(main):
                 if self._kept and main.carrier.interface == self._kept[0].carrier.interface:
                     self.close()
@@ -134,50 +128,8 @@ class StandbyKeeper(Goal):
         if self._kept:
             self._kept[1].cancel()
         self._kept = self._driver.standby = None
-        self._watchdog.stop()
+        self._watchdog.restart()
         self.dialler.update()
-
-
-class Watchdog:
-    """Judges silence sooner than a session does, as a mistake costs little beside a standby link.
-
-    That takes frequent pings, so it watches only while data flows.
-    """
-
-    def __init__(self, driver: Driver, on_silence: Callable[[], None]) -> None:
-        self._driver, self._on_silence = driver, on_silence
-        self._timer = Timer(self._check)
-        self._until = -inf
-        self._asked_at = inf
-
-    def stop(self) -> None:
-        self._asked_at = inf
-        self._timer.cancel()
-
-    def alert(self) -> None:
-        now = self._driver.loop.time()
-        self._until = now + WATCH_FOR
-        self._timer.set(now + PING_AFTER)
-
-    def _check(self) -> None:
-        driver, now = self._driver, self._driver.loop.time()
-        if not (link := driver.link) or driver.session.loss:
-            return
-        heard_at = max(driver.connection.heard_at, now - link.carrier.quiet_for)
-        if heard_at >= self._asked_at:
-            self._asked_at = inf
-        if self._asked_at == inf and now > self._until:
-            return
-        if self._asked_at == inf and now >= heard_at + PING_AFTER:
-            self._asked_at = now
-            if link.room:  # Otherwise TCP has data to get acknowledged.
-                link.send([f.Ping()])
-        round_trip = max(driver.session.round_trip.smoothed, driver.session.round_trip.latest)
-        silent_at = self._asked_at + 2 * round_trip + SILENCE_MARGIN
-        if now >= silent_at:
-            self._on_silence()
-        else:
-            self._timer.set(min(silent_at, (heard_at if silent_at == inf else now) + PING_AFTER))
 
 
 async def hold_standby(link: Link, driver: Driver) -> f.Resume:

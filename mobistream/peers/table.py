@@ -18,7 +18,7 @@ from mobistream.protocol.checkpoints import largest_window
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.connection import Accepted, Connection, Returned, Revoked, Use
 from mobistream.protocol.endings import Endings, Key
-from mobistream.protocol.frames import ROSTER, Close, Dead, Query, Resume, Standby, Start
+from mobistream.protocol.frames import PUNCH, ROSTER, Close, Dead, Query, Resume, Standby, Start
 from mobistream.protocol.handshake import Parameters
 from mobistream.protocol.mux import Requested
 from mobistream.protocol.reasons import Loss, Reason
@@ -142,7 +142,7 @@ class Table:
         self, peer: Peer, instance: bytes, id: bytes, wrap: int, *, initiator: bool
     ) -> Driver:
         """The caller goes on to give it a link, or to restore it."""
-        settings, known = self.settings, (ROSTER,) if self._exchange else ()
+        settings, known = self.settings, (PUNCH, ROSTER) if self._exchange else (PUNCH,)
         parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat, known)
         # A checkpoint frees bytes a round trip later than a stream's reader can.
         window = peer.window(2 * settings.window, largest_window(wrap))
@@ -217,6 +217,16 @@ class Table:
         self.await_answer(target, stream)
         peer.open(target, stream)
         return stream
+
+    def expect(self, target: Target) -> Callable[[], None]:
+        """Dial for a stream that is likely to follow, until the result is called."""
+        (peer := self.peer(target.id)).expect(target, 1)
+
+        def stop() -> None:
+            peer.expect(target, -1)
+            self.forget_if_unused(peer)
+
+        return stop
 
     def await_answer(self, target: Target, stream: LiveStream) -> None:
         self.opening[stream] = target, (now := self._loop.time())

@@ -56,6 +56,7 @@ class Checkpoints:
     wanted: int = 0  # A checkpoint must cover this position without delay.
     request_at: float = inf
     requested_at: float = 0.0
+    _postponed_until: float = 0.0
 
     # Receiving
 
@@ -91,7 +92,11 @@ class Checkpoints:
 
     def start_timer(self, now: float) -> None:
         if self.needed > self.wanted and not self.pend:
-            self.request_at = now + REQUEST_DELAY
+            self.request_at = max(now + REQUEST_DELAY, self._postponed_until)
+
+    def postpone(self, until: float) -> None:
+        """The timer asks for no checkpoint before then."""
+        self.request_at, self._postponed_until = inf, until
 
     def expire(self, now: float) -> None:
         if now >= self.request_at:

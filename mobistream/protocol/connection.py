@@ -202,11 +202,11 @@ class Connection(Generic[LinkT]):
     # The network
 
     def dialled(
-        self, link: LinkT, round_trip: float, revoked: Revoked, now: float
+        self, link: LinkT, round_trip: float, revoked: Revoked, now: float, *, split: bool = False
     ) -> f.Start | f.Resume:
         """We made a link to the peer's instance. Send this frame on it first."""
         self.revoke(revoked, now)
-        greeting = self.session.dialled(link, now, round_trip)
+        greeting = self.session.dialled(link, now, round_trip, split=split)
         self._announce()
         self._advance(now)
         return greeting

@@ -1,6 +1,6 @@
 """What the two ends of a session say on a link. Positions here are modulo `wrap`."""
 
-from mobistream.protocol.addresses import AddressUpdate
+from mobistream.protocol.addresses import Address, AddressUpdate
 from mobistream.protocol.codec import Chunk, Codec, Hello, message
 from mobistream.protocol.reasons import Reason
 
@@ -10,6 +10,7 @@ MIN_WRAP, MAX_WRAP = 3, 1 << 32
 MAX_QUERY = 200  # So many instances fit in one frame.
 DIGEST_SIZE = 16
 ROSTER = "roster"  # By this extension, a fleet's members pass its entries on.
+PUNCH = "punch"  # By this one, a relayed session tries hole punching.
 
 
 def check_token(token: bytes) -> None:
@@ -36,6 +37,7 @@ class ResumeState:
     patience_ms: int
     heartbeat_ms: int | None
     extensions: tuple[str, ...] = ()  # The sender understands these additions to this version.
+    split: bool = False  # The dialler has reached us through a relay or a proxy.
 
     def __post_init__(self) -> None:
         if not self.number:
@@ -169,8 +171,15 @@ class Next:
     cursor: Cursor
 
 
+@message
+class Punch:
+    """The relay sees the sender at this address, from which it is about to connect to us."""
+
+    address: Address
+
+
 RosterNotice = Summary | Entries | Next
-Notice = AddressUpdate | Query | Dead | RosterNotice  # A session passes these on unread.
+Notice = AddressUpdate | Query | Dead | Punch | RosterNotice  # A session passes these on unread.
 Frame = Chunk | Start | Resume | ResumeOk | Seek | Request | Reply | Close | Ping | Pong | Notice
 
 SESSION = Codec(
@@ -192,5 +201,6 @@ SESSION = Codec(
         15: Summary,
         16: Entries,
         17: Next,
+        18: Punch,
     },
 )

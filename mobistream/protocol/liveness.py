@@ -22,15 +22,16 @@ PING_AFTER_NOTICES = 100
 
 @dataclass(slots=True)
 class RoundTrip:
-    """The estimator of RFC 6298, and its latest sample."""
+    """The estimator of RFC 6298, and its latest and lowest samples."""
 
     smoothed: float = 0.0
     variation: float = 0.0
     latest: float = SHORTEST_ROUND_TRIP
+    lowest: float = 0.0
 
     @classmethod
     def first(cls, sample: float) -> "RoundTrip":
-        return cls(sample, sample / 2, max(sample, SHORTEST_ROUND_TRIP))
+        return cls(sample, sample / 2, max(sample, SHORTEST_ROUND_TRIP), sample)
 
     @property
     def timeout(self) -> float:
@@ -39,7 +40,7 @@ class RoundTrip:
     def add(self, sample: float) -> None:
         self.variation += (abs(sample - self.smoothed) - self.variation) / 4
         self.smoothed += (sample - self.smoothed) / 8
-        self.latest = max(sample, SHORTEST_ROUND_TRIP)
+        self.latest, self.lowest = max(sample, SHORTEST_ROUND_TRIP), min(sample, self.lowest)
 
 
 @dataclass(slots=True)

@@ -27,6 +27,7 @@ from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.codec import MAX_ARRAY, MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.handshake import Links, LinkT, Parameters
 from mobistream.protocol.liveness import Liveness, RoundTrip
+from mobistream.protocol.quota import FIRST_BATCH, HIDDEN_QUEUE, Quota
 from mobistream.protocol.rates import Notices
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedCancel, SavedSession
@@ -102,11 +103,14 @@ class Session(Generic[LinkT]):
         self.handshakes = 0
         self._parameters = parameters
         self._window = window  # It limits the bytes that are sent and not yet freed.
+        self._step = window.step  # So many bytes are worth a checkpoint.
         self._checkpoints = Checkpoints(parameters.initiator, parameters.wrap)
         self.buffer = self._checkpoints.buffer
         self.links = Links[LinkT](parameters.initiator)
         self.round_trip = RoundTrip()
         self._liveness = Liveness(parameters.idle_time, self.round_trip)
+        self._quota: Quota | None = None  # A link has one if something ends TCP in its middle.
+        self._dialled_split = self._was_queued = False
         self._notices = Notices()
         self._cancelled: dict[int, int] = {}  # Each stream's frames end at that position.
         self.events: deque[SessionEvent] = deque()
@@ -153,9 +157,12 @@ class Session(Generic[LinkT]):
 
     # Inputs from the network
 
-    def dialled(self, link: LinkT, now: float, round_trip: float) -> f.Start | f.Resume:
+    def dialled(
+        self, link: LinkT, now: float, round_trip: float, *, split: bool = False
+    ) -> f.Start | f.Resume:
         """Rule 4: we made a link to the peer's instance. Send this frame on it first."""
         self.links.dial(link, now, RoundTrip.first(round_trip).timeout)
+        self._dialled_split = split
         self._notices.waiting.clear()
         self._checkpoints.forget_link()
         if self.state < Lifecycle.CLOSING:
@@ -165,7 +172,7 @@ class Session(Generic[LinkT]):
             self._early_limit = limit if self.buffer.furthest < limit else 0
         self._owes_seek, self._sent_early = True, None
         self._update(now)
-        parameters, state = self._parameters, self._resume_state()
+        parameters, state = self._parameters, self._resume_state(split=split)
         if self.handshakes or not parameters.initiator:
             return f.Resume(parameters.id, parameters.initiator, state)
         return f.Start(parameters.id, parameters.wrap, state)
@@ -261,7 +268,12 @@ class Session(Generic[LinkT]):
     def checkpoint_is_due(self) -> bool:
         """May `transmit` give a request or a reply?"""
         checkpoints = self._checkpoints
-        return checkpoints.owes_reply or checkpoints.is_due(self.buffer.written, self._window.step)
+        return checkpoints.owes_reply or checkpoints.is_due(self.buffer.written, self._step)
+
+    @property
+    def carried(self) -> int:
+        """The bytes that have been written or received."""
+        return self.buffer.written + self._checkpoints.received
 
     @property
     def checkpoint_id(self) -> int:
@@ -366,7 +378,13 @@ class Session(Generic[LinkT]):
     @property
     def _send_limit(self) -> int:
         limit = self.buffer.freed + self._window.size
-        return min(limit, self._early_limit) if self.links.current is None else limit
+        if self.links.current is None:
+            return min(limit, self._early_limit)
+        if not (quota := self._quota):
+            return limit
+        if pend := self._checkpoints.pend:
+            return min(limit, pend.sent + quota.behind_request)
+        return min(limit, self.buffer.freed + quota.before_request)
 
     def _cancelled_ahead(self) -> tuple[int, ...]:
         return tuple(number for number, end in self._cancelled.items() if end > self.buffer.cursor)
@@ -398,7 +416,7 @@ class Session(Generic[LinkT]):
         if checkpoints.owes_reply and room:
             checkpoints.owes_reply = False
             frames.append(f.Reply(checkpoints.acked.id, idle=self.is_settled))
-        if checkpoints.is_due(self.buffer.cursor, self._window.step):
+        if checkpoints.is_due(self.buffer.cursor, self._step):
             self._liveness.asked(now)
             frames.append(checkpoints.request(now))
         elif checkpoints.request_at == inf and checkpoints.needed > self.buffer.freed:
@@ -412,11 +430,12 @@ class Session(Generic[LinkT]):
             self._liveness.owes_ping = self.state < Lifecycle.CLOSED
             frames.append(f.Close(loss.reason, loss.detail))
 
-    def _resume_state(self) -> f.ResumeState:
+    def _resume_state(self, *, split: bool = False) -> f.ResumeState:
         checkpoints = self._checkpoints
         acked = checkpoints.on_wire(checkpoints.acked)
         received = checkpoints.received % checkpoints.wrap
-        return f.ResumeState(self.links.next_number(), acked, received, *self._parameters.offer())
+        offer = self._parameters.offer()
+        return f.ResumeState(self.links.next_number(), acked, received, *offer, split)
 
     # Receiving
 
@@ -440,6 +459,7 @@ class Session(Generic[LinkT]):
             return
         # The peer may count what we sent early, even if another link has carried us meanwhile.
         sent_early = self._sent_early if link == self.links.dialled else None
+        is_split = self._dialled_split if link == self.links.dialled else peer.split
         self.links.take(link, peer.number)
         self.handshakes += 1
         self.events.append(Resumed(link))
@@ -451,6 +471,7 @@ class Session(Generic[LinkT]):
         self._checkpoints.forget_link()
         if self.state < Lifecycle.CLOSING:
             self._checkpoints.take_state(peer, at_least=sent_early or 0)
+            self._quota = Quota(round_trip, self.buffer.freed, now) if is_split else None
             self._owes_seek = self.buffer.cursor != sent_early or bool(self._cancelled_ahead())
             self._on_commit(now)
         elif sent_early is None:
@@ -469,10 +490,15 @@ class Session(Generic[LinkT]):
                 self._liveness.owes_pong |= isinstance(frame, f.Ping)
             case f.Request(checkpoint):
                 checkpoints.on_request(checkpoint)
+                if self._quota:
+                    # Its next request frees our bytes too, and ours could cost it a round.
+                    checkpoints.postpone(now + self.round_trip.timeout)
                 self._on_commit(now)
             case f.Reply(checkpoint_id, idle):
+                freed, round_trip = self.buffer.freed, now - checkpoints.requested_at
                 checkpoints.on_reply(checkpoint_id)
-                self._liveness.replied(now - checkpoints.requested_at, idle=idle)
+                self._on_reply(self.buffer.freed - freed, round_trip, now)
+                self._liveness.replied(round_trip, idle=idle)
                 self._on_commit(now)
             case _:
                 self._on_notice(frame, now)
@@ -492,9 +518,19 @@ class Session(Generic[LinkT]):
                 self.events.append(frame)
             case f.Summary() | f.Entries() | f.Next() if f.ROSTER in self._parameters.extensions:
                 self.events.append(frame)
+            case f.Punch() if f.PUNCH in self._parameters.extensions:
+                self.events.append(frame)
             case _:
                 name = type(frame).__name__ if frame else "empty data"
                 raise ProtocolError(f"{name} in the middle of a link")
+
+    def _on_reply(self, batch: int, round_trip: float, now: float) -> None:
+        is_queued = batch > FIRST_BATCH and round_trip > HIDDEN_QUEUE + self.round_trip.lowest
+        if self._quota:
+            self._quota.on_reply(batch, round_trip, self.buffer.freed, now)
+        elif is_queued and self._was_queued:
+            self._quota = Quota(self.round_trip.lowest, self.buffer.freed, now)
+        self._was_queued = is_queued
 
     def _on_commit(self, now: float) -> None:
         window, round_trip = self._window, self.round_trip.latest
@@ -503,6 +539,7 @@ class Session(Generic[LinkT]):
             self._cancelled = {each: end for each, end in self._cancelled.items() if end > freed}
         # A byte waits for the checkpoint under way, and then for its own.
         window.slide(self.buffer.freed, now, 2 * round_trip)
+        self._step = min(window.step, self._quota.before_request) if self._quota else window.step
         if self._trim_at == inf and window.size > window.floor:
             self._trim_at, self._freed_at_trim = now + idle_time(round_trip), self.buffer.freed
 

@@ -36,6 +36,9 @@ class ReloadableEndpoint(Endpoint):
         """Check every stream, even one whose service was removed by a reload."""
         self._running().check_access()
 
+    def check_findable(self, peer: str) -> None:
+        self._findable(peer)
+
     async def settle(self) -> None:
         """Let connections to targets finish, as one that is cut off is made a second time."""
         with contextlib.suppress(TimeoutError):

@@ -260,7 +260,8 @@ class Joiner:
     def _findable(self) -> list[Contact]:
         """The members that we can dial. Any other must be able to dial us."""
         endpoint, others = self._endpoint, self._membership.others
-        found = [each for each in others if endpoint.config.nameservers or each != Contact(each.id)]
+        can_ask = endpoint.config.nameservers or endpoint.settings.lan
+        found = [each for each in others if can_ask or each != Contact(each.id)]
         if endpoint.port is None and not endpoint.lines:
             for contact in others:
                 if all(each.id != contact.id for each in found):

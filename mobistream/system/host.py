@@ -18,19 +18,26 @@ from pathlib import Path
 import platformdirs
 
 from mobistream.files import write_private
-from mobistream.protocol.addresses import Address, LineAddress, parse_ip
+from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.frames import TOKEN_SIZE
-from mobistream.system import control, instances, interfaces, locks
-from mobistream.system.interfaces import LocalAddress, Uplink, unless_withheld
+from mobistream.system import control, instances, interfaces, locks, tcp
+from mobistream.system.interfaces import (
+    LocalAddress,
+    Uplink,
+    family_of,
+    socket_address,
+    unless_withheld,
+)
 from mobistream.system.lifecycle import Descriptors, handover
+from mobistream.system.multicast import Multicast, OnPacket
 from mobistream.system.proxy import Proxy
 
 BACKLOG = 1024
 SO_BINDTODEVICE = 25  # Only Linux has this option, and only there do we find uplinks.
 # These addresses are reserved for documentation, so only a default route leads there.
 FAR_AWAY = "198.51.100.1", "2001:db8::1"
-# The cache has a file of IP addresses for each name. The number is its format's version.
-DNS_CACHE_FOLDER = "dns-1"
+# The cache has a file of addresses for each DNS name or id. The number is its format's version.
+CACHE_FOLDER, MAX_CACHE_FILE = "addresses-1", 4096
 _NO_PORT = "it is no serial port: check the path"
 _DEVICE_FAULTS = {
     errno.ENOENT: "there is no such device: plug it in, or check the path",
@@ -39,8 +46,6 @@ _DEVICE_FAULTS = {
     errno.ENOTTY: _NO_PORT,
     errno.EISDIR: _NO_PORT,
 }
-
-SocketAddress = tuple[str, int] | tuple[str, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class DialOptions:
     interface: str | None = None
     segment_size: int | None = None  # Neither end may send a larger segment.
     proxy: Proxy | None = None
+    source_port: int = 0  # Another of our connections has this port.
 
 
 class Host:
@@ -167,18 +173,25 @@ class Host:
 
     def recall(self, name: str) -> list[str]:
         """What any of this user's programs has been told to `remember`."""
-        with contextlib.suppress(OSError):
-            return list(filter(parse_ip, _cache_file(name).read_text(errors="replace").split()))
+        with contextlib.suppress(OSError), _cache_file(name).open(errors="replace") as file:
+            return file.read(MAX_CACHE_FILE).split()
         return []
 
-    def remember(self, name: str, ips: list[str]) -> None:
-        """Keep an answer for when look-ups fail. Answers that rotate must not wear the disk."""
-        if not set(ips) & set(self.recall(name)):
+    def remember(self, name: str, addresses: list[str]) -> None:
+        """Write only a change. The event loop does not wait for the disk, as this is a cache."""
+        if set(addresses) != set(self.recall(name)):
             with contextlib.suppress(OSError):
-                write_private(_cache_file(name), "\n".join(ips).encode(), replace=True)
+                content = "\n".join(addresses).encode()
+                write_private(_cache_file(name), content, replace=True, durable=False)
 
     def local_addresses(self) -> list[LocalAddress]:
         return interfaces.addresses()
+
+    def is_lan(self, interface: str) -> bool:
+        return interfaces.is_lan(interface)
+
+    def open_multicast(self, on_packet: OnPacket) -> Multicast:
+        return Multicast(on_packet)
 
     def uplinks(self) -> list[Uplink]:
         return interfaces.uplinks()
@@ -191,7 +204,7 @@ class Host:
     def source_for(self, ip: str) -> str | None:
         """The local address that the routing table picks for `ip`. No packet is sent."""
         with unless_withheld(), socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
-            probe.connect((ip, 9))
+            probe.connect(socket_address(ip, 9))
             return str(probe.getsockname()[0])
         return None
 
@@ -224,10 +237,6 @@ class Host:
         await control.serve(answer)
 
 
-def family_of(ip: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in ip else socket.AF_INET
-
-
 @contextlib.contextmanager
 def closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
     try:
@@ -235,17 +244,6 @@ def closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
     except BaseException:
         sock.close()
         raise
-
-
-def socket_address(ip: str, port: int) -> SocketAddress:
-    """What a socket takes. It heeds the zone in `fe80::5%eth0` only as a number of its own."""
-    if not (zone := ip.partition("%")[2]):
-        return ip, port
-    try:
-        name = socket.if_indextoname(int(zone)) if zone.isdecimal() else zone
-        return ip, port, 0, socket.if_nametoindex(name)
-    except (OSError, OverflowError):
-        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV)) from None
 
 
 def _prepare(sock: socket.socket, options: DialOptions) -> None:
@@ -256,8 +254,10 @@ def _prepare(sock: socket.socket, options: DialOptions) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, options.segment_size)
     if options.interface:
         sock.setsockopt(socket.SOL_SOCKET, SO_BINDTODEVICE, os.fsencode(options.interface))
+    if options.source_port:
+        tcp.share_port(sock)
     if options.source:
-        sock.bind(socket_address(options.source, 0))
+        sock.bind(socket_address(options.source, options.source_port))
 
 
 def _send_promptly(sock: socket.socket) -> None:
@@ -266,4 +266,4 @@ def _send_promptly(sock: socket.socket) -> None:
 
 def _cache_file(name: str) -> Path:
     digest = hashlib.sha256(name.encode()).hexdigest()
-    return platformdirs.user_cache_path("mobistream") / DNS_CACHE_FOLDER / digest
+    return platformdirs.user_cache_path("mobistream") / CACHE_FOLDER / digest

@@ -24,14 +24,16 @@ MOST_ROUTES = 1024  # We read this many of each family, as a router's table can 
 TICK = 1.0
 SLEPT_AFTER = 3.0
 _MOST_EVENTS_AT_ONCE = 1024
+_MODEMS = "ww", "rmnet"  # Many modems pose as Ethernet, but their drivers give them these names.
 
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
+SocketAddress = tuple[str, int] | tuple[str, int, int, int]
 
 # These are from linux/sockios.h, if.h, if_addr.h, if_arp.h, ethtool.h and route.h.
 _SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFHWADDR, _SIOCETHTOOL = 0x8912, 0x8913, 0x8927, 0x8946
 _IFCONF = struct.Struct("iP")
 _IFREQ_SIZE = struct.calcsize("16sLLHBBB0L")
-_IFF_RUNNING, _IFF_NOARP = 0x40, 0x80
+_IFF_BROADCAST, _IFF_RUNNING, _IFF_NOARP, _IFF_MULTICAST = 0x2, 0x40, 0x80, 0x1000
 _IFA_F_DADFAILED, _IFA_F_DEPRECATED, _IFA_F_TENTATIVE = 0x08, 0x20, 0x40
 _RTF_REJECT = 0x200
 _ARPHRD_ETHER, _ARPHRD_PPP, _ARPHRD_RAWIP = 1, 512, 519
@@ -117,6 +119,38 @@ def uplinks() -> list[Uplink]:
             key = route.interface, route.ipv6
             found.setdefault(key, Uplink(*key, diverted))
     return list(found.values())
+
+
+def is_lan(interface: str) -> bool:
+    """A modem or a tunnel is none, as multicast would cost data there or leave the site."""
+    if interface.startswith(_MODEMS):
+        return False
+    if sys.platform != "linux":
+        import psutil
+
+        flags = getattr(psutil.net_if_stats().get(interface), "flags", "")
+        return "broadcast" in flags and "multicast" in flags
+    with unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        wanted = _IFF_BROADCAST | _IFF_MULTICAST
+        return _read_short(sock, _SIOCGIFFLAGS, interface) & wanted == wanted and not _is_vpn(
+            interface
+        )
+    return False
+
+
+def family_of(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def socket_address(ip: str, port: int) -> SocketAddress:
+    """What a socket takes. It heeds the zone in `fe80::5%eth0` only as a number of its own."""
+    if not (zone := ip.partition("%")[2]):
+        return ip, port
+    try:
+        name = socket.if_indextoname(int(zone)) if zone.isdecimal() else zone
+        return ip, port, 0, socket.if_nametoindex(name)
+    except (OSError, OverflowError):
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV)) from None
 
 
 def _is_vpn(interface: str) -> bool:

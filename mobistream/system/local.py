@@ -23,14 +23,8 @@ from typing import NamedTuple
 from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
 from mobistream.system import tcp
-from mobistream.system.host import (
-    BACKLOG,
-    Host,
-    SocketAddress,
-    closed_on_error,
-    family_of,
-    socket_address,
-)
+from mobistream.system.host import BACKLOG, Host, closed_on_error
+from mobistream.system.interfaces import SocketAddress, family_of, socket_address
 from mobistream.system.lifecycle import handover
 
 TELLS_USERS = sys.platform == "linux"

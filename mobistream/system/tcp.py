@@ -7,13 +7,22 @@ import struct
 import sys
 import termios
 from math import inf
+from typing import NamedTuple
 
 IS_LINUX = sys.platform == "linux"
 # Pythons built against old headers, such as conda-forge's, lack this in `socket`.
 TCP_NOTSENT_LOWAT = 25 if IS_LINUX else 0x201
 _SIOCOUTQNSD = 0x894B  # This is from linux/sockios.h.
-# It reads the ages of the last data and ack from the tcp_info of linux/tcp.h.
-_LAST_RECEIVED = struct.Struct("52xII")
+# Of linux/tcp.h's tcp_info, this reads unacked, last_data_recv, last_ack_recv, rtt and rttvar.
+_INFO = struct.Struct("24xI24xII8xII")
+
+
+class TcpState(NamedTuple):
+    """What TCP knows of the other end, even while a program there is too busy to answer."""
+
+    quiet_for: float = inf
+    awaits_ack: bool = False
+    timeout: float = 0.0  # This is RFC 6298's, without its minimum.
 
 
 def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
@@ -31,13 +40,20 @@ def limit_stalls(sock: socket.socket, seconds: int) -> None:
         _set(sock, socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
 
 
-def quiet_for(sock: socket.socket) -> float:
-    """How long ago TCP last heard from the other end, even while a program was too busy to."""
+def share_port(sock: socket.socket) -> None:
+    """Let another socket, which must say the same, connect from this one's port."""
+    _set(sock, socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
+def state(sock: socket.socket) -> TcpState:
+    """Only Linux tells."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError, ValueError):
-            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)
-            return int(min(_LAST_RECEIVED.unpack(info))) / 1000
-    return inf
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
+            unacked, data_age, ack_age, round_trip, variation = _INFO.unpack(info)
+            quiet_for = min(data_age, ack_age) / 1e3
+            return TcpState(quiet_for, unacked > 0, (round_trip + 4 * variation) / 1e6)
+    return TcpState()
 
 
 def unsent(descriptor: int) -> int:

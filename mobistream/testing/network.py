@@ -12,12 +12,14 @@ from math import inf
 from typing import cast
 
 from mobistream.links.link import Link
-from mobistream.protocol.addresses import Address
+from mobistream.links.nat64 import IPV4_ONLY
+from mobistream.protocol.addresses import Address, parse_ip
 from mobistream.protocol.frames import TOKEN_SIZE
 from mobistream.system.control import Answerer
 from mobistream.system.host import BoundPort, DialOptions, Host
 from mobistream.system.instances import Origin
 from mobistream.system.interfaces import LocalAddress, Uplink
+from mobistream.system.multicast import Multicast, OnPacket
 from mobistream.testing.pipe import PipeEnd, Wire, os_error
 
 # These are the bytes of IPv4's and TCP's headers, of a SYN, and of a name's look-up.
@@ -37,6 +39,7 @@ class Network:
         self.rate = rate
         self.names: dict[str, list[str]] = {}
         self.random = random.Random(seed)
+        self.nat64: str | None = None  # IPv4 is translated under this /96 prefix, such as `fd64::`.
         self._holders: dict[str, Machine] = {}
         self._numbers = itertools.count(1)
 
@@ -52,6 +55,19 @@ class Network:
 
     def holder_of(self, ip: str) -> "Machine | None":
         return self._holders.get(ip)
+
+    def neighbours(self, machine: "Machine") -> list["Machine"]:
+        """The machines on its LAN, with itself."""
+        on_lan = (each for each in self._holders.values() if each.lan == machine.lan)
+        if not machine.lan:
+            return []
+        return [each for each in dict.fromkeys(on_lan) if not (each.silenced or machine.silenced)]
+
+    def untranslated(self, ip: str) -> str:
+        """The IPv4 address that `ip` stands for, if it is under the NAT64 prefix."""
+        prefix, address = parse_ip(self.nat64 or ""), parse_ip(ip)
+        is_translated = prefix and address and address.packed[:12] == prefix.packed[:12]
+        return socket.inet_ntoa(address.packed[12:]) if address and is_translated else ip
 
     def reassign(self, machine: "Machine", old: Iterable[str], new: Iterable[str]) -> None:
         for ip in old:
@@ -74,6 +90,11 @@ class Machine(Host):
         self.mtu: int | None = None  # New connections lose larger packets silently.
         self.modem: str | None = None  # This is the address of `wwan0`, a second uplink.
         self.dead_uplinks: set[str] = set()  # These seem to be up, and pass nothing.
+        self.keeps_ports = False  # If set, its NAT lets hole punching through.
+        self.lan: str | None = None  # Machines with the same one hear each other's multicast.
+        self.has_gateway = True  # Without one, its packets stay on its LAN.
+        self.has_dns = True
+        self.multicasts: list[bytes] = []  # It has sent these packets over UDP.
         self.dials = 0
         self.traffic = 0  # This counts roughly the bytes of its IP packets, in and out.
         self.dials_on: Counter[str] = Counter()
@@ -82,14 +103,19 @@ class Machine(Host):
         self._listeners: dict[int, Callable[[], asyncio.BaseProtocol]] = {}
         self._watchers: list[tuple[Callable[[], None], Callable[[], None]]] = []
         self._remembered: dict[str, list[str]] = {}
+        self._sockets: list[LanSocket] = []
+        self._punching: dict[tuple[int, Address], tuple[Link, asyncio.Future[None]]] = {}
         self._claims: set[str] = set()
         self._ports = itertools.count(20000)
         self._hardware = self._boot = self.token().hex()
 
     # Disturbances
 
-    def move(self, *, ipv4: bool = True, ipv6: bool = False) -> None:
-        """Lose every address, and get new ones."""
+    def move(
+        self, *, ipv4: bool = True, ipv6: bool = False, lan: str | None = None, gateway: bool = True
+    ) -> None:
+        """Lose every address, and get new ones, perhaps on a `lan` that has no `gateway`."""
+        self.lan, self.has_gateway = lan, gateway
         families = [False] * ipv4 + [True] * ipv6
         self.ips = [self.network.new_address(ipv6=family) for family in families]
         self.rebind()
@@ -133,7 +159,8 @@ class Machine(Host):
         """
         self.cut()
         successor = Machine(self.network, nat=self.nat)
-        successor._hardware = self._hardware
+        successor._hardware, successor._remembered = self._hardware, self._remembered
+        successor.lan, successor.has_gateway = self.lan, self.has_gateway
         self.modem, successor.modem = None, self.modem
         public = self._public
         self.ips, successor.ips = [], self.ips
@@ -182,19 +209,26 @@ class Machine(Host):
         self.traffic += LOOK_UP
         await asyncio.sleep(self.network.round_trip)
         source = self.source_for("0.0.0.0") or self.source_for("::")
-        if (
-            not source
-            or self._uplink_of(source) in self.dead_uplinks
-            or name not in self.network.names
-        ):
+        names, prefix = self.network.names, self.network.nat64
+        if prefix:
+            names = {IPV4_ONLY: [f"{prefix}192.0.0.170"], **names}
+        is_online = source and self._uplink_of(source) not in self.dead_uplinks and self.has_gateway
+        if not (is_online and self.has_dns and name in names):
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-        return list(self.network.names[name])
+        return list(names[name])
 
     def recall(self, name: str) -> list[str]:
         return self._remembered.get(name, [])
 
-    def remember(self, name: str, ips: list[str]) -> None:
-        self._remembered[name] = ips
+    def remember(self, name: str, addresses: list[str]) -> None:
+        self._remembered[name] = addresses
+
+    def is_lan(self, interface: str) -> bool:
+        return interface == "eth0" and self.lan is not None
+
+    def open_multicast(self, on_packet: OnPacket) -> Multicast:
+        self._sockets.append(sock := LanSocket(self, next(self._ports), on_packet))
+        return sock
 
     def watch(
         self, on_change: Callable[[], None], on_wake: Callable[[], None]
@@ -233,12 +267,15 @@ class Machine(Host):
         self, address: Address, link: asyncio.BaseProtocol, options: DialOptions | None = None
     ) -> None:
         self.dials += 1
-        network, target = self.network, self.portal or address
-        options = options or DialOptions()
+        network, options = self.network, options or DialOptions()
+        target = self.portal or Address(network.untranslated(address.host), address.port)
         ip = self.modem if options.interface == "wwan0" else self.source_for(address.host)
         if ip is None or self.dial_error:
             raise os_error(self.dial_error or errno.ENETUNREACH)
         self.dials_on[self._uplink_of(ip)] += 1
+        if options.source_port:
+            await self._punch(cast(Link, link), Address(ip, options.source_port), target)
+            return
         public, wait = self._public[ip], 1.0
         while not (other := self._reach(public, target.host)):
             self.traffic += SYN
@@ -248,9 +285,50 @@ class Machine(Host):
         await asyncio.sleep(network.round_trip)
         if not other.ips or (accept := other._listeners.get(target.port)) is None:
             raise os_error(errno.ECONNREFUSED)
+        port = next(self._ports) % 40000 + 20000
+        ours = self._join(
+            other,
+            (cast(Link, link), Address(ip, port), address),
+            (cast(Link, accept()), target, Address(public, port)),
+            lambda: self._reach(public, target.host) is not None,
+            options.segment_size,
+        )
+        if not self._public:  # The machine crashed or was unplugged meanwhile.
+            ours.fail(os_error(errno.ENETDOWN), tell=False)
+
+    async def _punch(self, link: Link, local: Address, target: Address) -> None:
+        """Whichever of the two ends connects later joins them."""
+        self.traffic += SYN
+        public, other = (
+            Address(self._public[local.host], local.port),
+            self.network.holder_of(target.host),
+        )
+        await asyncio.sleep(self.network.round_trip)
 
         def is_open() -> bool:
-            return self._reach(public, target.host) is not None
+            return self._reach(public.host, target.host, through_nat=True) is not None
+
+        may_pass = other and other.keeps_ports and self.keeps_ports and is_open()
+        if other and may_pass and (waiting := other._punching.get((target.port, public))):
+            far = waiting[0], Address(other.ips[0], target.port), public
+            self._join(other, (link, local, target), far, is_open, None)
+            waiting[1].set_result(None)
+            return
+        self._punching[local.port, target] = link, (joined := asyncio.Future[None]())
+        try:
+            await asyncio.shield(joined)
+        finally:
+            del self._punching[local.port, target]
+
+    def _join(
+        self,
+        other: "Machine",
+        near: tuple[Link, Address, Address],
+        far: tuple[Link, Address, Address],
+        is_open: Callable[[], bool],
+        segment_size: int | None,
+    ) -> PipeEnd:
+        """Each end is a link, with its local and its remote address. Give ours."""
 
         def meter(size: int) -> None:
             self.traffic += size
@@ -258,23 +336,26 @@ class Machine(Host):
 
         meter(3 * SYN)  # This covers the rest of opening it, and closing it.
         fits = min(self.mtu or inf, other.mtu or inf) - HEADERS
-        largest_write = inf if (options.segment_size or inf) <= fits else fits
-        wire = Wire(network.round_trip / 2, network.rate, is_open, largest_write)
-        port = next(self._ports) % 40000 + 20000
-        near, far = cast(Link, link), cast(Link, accept())
-        ours = PipeEnd(near, Address(ip, port), address, wire, self.connections.pop, meter)
-        theirs = PipeEnd(far, target, Address(public, port), wire, other.connections.pop, meter)
+        largest_write = inf if (segment_size or inf) <= fits else fits
+        wire = Wire(self.network.round_trip / 2, self.network.rate, is_open, largest_write)
+        ours = PipeEnd(*near, wire, self.connections.pop, meter)
+        theirs = PipeEnd(*far, wire, other.connections.pop, meter)
         ours.other, theirs.other = theirs, ours
         self.connections[ours] = other.connections[theirs] = None
-        far.connection_made(theirs)
-        near.connection_made(ours)
-        if not self._public:  # The machine crashed or was unplugged meanwhile.
-            ours.fail(os_error(errno.ENETDOWN), tell=False)
+        far[0].connection_made(theirs)
+        near[0].connection_made(ours)
+        return ours
 
-    def _reach(self, public: str, ip: str) -> "Machine | None":
+    def _reach(self, public: str, ip: str, *, through_nat: bool = False) -> "Machine | None":
         """The machine at `ip`, if packets pass between it and our address `public`."""
         sender, holder = self.network.holder_of(public), self.network.holder_of(ip)
-        if sender is None or holder is None or sender.silenced or holder.silenced or holder.nat:
+        if sender and (
+            near := [each for each in self.network.neighbours(sender) if ip in each.ips]
+        ):
+            return near[0]
+        if sender is None or holder is None or sender.silenced or holder.silenced:
+            return None
+        if (holder.nat and not through_nat) or not (sender.has_gateway and holder.has_gateway):
             return None
         uplinks = sender._uplink_of(public), holder._uplink_of(ip)
         if uplinks[0] in sender.dead_uplinks or uplinks[1] in {"wwan0", *holder.dead_uplinks}:
@@ -291,3 +372,39 @@ class Machine(Host):
     def _set_public(self, public: dict[str, str]) -> None:
         self.network.reassign(self, self._public.values(), public.values())
         self._public = public
+
+
+class LanSocket(Multicast):
+    """One endpoint's UDP on its machine's LAN."""
+
+    def __init__(self, machine: Machine, port: int, on_packet: OnPacket) -> None:
+        self._machine, self._port, self._on_packet = machine, port, on_packet
+        self._is_member = False
+
+    def join(self, addresses: Iterable[LocalAddress]) -> None:
+        self._is_member = any(addresses)
+
+    def send_to_group(self, packet: bytes, addresses: Iterable[LocalAddress]) -> None:
+        for each in addresses:
+            self._deliver(packet, each.ip, lambda sock: sock._is_member)
+
+    def send(self, packet: bytes, to: Address) -> None:
+        if ip := self._machine.source_for(to.host):
+            self._deliver(
+                packet, ip, lambda sock: sock._port == to.port and to.host in sock._machine.ips
+            )
+
+    def close(self) -> None:
+        self._machine._sockets.remove(self)
+
+    def _deliver(self, packet: bytes, ip: str, is_for: Callable[["LanSocket"], bool]) -> None:
+        machine, network = self._machine, self._machine.network
+        machine.multicasts.append(packet)
+        machine.traffic += HEADERS + len(packet)
+
+        def arrive() -> None:
+            for other in network.neighbours(machine):
+                for sock in filter(is_for, other._sockets) if other.source_for(ip) else ():
+                    sock._on_packet(packet, Address(ip, self._port))
+
+        asyncio.get_running_loop().call_later(network.round_trip / 2, arrive)

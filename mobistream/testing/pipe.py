@@ -12,6 +12,7 @@ from typing import Any
 from mobistream.links.flow import CHUNK_TIME, SMALLEST_CHUNK
 from mobistream.links.link import Link
 from mobistream.protocol.addresses import Address
+from mobistream.system.tcp import TcpState
 
 SEGMENT = 1400
 OVERHEAD = 78  # Each segment costs its headers, and half of an ack.
@@ -51,6 +52,7 @@ class PipeEnd(asyncio.Transport):
         extra: dict[str, object] = {
             "sockname": (local.host, local.port),
             "peername": (remote.host, remote.port),
+            "tcp": self._tcp_state,
         }
         if wire.rate:  # A real socket would come to this size.
             extra["chunk_size"] = max(int(wire.rate * CHUNK_TIME), SMALLEST_CHUNK)
@@ -65,6 +67,7 @@ class PipeEnd(asyncio.Transport):
         self._wire_free_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._stuck_for = 0.0
+        self._acked_at = self._loop.time()  # The latest acknowledgement gets back to us then.
         self._reading = True
         self._paused = self._finished = self._closed = False
 
@@ -116,6 +119,13 @@ class PipeEnd(asyncio.Transport):
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
         """Only the socket's own buffer is simulated."""
 
+    def _tcp_state(self) -> TcpState:
+        """A peer whose window is closed still answers."""
+        now, is_held_back = self._loop.time(), self._wire.is_open() and not self.other._reading
+        quiet_for = 0.0 if is_held_back else max(now - self._acked_at, 0.0)
+        round_trip = 2 * self._wire.delay + SEGMENT / (self._wire.rate or inf)
+        return TcpState(quiet_for, bool(self._queue), round_trip)
+
     def _enqueue(self, segment: bytes) -> None:
         now, rate = self._loop.time(), self._wire.rate
         duration = len(segment) / rate if rate else 0
@@ -152,6 +162,8 @@ class PipeEnd(asyncio.Transport):
             self._arm(self._queue[0][0] - self._loop.time())
         if data := b"".join(arrived):
             self._queued -= len(data)
+            if other._wire.is_open():
+                self._acked_at = now + other._wire.delay
             other._link.data_received(data)
         if FIN in arrived and not other._closed:
             other._link.eof_received()

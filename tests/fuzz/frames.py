@@ -24,7 +24,7 @@ CONVERSATIONS = [
     [START, f.Seek(0), f.Dead(()), *REPLIES, f.Close(Reason.ABORTED, "größe")],
     [f.ResumeOk(STATE), f.Seek(0), b"a", f.ResumeOk(LATER_STATE), f.Seek(0), b"ab"],
     [f.ResumeOk(STATE), f.Query(()), RESUME, f.Close(Reason.IDLE)],
-    [f.Standby(TOKEN, True), f.Ping()],
+    [f.Standby(TOKEN, True), f.Ping(), f.Punch(Address("192.0.2.1", 40000))],
     [f.Summary(CURSOR, (CURSOR,)), f.Entries((b"one",), CURSOR, True), f.Next(CURSOR)],
 ]
 MESSAGES = [
@@ -42,7 +42,7 @@ MESSAGES = [
     m.Incoming(ID, TOKEN),
     m.Accept(TOKEN),
     m.Decline(TOKEN),
-    m.Spliced(),
+    m.Spliced(Address("192.0.2.1", 40000)),
     m.Publish(TOKEN, 2, (), WHERE, 60_000, m.Follow(ID, CURSOR), "0.2.0"),
     m.Denied("no", wants_roster=True),
     m.Follow(ID, CURSOR),

@@ -70,7 +70,8 @@ async def test_a_removed_member_loses_its_links_relays_and_records(site, daemon)
     [record] = (await ask(control, m.Lookup(site.fleet))).records
     relayed.send([m.Relay(site.fleet, record.instance)])
     accept = m.Accept((await desk.receive()).ticket)
-    assert await ask(await site.admin.dial(daemon), accept) == m.Spliced()
+    answerer = await site.admin.dial(daemon)
+    assert await ask(answerer, accept) == m.Spliced(answerer.local)
     assert daemon.nameserver.gauges.relays == 1
 
     await site.edit("remove", "rover")

@@ -28,7 +28,8 @@ async def spliced(world, **limits):
     await world.start(**limits)
     caller, ticket = await requested(world, await world.published(TARGET))
     answerer = await world.dial(TARGET)
-    assert await ask(answerer, m.Accept(ticket)) == await caller.receive() == m.Spliced()
+    assert await ask(answerer, m.Accept(ticket)) == m.Spliced(answerer.local)
+    assert await caller.receive() == m.Spliced(caller.local)
     return caller, answerer
 
 

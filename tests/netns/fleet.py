@@ -35,6 +35,8 @@ class Fleet:
         return {
             "MOBISTREAM_HOME": str(self._home(host)),
             "MOBISTREAM_NAMESERVER": self.contact,
+            "XDG_CACHE_HOME": str(self._home(host) / "cache"),
+            "MOBISTREAM_LAN": "1",
             "MOBISTREAM_LISTEN": f":{inside}",
             "MOBISTREAM_ADVERTISE": f":{outside}" if outside else "",
         }

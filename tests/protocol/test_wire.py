@@ -33,6 +33,7 @@ ONE_OF_EACH = [
     f.Summary(f.Cursor(2, bytes(16)), (f.Cursor(1, bytes(16)),)),
     f.Entries((b"entry",), f.Cursor(1, bytes(16)), more=True),
     f.Next(f.Cursor(1, bytes(16))),
+    f.Punch(Address("192.0.2.1", 40000)),
 ]
 ONE_OF_EACH_ON_A_STREAM = [
     m.Open("ssh", 2**32, TOKEN),

@@ -617,7 +617,9 @@ async def test_network_events_that_change_nothing_do_not_keep_dials_quick(scene)
 
 
 @pytest.mark.parametrize("nat", [[], ["server"]])
-async def test_a_write_gets_through_soon_after_a_long_stay_behind_a_portal(world, nat):
+@pytest.mark.parametrize("seed", range(8))
+async def test_a_write_gets_through_soon_after_a_long_stay_behind_a_portal(world, nat, seed):
+    world.network.random.seed(seed + 1)
     pair = await connected(world, nat=nat)
     await (portal := world.network.machine()).listen(Address("", 80), lambda: HangingUp(b""))
     pair.client.machine.portal, pair.client.machine.nat = Address(portal.ips[0], 80), True

@@ -39,7 +39,7 @@ async def test_it_is_enough_that_one_of_a_pair_can_dial_the_other(world, dialler
 
 
 async def test_a_member_that_can_neither_be_found_nor_find_us_is_an_error(world):
-    endpoint = await world.endpoint(nameserver=[], listen=None)
+    endpoint = await world.endpoint(nameserver=[], listen=None, settings=Settings(lan=False))
     with pytest.raises(GroupError, match="can't be found"):
         await Bank(endpoint, [Identity.generate().id]).enter()
 

@@ -19,6 +19,7 @@ import uvloop
 
 from mobistream.endpoint import Endpoint
 from mobistream.errors import describe
+from mobistream.settings import Settings
 from mobistream.stream import State, Stream
 
 T = TypeVar("T")
@@ -142,7 +143,9 @@ async def _run(path: Path, barrier: socket.socket) -> None:
     protocol = asyncio.StreamReaderProtocol(commands)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
     nameserver, listen, peer, dials = json.loads(await commands.readuntil())
-    async with Endpoint(nameserver=nameserver, listen=listen) as endpoint:
+    async with Endpoint(
+        nameserver=nameserver, listen=listen, settings=Settings(lan=False)
+    ) as endpoint:
         try:
             transfer = await _connect(endpoint, peer, dials=dials)
             _report("connected", address=endpoint.addresses[0])

@@ -7,7 +7,7 @@ import click
 from mobistream.cli.doctor import machine
 from mobistream.cli.doctor.peer import check_nameservers, check_peer
 from mobistream.cli.doctor.probe import Finding, Probe, Report, Verdict, skip
-from mobistream.cli.options import proxy_option
+from mobistream.cli.options import no_lan_option, proxy_option
 from mobistream.config import Home
 from mobistream.links.manager import LinkManager
 from mobistream.process import run
@@ -31,7 +31,8 @@ Examples:
 @click.argument("peer", required=False)
 @click.argument("service", required=False)
 @proxy_option
-def command(peer: str | None, service: str | None, proxy: str | None) -> None:
+@no_lan_option
+def command(peer: str | None, service: str | None, proxy: str | None, no_lan: bool) -> None:
     """Find out why a peer can't be reached.
 
     It checks each step from the config to a handshake with PEER, and suggests a cure for any that
@@ -44,14 +45,20 @@ def command(peer: str | None, service: str | None, proxy: str | None) -> None:
     """
     if service is not None:
         check_service(service)
-    healthy = run(examine(Host(), peer, service, show, proxy))
+    healthy = run(examine(Host(), peer, service, show, proxy, lan=not no_lan))
     if peer is not None:
         click.echo("The peer can be reached." if healthy else "The peer can't be used from here.")
     raise SystemExit(0 if healthy else 1)
 
 
 async def examine(
-    host: Host, peer: str | None, service: str | None, report: Report, proxy: str | None = None
+    host: Host,
+    peer: str | None,
+    service: str | None,
+    report: Report,
+    proxy: str | None = None,
+    *,
+    lan: bool = True,
 ) -> bool:
     """Run the checks in the order in which opening a stream needs them.
 
@@ -81,12 +88,13 @@ async def examine(
         await links.start([])
         machine.check_uplinks(links.monitor, note)
         machine.check_proxy(links, note)
+        probe.lan = machine.check_lan(links, identity.id, note, wanted=lan)
         # With a peer, the time that a look-up may take is needed for the peer.
         await machine.check_advertised(links, note, with_dns=peer is None)
         if peer is not None:
             return await check_peer(probe, identity.id, config, peer, service, note)
         if not config.nameservers:
-            note(skip("nameserver", "none is set, so peers need an address"))
+            note(skip("nameserver", "none is set, so peers beyond the LAN need an address"))
         await check_nameservers(probe, config.nameservers, identity.id, note)
         return Verdict.FAIL not in verdicts
 

@@ -19,6 +19,7 @@ from mobistream.cli.doctor.probe import (
     warn,
 )
 from mobistream.config import Config, Home
+from mobistream.discovery.lan import Lan
 from mobistream.errors import ConfigError, describe
 from mobistream.files import Fault
 from mobistream.fleet.storage import StoredRoster
@@ -27,6 +28,7 @@ from mobistream.ids import short
 from mobistream.links.manager import LinkManager
 from mobistream.links.monitor import NetworkMonitor, advertised_in_environment
 from mobistream.protocol.addresses import Address, candidates
+from mobistream.settings import allows_lan
 from mobistream.system.commands import filters_strictly
 from mobistream.system.host import FAR_AWAY, Host
 from mobistream.system.locks import runtime_folder
@@ -191,6 +193,20 @@ def check_uplinks(monitor: NetworkMonitor, report: Report) -> None:
         # sysctl reads a dot as a separator, and a slash as a dot in a name.
         cure = f"sysctl net.ipv4.conf.{backup.replace('.', '/')}.rp_filter=2"
         report(warn("uplinks", outcome, cure))
+
+
+def check_lan(links: LinkManager, own_id: str, report: Report, *, wanted: bool) -> Lan | None:
+    try:
+        if not (wanted and allows_lan(links.host.environment)):
+            report(skip("LAN", "asking it is turned off"))
+            return None
+    except ValueError as error:
+        report(fail("LAN", str(error), CURE_FOR_VARIABLE))
+        return None
+    lan = Lan(links, own_id, is_serving=lambda: False)
+    where = ", ".join(lan.interfaces)
+    report(ok("LAN", f"peers are sought on {where}" if where else "this machine is on none"))
+    return lan
 
 
 def check_proxy(links: LinkManager, report: Report) -> None:

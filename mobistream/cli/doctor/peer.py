@@ -24,10 +24,12 @@ from mobistream.cli.doctor.probe import (
 )
 from mobistream.config import Config
 from mobistream.discovery import messages as m
+from mobistream.discovery.lan import Lan, LanSearch
 from mobistream.discovery.relay import RelayDenied
 from mobistream.ids import Contact, short
+from mobistream.links.cache import last_addresses
 from mobistream.links.link import Link
-from mobistream.links.routes import Path, Route
+from mobistream.links.routes import Found, Path, Route
 from mobistream.links.tls import ForeignCertificate, WrongKey
 from mobistream.peers.finder import MAX_OTHER_INSTANCES, follow
 from mobistream.protocol import frames as f
@@ -37,9 +39,16 @@ from mobistream.protocol.checkpoints import START
 from mobistream.protocol.codec import ProtocolError, VersionMismatch, printable
 from mobistream.protocol.reasons import Loss, Reason
 
-HANDSHAKE_TIME, TARGET_TIME = 2.5, 0.5
+HANDSHAKE_TIME, TARGET_TIME, LAN_TIME = 2.5, 0.5, 1.0
 PATIENCE_MS = 5000  # The peer soon forgets our stream, even if it misses our `close`.
 
+NO_PLACE = "it has no address, and no nameserver is set"
+CURE_FOR_NO_PLACE = "give it as ID@HOST[:PORT], or run `mobistream nameserver add ID@HOST`"
+SOURCES = {
+    Found.NAMESERVER: ", which the peer publishes",
+    Found.LAN: ", which it gave on the LAN",
+    Found.CACHE: ", where it was last",
+}
 CURE_FOR_PUBLISHED = "if a port is forwarded to the peer, check the forward and its `--advertise`"
 
 
@@ -54,20 +63,41 @@ async def check_peer(
         cure = f"give an id from `mobistream id` there, or a name from `mobistream {names}`"
         report(fail("peer", str(error), cure))
         return False
-    if not (peer.address or peer.line or config.nameservers):
-        cure = "give it as ID@HOST[:PORT], or run `mobistream nameserver add ID@HOST`"
-        report(fail("peer", "it has no address, and no nameserver is set", cure))
+    last = [Route(each, found=Found.CACHE) for each in last_addresses(probe.links.host, peer.id)]
+    is_unplaced = not (peer.address or peer.line or config.nameservers or last)
+    if is_unplaced and not probe.lan:
+        report(fail("peer", NO_PLACE, CURE_FOR_NO_PLACE))
         return False
     report(ok("peer", str(peer)))
     to_allow = how_to_grant(config.members, own_id, peer.id, service or "") or (
         f"on the peer, add `--allow {own_id}` to `mobistream serve`, or use its allow file"
     )
+    asking = asyncio.create_task(_ask_lan(probe.lan, peer.id))
     nameservers = await check_nameservers(probe, config.nameservers, peer.id, report)
     routes = _check_records(nameservers, service, report) if nameservers else []
-    search = _PeerSearch(probe, peer, routes, to_allow)
+    nearby, finding = await asking
+    if finding:
+        report(finding)
+    if is_unplaced and not nearby:
+        report(fail("peer", NO_PLACE, CURE_FOR_NO_PLACE))
+        return False
+    search = _PeerSearch(probe, peer, [*routes, *nearby, *last], to_allow)
     await search.run()
     search.report(report)
     return await _check_handshake(search, service, report)
+
+
+async def _ask_lan(lan: Lan | None, id: str) -> tuple[list[Route], Finding | None]:
+    if not (lan and lan.interfaces):
+        return [], None
+    answered = asyncio.Event()
+    with contextlib.closing(LanSearch(lan, id, None, answered.set, delay=0.0)) as search:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(answered.wait(), LAN_TIME)
+        if not search.found:
+            return [], skip("LAN", search.problem)
+        finding = ok("LAN", f"the peer answers at {', '.join(map(str, search.found))}")
+        return [Route(each, found=Found.LAN) for each in search.found], finding
 
 
 # The nameservers
@@ -167,7 +197,8 @@ def _check_records(
         report(warn("record", outcome, m.CLONE_CURE))
     servers = sorted(servers, key=lambda record: not record.attached)[:MAX_OTHER_INSTANCES]
     instances = {record.instance for record in servers}
-    return [Route(address) for record in servers for address in record.addresses] + [
+    published = (address for record in servers for address in record.addresses)
+    return [Route(address, found=Found.NAMESERVER) for address in published] + [
         replace(nameserver.best_route, relay=nameserver.id, instance=record.instance)
         for nameserver in nameservers
         for record in nameserver.records
@@ -190,7 +221,7 @@ class _PeerSearch(Search):
         super().__init__(probe, given + routes, "peer DNS")
         self.to_allow = to_allow
         self._id = peer.id
-        self._published = {route for route in routes if not route.relay}
+        self._published = {route for route in routes if route.found is Found.NAMESERVER}
         self._relays = {route for route in routes if route.relay}
 
     @property
@@ -206,11 +237,11 @@ class _PeerSearch(Search):
         return self.probe.own(await follow(route, self._id, self.probe.links, self.probe.lines))
 
     def describe(self, route: Route) -> Iterator[Finding]:
-        where = label(route)
+        where, source = label(route), "" if route.relay else SOURCES.get(route.found, "")
         if error := self.errors.get(route):
-            where += ", which the peer publishes" if route in self._published else ""
-            yield failure(route.path, where, error, self._cure(error, route))
+            yield failure(route.path, where + source, error, self._cure(error, route))
         else:
+            where += source and f"{source},"
             away = _away(self.links[route].round_trip)
             yield ok(route.path, f"{where} leads to the peer's key, {away}")
 
@@ -222,6 +253,9 @@ class _PeerSearch(Search):
                 "no address of the peer can be reached from here, so streams start on the relay"
             )
             report(warn("direct", outcome, CURE_FOR_PUBLISHED))
+        outer = next((link.outer for link in self.links.values()), None)
+        if outer and outer.seen_as and outer.local and not outer.proxy:
+            report(_about_punching(keeps_ports=outer.seen_as.port == outer.local.port))
 
     def _cure(self, error: Exception, route: Route) -> str:
         if route.path is Path.SERIAL:
@@ -232,6 +266,14 @@ class _PeerSearch(Search):
         if _is_declined(error):
             return self.to_allow
         return "change the nameserver's option if one is named, or check that the peer is up"
+
+
+def _about_punching(*, keeps_ports: bool) -> Finding:
+    if keeps_ports:
+        return ok(
+            "hole punching", "this side keeps ports: if the peer's does too, streams go direct"
+        )
+    return skip("hole punching", "a router on this side changes ports, so it is unlikely to work")
 
 
 def _is_declined(error: Exception | None) -> bool:

@@ -13,7 +13,9 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from mobistream.discovery.lan import Lan
 from mobistream.errors import describe
+from mobistream.links.cache import last_ips
 from mobistream.links.dialler import Routes, variants
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
@@ -94,6 +96,7 @@ class Probe:
     def __init__(self, links: LinkManager) -> None:
         self.links = links
         self.lines = Lines(links)
+        self.lan: Lan | None = None
         self.reported_conditions: set[str] = set()
         self._cleanup = contextlib.ExitStack()
 
@@ -104,6 +107,8 @@ class Probe:
 
     async def aclose(self) -> None:
         self._cleanup.close()
+        if self.lan:
+            self.lan.close()
         await self.links.aclose()
         await self.lines.aclose()
 
@@ -171,10 +176,12 @@ class Search(abc.ABC):
                 return
         self._findings[route] = findings = []
         if name := route.name:
-            step = "proxy" if route.proxy else self._dns_step
+            step = "NAT64" if route.nat64 else "proxy" if route.proxy else self._dns_step
             ips, finding = await look_up(self.probe.links, name, step, self._deadline)
             findings.append(finding)
-            self._resolved[name] = ips
+            self._resolved[name] = ips or last_ips(self.probe.links.host, name)
+            if last := not ips and self._resolved[name]:
+                findings.append(ok(step, f"{name} was last at {', '.join(last)}"))
             await self.run()
             return
         try:

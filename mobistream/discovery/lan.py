@@ -1,0 +1,182 @@
+"""Finding a peer on the LAN by multicast. docs/spec/lan-protocol.md has the format.
+
+Both the question and the answer are encrypted with a key that is made from the peer's id. So only
+somebody who knows that id gets an answer, and a listener learns nothing of who is sought.
+"""
+
+import asyncio
+import hashlib
+import ipaddress
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+
+from mobistream.ids import key_of
+from mobistream.links.manager import LinkManager
+from mobistream.protocol.addresses import MAX_CANDIDATES, Address, candidates, parse_ip
+from mobistream.protocol.frames import TOKEN_SIZE
+from mobistream.protocol.rates import Backoff, TokenBucket
+from mobistream.system.interfaces import LocalAddress
+from mobistream.tasks import Timer
+
+QUESTION, ANSWER = b"mbq1", b"mba1"
+TICKET_SIZE, NONCE_SIZE, TAG_SIZE = 12, 12, 16
+_HEADER = struct.Struct(f"!4s{TICKET_SIZE}s{NONCE_SIZE}s")
+_BODY = struct.Struct(f"!{TOKEN_SIZE}s16sH")
+PACKET_SIZE = _HEADER.size + _BODY.size + TAG_SIZE
+ANY_INSTANCE = bytes(TOKEN_SIZE)
+
+# An endpoint sends so many answers a second, and as many questions each for its own streams and for
+# its absent clients.
+SEND_RATE, SEND_BURST = 50, 100
+FIRST_GAP = 0.25
+
+
+class Body(NamedTuple):
+    """In a question, only the `instance` counts. An answer without an `ip` is at its source."""
+
+    instance: bytes
+    ip: str = ""
+    port: int = 0
+
+
+def cipher_for(id: str) -> ChaCha20Poly1305:
+    return ChaCha20Poly1305(hashlib.sha256(b"mobistream lan 1\0" + key_of(id)).digest())
+
+
+def seal(cipher: ChaCha20Poly1305, kind: bytes, ticket: bytes, nonce: bytes, body: Body) -> bytes:
+    ip = ipaddress.IPv6Address(f"::ffff:{body.ip}" if "." in body.ip else body.ip or "::")
+    header = _HEADER.pack(kind, ticket, nonce)
+    return header + cipher.encrypt(nonce, _BODY.pack(body.instance, ip.packed, body.port), header)
+
+
+def unseal(cipher: ChaCha20Poly1305, packet: bytes) -> Body | None:
+    header, sealed = packet[: _HEADER.size], packet[_HEADER.size :]
+    try:
+        plain = cipher.decrypt(_HEADER.unpack(header)[2], sealed, header)
+        instance, ip, port = _BODY.unpack_from(plain)
+    except (InvalidTag, struct.error):
+        return None
+    return Body(instance, str(parse_ip(str(ipaddress.IPv6Address(ip)))) if any(ip) else "", port)
+
+
+class Lan:
+    """Owns an endpoint's multicast sockets. It answers questions, and carries each `LanSearch`."""
+
+    def __init__(self, links: LinkManager, own_id: str, is_serving: Callable[[], object]) -> None:
+        self.host = links.host
+        self.searches: dict[bytes, LanSearch] = {}  # Each is under its ticket.
+        self._links, self._is_serving = links, is_serving
+        self._cipher = cipher_for(own_id)
+        self._loop = asyncio.get_running_loop()
+        self._multicast = self.host.open_multicast(self._on_packet)
+        self._answers, self._own, self._background = (
+            TokenBucket(SEND_RATE, SEND_BURST) for _ in range(3)
+        )
+        self.on_network_change()
+
+    @property
+    def interfaces(self) -> list[str]:
+        return list(dict.fromkeys(each.interface for each in self._addresses))
+
+    def on_network_change(self) -> None:
+        self._addresses: list[LocalAddress] = self._links.monitor.lan_addresses()
+        self._multicast.join(self._addresses if self._listening else [])
+
+    def ask(self, search: "LanSearch", *, background: bool) -> None:
+        if self._addresses and self._take(self._background if background else self._own):
+            question = self._seal(search.cipher, QUESTION, search.ticket, Body(search.instance))
+            self._multicast.send_to_group(question, self._addresses)
+
+    def close(self) -> None:
+        self._addresses = []
+        self._multicast.close()
+
+    @property
+    def _listening(self) -> Address | None:
+        return next((each for each in self._links.listening if not each.is_loopback), None)
+
+    def _on_packet(self, packet: bytes, source: Address) -> None:
+        if len(packet) < PACKET_SIZE:
+            return
+        kind, ticket, _ = _HEADER.unpack_from(packet)
+        if kind == QUESTION and (question := unseal(self._cipher, packet)):
+            self._answer(question, ticket, source)
+        elif kind == ANSWER and (search := self.searches.get(ticket)):
+            search.on_answer(packet, source)
+
+    def _answer(self, question: Body, ticket: bytes, source: Address) -> None:
+        """A server answers for any instance, as it may know that the one sought has ended."""
+        instance, listening = self._links.instance, self._listening
+        is_sought = question.instance == instance or self._is_serving()
+        if is_sought and listening and self._take(self._answers):
+            ip = "" if listening.is_wildcard or "%" in listening.host else listening.host
+            body = Body(instance, ip, listening.port)
+            self._multicast.send(self._seal(self._cipher, ANSWER, ticket, body), source)
+
+    def _seal(self, cipher: ChaCha20Poly1305, kind: bytes, ticket: bytes, body: Body) -> bytes:
+        return seal(cipher, kind, ticket, self.host.token()[:NONCE_SIZE], body)
+
+    def _take(self, bucket: TokenBucket) -> bool:
+        now = self._loop.time()
+        return not (bucket.take(0, now) or bucket.take(1, now))
+
+
+class LanSearch:
+    """Owns the questions for one peer until it is closed, and the addresses that have answered."""
+
+    def __init__(
+        self,
+        lan: Lan,
+        id: str,
+        instance: bytes | None,
+        on_found: Callable[[], None],
+        *,
+        delay: float,
+        background: bool = False,
+        is_urgent: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.cipher, self.instance = cipher_for(id), instance or ANY_INSTANCE
+        self.ticket = lan.host.token()[:TICKET_SIZE]
+        self.found: dict[Address, bytes] = {}  # Each has the instance that answered.
+        self._lan, self._on_found = lan, on_found
+        self._background, self._is_urgent = background, is_urgent
+        self._loop = asyncio.get_running_loop()
+        self._timer = Timer(self._ask)
+        lan.searches[self.ticket] = self
+        self.hurry(delay)
+
+    @property
+    def problem(self) -> str:
+        if self.found:
+            return ""
+        where = ", ".join(self._lan.interfaces)
+        return f"nobody answered on the LAN ({where})" if where else "this machine is on no LAN"
+
+    def hurry(self, delay: float) -> None:
+        self._backoff = Backoff(delay=FIRST_GAP)
+        self._timer.set(self._loop.time() + delay)
+
+    def on_answer(self, packet: bytes, source: Address) -> None:
+        if not (answer := unseal(self.cipher, packet)) or not answer.port:
+            return
+        given = candidates([Address(answer.ip, answer.port)], source=None)
+        address = given[0] if given else Address(source.host, answer.port)
+        if self.found.get(address) != answer.instance:
+            self.found[address] = answer.instance
+            if len(self.found) > MAX_CANDIDATES:
+                del self.found[next(iter(self.found))]
+            self._on_found()
+
+    def close(self) -> None:
+        self._timer.cancel()
+        del self._lan.searches[self.ticket]
+
+    def _ask(self) -> None:
+        self._lan.ask(self, background=self._background)
+        jitter = self._lan.host.jitter()
+        self._backoff.schedule(self._loop.time(), urgent=self._is_urgent(), jitter=jitter)
+        self._timer.set(self._backoff.due)

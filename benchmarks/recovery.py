@@ -32,9 +32,9 @@ LOST_AFTER = 5
 class Trial:
     """One stack, echoing between two hosts."""
 
-    def __init__(self, lab, stack, *, backup):
+    def __init__(self, lab, stack, *, backup, nat=False):
         self._lab, self._stack = lab, stack
-        client, server = lab.host("client", backup=backup), lab.host("server")
+        client, server = lab.host("client", backup=backup, nat=nat), lab.host("server")
         self._hosts = {"client": client, "server": server}
         self._fleet = Fleet(lab, client, server) if stack.startswith("mobistream") else None
         if stack == "MPTCP":
@@ -63,6 +63,11 @@ class Trial:
         client.unplug("eth0")
         if self._stack == "MPTCP":
             client.ip("mptcp endpoint delete id 1")
+        return self._recovery_since(began)
+
+    def rebind(self):
+        began = time.monotonic()
+        self._hosts["client"].rebind()
         return self._recovery_since(began)
 
     def silence(self):
@@ -108,7 +113,7 @@ def measure(stack, event, round_trip, trials, backup):
     times = []
     for _ in range(trials):
         with Lab(round_trip=round_trip) as lab:
-            times.append(event(Trial(lab, stack, backup=backup)))
+            times.append(event(Trial(lab, stack, backup=backup, nat=event is Trial.rebind)))
         if times == [None]:
             return "lost"
     took = [1000 * seconds for seconds in times if seconds is not None]
@@ -136,6 +141,7 @@ def main(trials, only, round_trips):
     print(f"Milliseconds: median (range) of {trials}. Lost: no echo in {LOST_AFTER} s.")
     if only != "uplinks":
         moves = {name: functools.partial(Trial.move, movers=who) for name, who in MOVES.items()}
+        moves["The client's NAT"] = Trial.rebind
         stacks = [stack for stack in STACKS if "standby" not in stack]  # which takes two uplinks
         print_table("Who moves", moves, stacks, trials, round_trips, backup=False)
     if only != "moves":

@@ -114,12 +114,12 @@ def first_echo(round_trip):
 
 def keystrokes(loss):
     return both(
-        lambda call: call("download", 20, 3, 1, True), round_trip=0.04, rate=10 * MBIT, loss=loss
+        lambda call: call("download", 20, 3, 1, True)[1], round_trip=0.04, rate=10 * MBIT, loss=loss
     )
 
 
 def download(rate, round_trip):
-    return both(lambda call: call("download", 15), round_trip=round_trip, rate=rate)
+    return both(lambda call: call("download", 15)[0], round_trip=round_trip, rate=rate)
 
 
 def opening(count, round_trip):

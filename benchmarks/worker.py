@@ -161,7 +161,7 @@ class Worker:
         return time.perf_counter() - started
 
     async def download(self, address, seconds, streams=1, stalled=0, typing=False):
-        """Bytes a second in all or, if `typing`, the 90th percentile of a keystroke's echo."""
+        """Bytes a second in all and, if `typing`, the 90th percentile of a keystroke's echo."""
 
         async def read(reader):
             nonlocal received
@@ -185,7 +185,7 @@ class Worker:
             task.cancel()
         for _, writer in [*ends, keys]:
             writer.transport.abort()
-        return statistics.quantiles(times, n=10)[-1] if typing else rate
+        return rate, statistics.quantiles(times, n=10, method="inclusive")[-1] if typing else None
 
     async def hold(self, address, count, at_once=OPENING_AT_ONCE):
         """Open streams and keep them. Give the seconds that it took."""

@@ -65,6 +65,11 @@ class Directory:
         """These show which of our uplinks work."""
         return [link for client in self.clients if (link := client.proven_link)]
 
+    @property
+    def is_heard(self) -> bool:
+        """Does any nameserver answer, if only with a refusal?"""
+        return any(client.attached or client.refused for client in self.clients)
+
     def is_serving(self) -> bool:
         return bool(self._services)
 

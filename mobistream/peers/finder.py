@@ -243,7 +243,7 @@ class Finder(Goal):
         if event is NetworkEvent.CHANGED:
             self.dialler.hurry()
             if self.candidates.lan:
-                self.candidates.lan.hurry(0.0)
+                self.candidates.lan.hurry(LAN_DELAY)
         elif event is NetworkEvent.LINE_ANSWERED:
             self.dialler.update()
 

@@ -26,7 +26,7 @@ from mobistream.tasks import Timer
 
 # A session that fits an open, and only lacks its link, gets to go first for this many seconds.
 RESUME_HEAD_START = 1.0
-# With nothing to go by but the LAN and the cache, an open that finds nobody fails after this long.
+# After so long, an open that has found nobody fails if no nameserver is set, or else warns.
 SEARCH_TIMEOUT = 3.0
 HOW_TO_FIND = "give its address as ID@HOST, or add a nameserver"
 
@@ -214,8 +214,8 @@ class Opener(Finder):
         self._explain_soon()
         self._search_timer = Timer(self._end_search)
         is_patient = (settings.open_timeout or inf) > OPEN_TIMEOUT
-        if not (is_patient or target.address or target.line or ways.directory.clients):
-            self._search_timer.set(self._loop.time() + SEARCH_TIMEOUT)
+        self._gives_up = self._is_alone and not is_patient
+        self._search_timer.set(self._loop.time() + SEARCH_TIMEOUT)
 
     def expect(self, streams: int) -> bool:
         """Return whether it is still needed."""
@@ -283,8 +283,7 @@ class Opener(Finder):
         return bool(self._unanswered or self._expected)
 
     def report(self) -> str:
-        is_alone = not (self._directory.clients or self.target.address or self.target.line)
-        return "; ".join(filter(None, ["no nameserver is set" * is_alone, super().report()]))
+        return "; ".join(filter(None, ["no nameserver is set" * self._is_alone, super().report()]))
 
     def routes(self) -> Mapping[Route, float] | None:
         if not self._wants_link:
@@ -304,12 +303,20 @@ class Opener(Finder):
     def _wants_link(self) -> bool:
         return bool(self._waiting or (self._expected and not self._found))
 
+    @property
+    def _is_alone(self) -> bool:
+        return not (self._directory.clients or self.target.address or self.target.line)
+
     def _end_search(self) -> None:
         """A peer that has shown itself is worth the whole `open_timeout`."""
         lan = self.candidates.lan
-        if not ((lan and lan.found) or self._found or self._peer.fitting(self.target)):
+        if (lan and lan.found) or self._found or self._peer.fitting(self.target):
+            return
+        if self._gives_up:
             for stream in list(self._waiting):
                 stream.time_out(SEARCH_TIMEOUT, f"{self.report()}: {HOW_TO_FIND}")
+        elif lan and self._directory.clients and not self._directory.is_heard:
+            log.warning("waiting for peer", peer=self._name, cause=self.report())
 
     def _send(self, stream: LiveStream, driver: Driver) -> None:
         del self._waiting[stream]

@@ -55,8 +55,10 @@ class Resumer(Finder):
                     self._directory.retry_now()
             case AddressUpdate() if self._driver.link:
                 self.candidates.told(event, self._driver.link.remote)
-        if isinstance(event, Phase):
-            (self._ask_lan if self.is_waiting else self._leave_lan)()
+        if isinstance(event, Phase) and self._session.wants_link:
+            self._ask_lan()
+        elif event is Phase.CONNECTED:
+            self._leave_lan()
         if isinstance(event, Resumed | Dropped | Phase | AddressUpdate):
             self.dialler.update()
         if isinstance(event, Resumed | Dropped | Use | Punch):

@@ -1,6 +1,7 @@
 """Hold each packet that enters a tun device for some seconds, then hand it back to the kernel.
 
-Run as `delay.py DEVICE SECONDS`. It stands in for netem, which not every kernel has.
+Run as `delay.py DEVICE SECONDS`. Each line of stdin gives new seconds. It stands in for netem,
+which not every kernel has.
 """
 
 import fcntl
@@ -36,7 +37,14 @@ def release(device, in_flight):
 
 def main(name, seconds):
     device, in_flight = attach(name), queue.SimpleQueue()
+
+    def follow_orders():
+        nonlocal seconds
+        for line in sys.stdin:
+            seconds = float(line)
+
     threading.Thread(target=release, args=(device, in_flight), daemon=True).start()
+    threading.Thread(target=follow_orders, daemon=True).start()
     print("attached", flush=True)
     while True:
         packet = os.read(device, LARGEST_PACKET)

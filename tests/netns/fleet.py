@@ -21,10 +21,10 @@ UNPRIVILEGED = (
 class Fleet:
     """Gives each host an identity, and runs a nameserver for them on a host of its own."""
 
-    def __init__(self, lab, *hosts, verbose=False):
+    def __init__(self, lab, *hosts, verbose=False, ipv6=True):
         self.lab = lab
         self.verbose = verbose
-        self.host = lab.host("nameserver", ipv6=True)
+        self.host = lab.host("nameserver", ipv6=ipv6)
         self.ids = {host: self._enrol(host) for host in (self.host, *hosts)}
         self.contact = f"{self.ids[self.host]}@{self.host.dns_name}"
         self.start_nameserver()
@@ -93,8 +93,8 @@ class End:
 class Pair:
     """Keywords are fields of `Settings` for both ends."""
 
-    def __init__(self, lab, client, server, *, verbose=False, **options):
-        self.fleet = Fleet(lab, client, server, verbose=verbose)
+    def __init__(self, lab, client, server, *, verbose=False, nameserver_ipv6=True, **options):
+        self.fleet = Fleet(lab, client, server, verbose=verbose, ipv6=nameserver_ipv6)
         self.server = End(self.fleet, server, client, "server", **options)
         self.client = End(self.fleet, client, server, "client", **options)
         self.ends = self.client, self.server

@@ -155,6 +155,15 @@ class Host(Namespace):
 
         return read
 
+    def dials(self):
+        """How many TCP connections it has begun."""
+        names, counts = (
+            line.split()
+            for line in self.run("cat", "/proc/net/snmp").splitlines()
+            if "Tcp:" in line
+        )
+        return int(counts[names.index("ActiveOpens")])
+
     def wait_for_port(self, port):
         listing = "ss", "--no-header", "--listening", "--tcp", "--udp", f"sport = :{port}"
         wait_for(lambda: self.run(*listing), f"{self.label} to listen on port {port}")

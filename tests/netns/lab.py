@@ -55,6 +55,12 @@ table inet lab {
     }
 }
 """
+_HOME_RULES = """
+table ip home {
+    chain leaving { type nat hook postrouting priority srcnat; oifname eth0 masquerade %s; }
+    chain entering { type filter hook input priority filter; iifname eth0 drop; }
+}
+"""
 
 
 class Lab:
@@ -64,6 +70,7 @@ class Lab:
         self.netlink = True  # whether the programs that hosts start may use it
         self.mtu = None  # for interfaces yet to be made; with one, they send no offloaded packets
         self.hosts = []
+        self._names = []  # more lines for /etc/hosts
         self.numbers = itertools.count(1)  # for addresses and ports
 
     def __enter__(self):
@@ -84,8 +91,7 @@ class Lab:
 
     def host(self, label, *, backup=False, **network):
         """A new host, plugged in, with any `backup` uplink on wwan0. See `Host.plug`."""
-        host = self._prepare(Host(self, label))
-        self.hosts.append(host)
+        self.hosts.append(host := self.unplugged_host(label))
         if backup:
             host.plug("wwan0", **network)
         host.plug(**network)
@@ -98,9 +104,51 @@ class Lab:
         for host in hosts:
             host.plug(**network)
 
+    def unplugged_host(self, label):
+        return self._prepare(Host(self, label))
+
+    def cable(self, *hosts, ipv4=True):
+        """Join two hosts by a LAN with no gateway. Without `ipv4`, it has only link-local IPv6.
+
+        Give the name of its interface at both, and the start of its IPv4 addresses.
+        """
+        number = next(self.numbers)
+        device, subnet = f"lan{number}", f"172.20.{number}."
+        hosts[0].ip(f"link add {device} type veth peer name {device} netns {hosts[1].name}")
+        for place, host in enumerate(hosts, 1):
+            addresses = [f"address add {subnet}{place}/24 dev {device}"] * ipv4
+            host.ip(*addresses, f"link set {device} up")
+        return device, subnet
+
+    def host_at_home(self, label, *, keeps_ports=True):
+        """A new host behind a router of its own, which lets only answers in. Give both."""
+        box, host = self.host(f"{label}-router"), self.unplugged_host(label)
+        box.run("sysctl", "net.ipv4.ip_forward=1")
+        box.nft(_HOME_RULES % ("" if keeps_ports else "random"))
+        host.ip(f"route add default via {self.cable(box, host)[1]}1")
+        return host, box
+
+    def add_nat64(self, prefix):
+        """Translate IPv6 under a /96 prefix, and tell of it as the carrier's DNS would."""
+        config = self.folder / "tayga.conf"
+        settings = {"tun-device": "nat64", "ipv4-addr": "10.64.0.1", "prefix": f"{prefix}/96"}
+        settings["dynamic-pool"] = "10.64.0.0/24"
+        config.write_text("".join(f"{name} {value}\n" for name, value in settings.items()))
+        self.router.run("tayga", "-c", config, "--mktun")
+        routes = (f"route add {each} dev nat64" for each in ("10.64.0.0/24", f"{prefix}/96"))
+        self.router.ip("link set nat64 up", *routes)
+        self.router.start("tayga", "-c", config, "-d", stdout=subprocess.DEVNULL)
+        self._names = [f"{prefix}c000:aa ipv4only.arpa\n"]
+        self.update_names()
+
+    def set_round_trip(self, seconds):
+        """It must have begun with one."""
+        self._delay.stdin.write(b"%f\n" % (seconds / 2))
+        self._delay.stdin.flush()
+
     def update_names(self):
         lines = [f"{ip} {host.dns_name}\n" for host in self.hosts for ip in host.addresses]
-        text = "".join(["127.0.0.1 localhost\n", *lines])
+        text = "".join(["127.0.0.1 localhost\n", *lines, *self._names])
         # In place, as it is mounted, and never empty, as a look-up may come at any time.
         (path := self.folder / "hosts").touch()
         with path.open("r+") as file:
@@ -109,8 +157,10 @@ class Lab:
     def start_tun(self, script, *arguments):
         """Run a script of this folder on the router, until it has made its tun devices."""
         command = sys.executable, Path(__file__).with_name(script), *arguments
-        if not self.router.start(*command, stdout=subprocess.PIPE).stdout.readline():
+        process = self.router.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        if not process.stdout.readline():
             raise OSError(f"{script} did not start: it needs /dev/net/tun")
+        return process
 
     def _prepare(self, namespace):
         self._exits.callback(namespace.close)
@@ -119,7 +169,7 @@ class Lab:
         return namespace
 
     def _add_delay(self):
-        self.start_tun("delay.py", "delay", str(self.round_trip / 2))
+        self._delay = self.start_tun("delay.py", "delay", str(self.round_trip / 2))
         self.router.ip("link set delay txqueuelen 10000 up")
         detour = "route add default dev delay table 1", "rule add not iif delay table 1"
         for family in GATEWAY:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from mobistream.system import multicast
 from tests import needs
 from tests.netns.fleet import Fleet
 from tests.netns.namespace import PATH, wait_for
@@ -19,6 +20,14 @@ mount -t tmpfs tmpfs /var/log
 mount --bind "$0" /etc/passwd
 mkdir -m 755 /run/sshd
 exec "$@"
+"""
+_ECHO = """
+import socket
+server = socket.create_server(("127.0.0.1", 7))
+while True:
+    with server.accept()[0] as client:
+        while data := client.recv(4096):
+            client.sendall(data)
 """
 _NEW_CLUSTER = """
 mount -t tmpfs -o uid=postgres,mode=700 tmpfs /run
@@ -51,6 +60,12 @@ class Site:
     def serve(self, *offers):
         allow = f"--allow={self.fleet.ids[self.laptop]}"
         self.start(self.robot, "mobistream", "serve", allow, *offers, stdout=subprocess.DEVNULL)
+
+    def serve_echo(self):
+        self.robot.start(sys.executable, "-c", _ECHO)
+        self.serve("echo=7")
+        for port in 7, multicast.PORT:
+            self.robot.wait_for_port(port)
 
     def forward(self, port, service):
         self.start(self.laptop, "mobistream", "forward", "robot", f"{port}={service}")

@@ -16,8 +16,8 @@ from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, Hello
 from mobistream.protocol.frames import SESSION, Close
 from mobistream.system.host import Host
-from tests.loopback import connect, contact, endpoint
-from tests.traffic import echo, round_trip, settle, stream_of, until
+from tests.loopback import connect, connected, contact, endpoint
+from tests.traffic import echo, echoed, round_trip, settle, stream_of, until
 
 
 async def test_the_default_endpoint_uses_the_config_folder(server):
@@ -207,3 +207,18 @@ async def test_nonsense_on_the_port_disturbs_nobody(server, client):
     assert await link.receive() == Close(Reason.PROTOCOL_ERROR, "expected start or resume")
     link.drop()
     await round_trip(*end)
+
+
+async def test_a_cache_folder_that_cannot_be_written_costs_only_the_cache(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    async with connected() as (near, far):
+        near.writer.write(b"hello")
+        assert await far.reader.readexactly(5) == b"hello"
+
+
+async def test_a_new_program_reaches_a_peer_by_its_id_at_its_last_address(server):
+    await server.start_server(echo, "echo", allow=ANYONE)
+    for peer in contact(server), server.id:
+        async with endpoint() as client:
+            assert await echoed(*await client.open_connection(peer, "echo"), b"hello") == b"hello"

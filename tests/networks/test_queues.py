@@ -1,0 +1,116 @@
+"""An echo beside downloads, where something in the middle has a deep queue."""
+
+import asyncio
+import dataclasses
+import statistics
+
+import pytest
+
+from mobistream import ANYONE
+from mobistream.testing import network
+from mobistream.testing.pipe import PipeEnd
+from tests.roaming.support import now
+from tests.roaming.test_bulk import MEGABIT, pour
+from tests.traffic import echo, round_trip
+
+pytestmark = pytest.mark.virtual
+
+DEEP, FAST = 2 << 20, 1000 * MEGABIT
+
+
+@dataclasses.dataclass
+class Hop:
+    """The laptop's own connections, which may change while they are open."""
+
+    rate: float
+    delay: float = 0.05
+    largest_write = float("inf")
+
+    def is_open(self):
+        return True
+
+
+class Scene:
+    def __init__(self, world, monkeypatch, rate):
+        def pipe_end(link, local, remote, wire, *rest):
+            is_to_laptop = self.world.network.holder_of(remote.host) is self.machine
+            is_slow = is_to_laptop or local.host in self.machine.ips
+            end = PipeEnd(link, local, remote, self.hop if is_slow else wire, *rest)
+            end._capacity += DEEP * is_to_laptop
+            return end
+
+        self.world, self.hop, self.machine = world, Hop(rate), world.network.machine(nat=True)
+        self.received, self.tasks = 0, []
+        world.network.round_trip, world.network.rate = 0.1, FAST
+        monkeypatch.setattr(network, "PipeEnd", pipe_end)
+
+    async def start(self, *, relayed=True):
+        self.robot = await self.world.endpoint(self.world.network.machine(nat=relayed))
+        self.laptop = await self.world.endpoint(self.machine)
+        for name, handler in ("echo", echo), ("bulk", pour):
+            await self.robot.start_server(handler, name, allow=ANYONE)
+        self.keys = await self.open("echo")
+        self.tasks = [asyncio.create_task(self.download()) for _ in range(4)]
+
+    def open(self, service):
+        return self.laptop.open_connection(self.robot.id, service)
+
+    async def download(self):
+        reader, _writer = await self.open("bulk")
+        while data := await reader.read(DEEP):
+            self.received += len(data)
+
+    async def measure(self, seconds):
+        """The share of the rate that downloads get, and the 90th percentile of an echo."""
+        began, before, times = now(), self.received, []
+        while (started := now()) < began + seconds:
+            await round_trip(*self.keys)
+            times.append(now() - started)
+            await asyncio.sleep(0.07)
+        share = (self.received - before) / (now() - began) / self.hop.rate
+        return share, statistics.quantiles(times, n=10, method="inclusive")[-1]
+
+
+@pytest.fixture
+def scene(world, monkeypatch):
+    scenes = []
+    yield lambda rate: scenes.append(Scene(world, monkeypatch, rate)) or scenes[0]
+    for task in scenes[0].tasks:
+        task.cancel()
+
+
+@pytest.mark.parametrize(("megabits", "longest"), [(0.064, 2), (0.256, 1.1), (1, 0.9), (8, 0.9)])
+async def test_the_queue_stays_short_and_the_link_full(scene, megabits, longest):
+    await (scene := scene(megabits * MEGABIT)).start()
+    await scene.measure(3)
+    share, echo = await scene.measure(30 if megabits < 8 else 10)
+    assert share > 0.92 and echo < longest
+    async with asyncio.timeout(2 * longest):
+        await round_trip(*await scene.open("echo"))
+
+
+@pytest.mark.parametrize(
+    ("change", "longest"),
+    [
+        ({"delay": 0.1}, 1.3),
+        ({"delay": 0.3}, 2.6),
+        ({"delay": 0.005}, 0.6),
+        ({"rate": MEGABIT / 4}, 1.1),
+        ({"rate": 4 * MEGABIT}, 0.9),
+    ],
+    ids=["longer", "much longer", "shorter", "slower", "faster"],
+)
+async def test_it_follows_a_path_that_changes(scene, change, longest):
+    await (scene := scene(2 * MEGABIT)).start()
+    await scene.measure(5)
+    vars(scene.hop).update(change)
+    await scene.measure(12)
+    share, echo = await scene.measure(25)
+    assert share > 0.92 and echo < longest
+
+
+async def test_a_middle_that_neither_end_knows_of_is_found_by_its_queue(scene):
+    await (scene := scene(MEGABIT / 2)).start(relayed=False)
+    await scene.measure(25)
+    share, echo = await scene.measure(20)
+    assert share > 0.92 and echo < 0.9

@@ -75,7 +75,14 @@ def four_downloads(path, rate, rises_to, loss):
         call = rig.worker(CONTENDERS[path], client)
         if rises_to:
             threading.Timer(4, lab.set_round_trip, [rises_to]).start()
-        return call("download", address, SECONDS * (2 if rises_to else 1), 4, 0, True)
+        return call(
+            "download",
+            address,
+            SECONDS * (2 if rises_to else 1),
+            1 if path == "TCP" else 4,
+            0,
+            True,
+        )
 
 
 @click.group(help=__doc__)
@@ -87,7 +94,7 @@ def main():
 @click.argument("links", nargs=-1, type=click.Choice(list(LINKS)))
 @click.option("--path", "paths", multiple=True, default=list(CONTENDERS)[1:])
 def queue(links, paths):
-    """An echo beside four downloads in seconds, and their rate as a ratio to TCP's."""
+    """An echo beside four downloads in seconds, and their rate as a ratio to one over TCP."""
     print_heading("Link", *paths)
     for title, *link in map(LINKS.get, links or LINKS):
         tcp, _ = four_downloads("TCP", *link)

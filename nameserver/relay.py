@@ -86,6 +86,7 @@ class CircuitEnd:
         self._on_event = on_event
         self._buffer = bytearray()
         link.attach(self)
+        link.keep_queue_in_kernel()
 
     @property
     def has_data(self) -> bool:

@@ -155,6 +155,14 @@ class Link(asyncio.BufferedProtocol):
         if sock := self._transport.get_extra_info("socket"):
             tcp.limit_stalls(sock, seconds)
 
+    def keep_queue_in_kernel(self) -> None:
+        """For a link on which nothing may overtake. TCP paces a full queue better than a short one."""
+        if sock := self._transport.get_extra_info("socket"):
+            self.chunk.close()
+            self.chunk = ChunkSize(LARGEST_CHUNK)
+            tcp.limit_unsent(sock, LARGEST_CHUNK)
+            self.resume_writing()
+
     def share_port(self) -> None:
         if sock := self._transport.get_extra_info("socket"):
             tcp.share_port(sock)

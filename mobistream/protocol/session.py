@@ -27,7 +27,7 @@ from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.codec import MAX_ARRAY, MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.handshake import Links, LinkT, Parameters
 from mobistream.protocol.liveness import Liveness, RoundTrip
-from mobistream.protocol.quota import FIRST_BATCH, HIDDEN_QUEUE, Quota
+from mobistream.protocol.pacer import DRAINED, FIRST_BURST, HIDDEN_QUEUE, Pacer
 from mobistream.protocol.rates import Notices
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedCancel, SavedSession
@@ -109,7 +109,7 @@ class Session(Generic[LinkT]):
         self.links = Links[LinkT](parameters.initiator)
         self.round_trip = RoundTrip()
         self._liveness = Liveness(parameters.idle_time, self.round_trip)
-        self._quota: Quota | None = None  # A link has one if something ends TCP in its middle.
+        self._pacer: Pacer | None = None  # A link has one if something ends TCP in its middle.
         self._dialled_split = self._was_queued = False
         self._notices = Notices()
         self._cancelled: dict[int, int] = {}  # Each stream's frames end at that position.
@@ -226,6 +226,8 @@ class Session(Generic[LinkT]):
         self._notices.expire(now)
         self._checkpoints.expire(now)
         self._liveness.expire(now)
+        if self._pacer:
+            self._pacer.pace(now)
         self._update(now)
 
     # Outputs
@@ -295,6 +297,8 @@ class Session(Generic[LinkT]):
             deadline = min(deadline, self._absent_since + self._parameters.patience)
         if self.links.current is None:
             return deadline
+        if self._pacer:
+            deadline = min(deadline, self._pacer.deadline)
         return min(deadline, self._checkpoints.request_at, self._liveness.deadline)
 
     def transmit(self, now: float, room: int) -> list[f.Frame]:
@@ -380,11 +384,7 @@ class Session(Generic[LinkT]):
         limit = self.buffer.freed + self._window.size
         if self.links.current is None:
             return min(limit, self._early_limit)
-        if not (quota := self._quota):
-            return limit
-        if pend := self._checkpoints.pend:
-            return min(limit, pend.sent + quota.behind_request)
-        return min(limit, self.buffer.freed + quota.before_request)
+        return min(limit, self._pacer.limit) if self._pacer else limit
 
     def _cancelled_ahead(self) -> tuple[int, ...]:
         return tuple(number for number, end in self._cancelled.items() if end > self.buffer.cursor)
@@ -408,6 +408,8 @@ class Session(Generic[LinkT]):
         reach = min(buffer.written, self._send_limit, buffer.cursor + min(room, MAX_DATA))
         if reach > buffer.cursor:
             frames += buffer.advance(reach)
+            if self._pacer:
+                self._pacer.pace(now)
         if self.links.current is None:
             self._sent_early = buffer.cursor
 
@@ -471,7 +473,7 @@ class Session(Generic[LinkT]):
         self._checkpoints.forget_link()
         if self.state < Lifecycle.CLOSING:
             self._checkpoints.take_state(peer, at_least=sent_early or 0)
-            self._quota = Quota(round_trip, self.buffer.freed, now) if is_split else None
+            self._pacer = Pacer(self.buffer, round_trip, now) if is_split else None
             self._owes_seek = self.buffer.cursor != sent_early or bool(self._cancelled_ahead())
             self._on_commit(now)
         elif sent_early is None:
@@ -490,7 +492,7 @@ class Session(Generic[LinkT]):
                 self._liveness.owes_pong |= isinstance(frame, f.Ping)
             case f.Request(checkpoint):
                 checkpoints.on_request(checkpoint)
-                if self._quota:
+                if self._pacer:
                     # Its next request frees our bytes too, and ours could cost it a round.
                     checkpoints.postpone(now + self.round_trip.timeout)
                 self._on_commit(now)
@@ -524,12 +526,12 @@ class Session(Generic[LinkT]):
                 name = type(frame).__name__ if frame else "empty data"
                 raise ProtocolError(f"{name} in the middle of a link")
 
-    def _on_reply(self, batch: int, round_trip: float, now: float) -> None:
-        is_queued = batch > FIRST_BATCH and round_trip > HIDDEN_QUEUE + self.round_trip.lowest
-        if self._quota:
-            self._quota.on_reply(batch, round_trip, self.buffer.freed, now)
+    def _on_reply(self, covered: int, round_trip: float, now: float) -> None:
+        is_queued = covered > FIRST_BURST and round_trip > HIDDEN_QUEUE + self.round_trip.lowest
+        if self._pacer:
+            self._pacer.on_reply(covered, round_trip, now)
         elif is_queued and self._was_queued:
-            self._quota = Quota(self.round_trip.lowest, self.buffer.freed, now)
+            self._pacer = Pacer(self.buffer, self.round_trip.lowest, now)
         self._was_queued = is_queued
 
     def _on_commit(self, now: float) -> None:
@@ -539,7 +541,9 @@ class Session(Generic[LinkT]):
             self._cancelled = {each: end for each, end in self._cancelled.items() if end > freed}
         # A byte waits for the checkpoint under way, and then for its own.
         window.slide(self.buffer.freed, now, 2 * round_trip)
-        self._step = min(window.step, self._quota.before_request) if self._quota else window.step
+        self._step = min(window.step, DRAINED) if self._pacer else window.step
+        if self._pacer:
+            self._pacer.pace(now)
         if self._trim_at == inf and window.size > window.floor:
             self._trim_at, self._freed_at_trim = now + idle_time(round_trip), self.buffer.freed
 

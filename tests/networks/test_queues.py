@@ -79,12 +79,12 @@ def scene(world, monkeypatch):
         task.cancel()
 
 
-@pytest.mark.parametrize(("megabits", "longest"), [(0.064, 2), (0.256, 1.1), (1, 0.9), (8, 0.9)])
+@pytest.mark.parametrize(("megabits", "longest"), [(0.064, 2), (0.256, 0.8), (1, 0.6), (8, 0.45)])
 async def test_the_queue_stays_short_and_the_link_full(scene, megabits, longest):
     await (scene := scene(megabits * MEGABIT)).start()
     await scene.measure(3)
     share, echo = await scene.measure(30 if megabits < 8 else 10)
-    assert share > 0.92 and echo < longest
+    assert share > 0.9 and echo < longest
     async with asyncio.timeout(2 * longest):
         await round_trip(*await scene.open("echo"))
 
@@ -92,11 +92,11 @@ async def test_the_queue_stays_short_and_the_link_full(scene, megabits, longest)
 @pytest.mark.parametrize(
     ("change", "longest"),
     [
-        ({"delay": 0.1}, 1.3),
-        ({"delay": 0.3}, 2.6),
-        ({"delay": 0.005}, 0.6),
-        ({"rate": MEGABIT / 4}, 1.1),
-        ({"rate": 4 * MEGABIT}, 0.9),
+        ({"delay": 0.1}, 0.7),
+        ({"delay": 0.3}, 1.4),
+        ({"delay": 0.005}, 0.35),
+        ({"rate": MEGABIT / 4}, 0.8),
+        ({"rate": 4 * MEGABIT}, 0.5),
     ],
     ids=["longer", "much longer", "shorter", "slower", "faster"],
 )
@@ -106,11 +106,11 @@ async def test_it_follows_a_path_that_changes(scene, change, longest):
     vars(scene.hop).update(change)
     await scene.measure(12)
     share, echo = await scene.measure(25)
-    assert share > 0.92 and echo < longest
+    assert share > 0.9 and echo < longest
 
 
 async def test_a_middle_that_neither_end_knows_of_is_found_by_its_queue(scene):
     await (scene := scene(MEGABIT / 2)).start(relayed=False)
     await scene.measure(25)
     share, echo = await scene.measure(20)
-    assert share > 0.92 and echo < 0.9
+    assert share > 0.9 and echo < 0.6

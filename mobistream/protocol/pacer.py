@@ -1,0 +1,123 @@
+"""Keeping the queue short where a relay or a proxy ends TCP in the middle of a link.
+
+Our kernel sees only the first hop there. The rest of the queue sits in the middle's sockets, where
+no keystroke can overtake it, and only checkpoints show it. Each *round*, from one reply to the
+next, gives a rate of delivery and a round trip. As BBR does, we send at about the highest recent
+rate, and take the lowest recent round trip for that of the empty path. What a round trip takes
+beyond that is the queue, which we steer towards a small target.
+"""
+
+from collections import deque
+from math import inf
+
+from mobistream.protocol.buffers import SendBuffer
+from mobistream.protocol.liveness import SHORTEST_ROUND_TRIP
+
+FIRST_BURST = 12 << 10
+# TCP in the middle judges its path better by bursts than by a trickle. A burst has the bytes of
+# 0.1 s within these sizes, and on a fast path those of 0.01 s.
+SMALLEST_BURST, LARGE_BURST = 4200, 16 << 10
+TARGET_ROUND_TRIPS, TARGET_SECONDS = 0.2, 0.02
+STEERING_ROUNDS = 3  # We take so many rounds to bring the queue to its target.
+# The first round of each cycle empties the queue, to see the path's own round trip. Another seeks
+# a higher rate. Each overshoots by this share of the rate.
+CYCLE, SEEKING, PROBE = 8, 4, 0.25
+LOWEST_GAIN, GROWING_GAIN, STARTING_GAIN = 0.25, 1.75, 3.0
+GROWTH = 1.15  # A rate that is so much above the highest shows that the path has more to give.
+LATE_ROUNDS = 3
+DRAINED = 512  # So few bytes make no queue.
+# A link that seems direct has a hidden middle if two large checkpoints in a row are this late.
+HIDDEN_QUEUE = 1.0
+
+
+class Pacer:
+    """Owns the rate of one link. Its session may send up to the position `limit`."""
+
+    def __init__(self, buffer: SendBuffer, round_trip: float, now: float) -> None:
+        self._buffer = buffer
+        self.limit = self._allowed = self._buffer.cursor + FIRST_BURST
+        self.deadline = inf  # It is finite while the rate holds the session back.
+        self._latest = max(round_trip, SHORTEST_ROUND_TRIP)
+        self._round_trips = deque([self._latest], CYCLE + 2)
+        self._rates = deque([0.0], 2 * CYCLE)
+        self._rate, self._most_unfreed = FIRST_BURST / self._latest, 2 * FIRST_BURST
+        self._paced_at = self._round_began = now
+        self._freed = buffer.cursor
+        # A reply tells of bytes that were sent in the round before, so we keep that round's facts.
+        self._last_duration = 0.0
+        self._was_limited = self._is_limited = False
+        self._is_starting = True
+        self._rounds = self._late_rounds = 0
+
+    def pace(self, now: float) -> None:
+        """Bring `limit` up to date, after sending, after a commit, and at `deadline`."""
+        cursor = self._buffer.cursor
+        burst = max(SMALLEST_BURST, min(self._rate / 10, LARGE_BURST), self._rate / 100)
+        if (earned := self._rate * (now - self._paced_at)) >= burst:
+            most = max(cursor + int(2 * burst), self._allowed)
+            self._allowed, self._paced_at = min(self._allowed + int(earned), most), now
+        self.limit = min(self._allowed, self._buffer.freed + self._most_unfreed)
+        self._is_limited |= cursor >= self.limit
+        self.deadline = self._paced_at + burst / self._rate if cursor >= self._allowed else inf
+
+    def on_reply(self, covered: int, round_trip: float, now: float) -> None:
+        """Our request, which `covered` so many bytes, has had its reply. That ends a round."""
+        round_trip, duration = max(round_trip, SHORTEST_ROUND_TRIP), now - self._round_began
+        # Bytes that waited for a lost packet arrive together, faster than they were sent.
+        rate = (self._buffer.freed - self._freed) / max(duration, self._last_duration, round_trip)
+        if self._late_rounds < LATE_ROUNDS:
+            self._on_round(rate, round_trip)
+        elif covered <= DRAINED:
+            self._on_drained(round_trip)
+        self._round_began, self._freed = now, self._buffer.freed
+        self._last_duration = min(duration, 2 * round_trip)  # Any more was spent idle.
+        self._was_limited, self._is_limited = self._is_limited, False
+
+    def _on_round(self, rate: float, round_trip: float) -> None:
+        self._rounds += 1
+        self._round_trips.append(round_trip)
+        empty, target = self._empty, self._target
+        # A very late reply may only show a lost packet, so it counts for less.
+        queue = sum(min(each - empty, empty + target) for each in (self._latest, round_trip)) / 2
+        self._latest = round_trip
+        self._late_rounds = self._late_rounds + 1 if round_trip > 2 * (empty + target) else 0
+        is_faster = rate > GROWTH * max(self._rates)
+        is_limited = self._was_limited or self._is_limited
+        if is_limited or is_faster:  # Otherwise the application had too little to send.
+            self._rates.append(rate)
+        self._is_starting &= not (is_limited and round_trip > empty + 2 * target)
+        if self._is_starting:
+            self._set_rate(STARTING_GAIN)
+        elif is_faster and round_trip < empty + target:
+            self._set_rate(GROWING_GAIN)
+        elif self._rounds % CYCLE == 0:
+            self._set_rate(max(empty / self._latest - PROBE, LOWEST_GAIN))
+        else:
+            steering = (target - queue) / (STEERING_ROUNDS * (empty + target))
+            self._set_rate(1 + steering + PROBE * (self._rounds % CYCLE == SEEKING))
+
+    def _on_drained(self, round_trip: float) -> None:
+        """After late rounds we have let the queue drain, which tells slower from longer."""
+        if round_trip < 1.5 * self._empty:
+            self._rates = deque([self._rates[-1]], self._rates.maxlen)
+        self._round_trips = deque([round_trip], self._round_trips.maxlen)
+        self._latest, self._late_rounds = round_trip, 0
+        self._set_rate(1.0)
+
+    def _set_rate(self, gain: float) -> None:
+        fastest, least = max(self._rates), FIRST_BURST if self._is_starting else 0
+        self._rate = max(gain * fastest, least / self._empty, SMALLEST_BURST)
+        # A byte waits for the checkpoint under way, and then for its own.
+        unfreed = 2 * max(gain, 1 + PROBE) * fastest * (self._empty + self._target)
+        self._most_unfreed = max(int(unfreed) + 2 * SMALLEST_BURST, 2 * least)
+        if self._late_rounds == LATE_ROUNDS:
+            self._most_unfreed = DRAINED
+
+    @property
+    def _empty(self) -> float:
+        """The round trip of the empty path."""
+        return min(self._round_trips)
+
+    @property
+    def _target(self) -> float:
+        return TARGET_ROUND_TRIPS * self._empty + TARGET_SECONDS

@@ -168,7 +168,7 @@ class Endpoint:
     ) -> Server:
         runtime = self._running()
         for peer in allow if isinstance(allow, list | tuple | set | frozenset) else ():
-            await self._hear_of(peer, only_if_unknown=True)
+            await self._hear_of(peer)
         granted = None
         if runtime.membership:
             granted = functools.partial(
@@ -290,16 +290,18 @@ class Endpoint:
         """Check the arguments now. A member's name is looked up again for each stream."""
         runtime, service = self._running(), check_service(service)
         if runtime.membership:
-            await self._hear_of(peer, only_if_unknown=True)
+            await self._hear_of(peer)
         checked = self._findable(peer)
 
         async def open(protocol: asyncio.BaseProtocol, *, wait: bool = True) -> LiveStream:
             contact = checked
             if runtime.membership:
-                await self._hear_of(peer, only_if_unknown="@" in peer, service=service)
+                await (self._hear_of(peer) if "@" in peer else self._confirm(peer, service))
                 contact = self._contact_now(peer)
             is_only_way = not (contact.address or runtime.directory.clients)
             line = contact.line and await runtime.lines.open(contact.line, required=is_only_way)
+            if self._runtime is not runtime:
+                raise PeerUnreachable(f"could not reach {peer}: this endpoint was left meanwhile")
             stream = runtime.table.open(Target(contact.id, None, service, contact.address, line))
             try:
                 if wait and (error := await stream.answer()):
@@ -326,19 +328,22 @@ class Endpoint:
         is_member = self.config.members and is_nickname(name) and not self.config.nickname(name)
         return name if is_member else None
 
-    async def _hear_of(self, peer: object, *, only_if_unknown: bool, service: str = "") -> None:
-        """Meanwhile we dial whoever had the name, but send it nothing of the stream."""
+    async def _hear_of(self, peer: object) -> None:
+        """A name that we don't know may be a new member's."""
+        name, membership = self._member_name(peer), self._runtime and self._runtime.membership
+        if name and membership and not membership.roster.id_of(name):
+            await membership.wait_for_news(name)
+
+    async def _confirm(self, peer: str, service: str) -> None:
+        """A name may have a new holder. We dial the last while we ask, but open no stream."""
         name, runtime = self._member_name(peer), self._runtime
         if not (name and runtime and runtime.membership) or runtime.membership.is_current:
             return
-        if not (id := runtime.membership.roster.id_of(name)):
+        with contextlib.ExitStack() as stack:
+            if id := runtime.membership.roster.id_of(name):
+                stop_expecting = runtime.table.expect(Target(id, None, service))
+                stack.callback(asyncio.get_running_loop().call_soon, stop_expecting)
             await runtime.membership.wait_for_news(name)
-        elif not only_if_unknown:
-            stop_expecting = runtime.table.expect(Target(id, None, service))
-            try:
-                await runtime.membership.wait_for_news(name)
-            finally:
-                asyncio.get_running_loop().call_soon(stop_expecting)
 
     def _contact_now(self, peer: str) -> Contact:
         membership = self._runtime.membership if self._runtime else None

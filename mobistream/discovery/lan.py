@@ -5,8 +5,8 @@ somebody who knows that id gets an answer, and a listener learns nothing of who 
 """
 
 import asyncio
+import contextlib
 import hashlib
-import ipaddress
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from mobistream.ids import key_of
 from mobistream.links.manager import LinkManager
-from mobistream.protocol.addresses import MAX_CANDIDATES, Address, candidates, parse_ip
+from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import TOKEN_SIZE
 from mobistream.protocol.rates import Backoff, TokenBucket
 from mobistream.system.interfaces import LocalAddress
@@ -25,7 +25,7 @@ from mobistream.tasks import Timer
 QUESTION, ANSWER = b"mbq1", b"mba1"
 TICKET_SIZE, NONCE_SIZE, TAG_SIZE = 12, 12, 16
 _HEADER = struct.Struct(f"!4s{TICKET_SIZE}s{NONCE_SIZE}s")
-_BODY = struct.Struct(f"!{TOKEN_SIZE}s16sH")
+_BODY = struct.Struct(f"!{TOKEN_SIZE}sH")
 PACKET_SIZE = _HEADER.size + _BODY.size + TAG_SIZE
 ANY_INSTANCE = bytes(TOKEN_SIZE)
 
@@ -33,13 +33,13 @@ ANY_INSTANCE = bytes(TOKEN_SIZE)
 # its absent clients.
 SEND_RATE, SEND_BURST = 50, 100
 FIRST_GAP = 0.25
+MAX_FOUND = 32
 
 
 class Body(NamedTuple):
-    """In a question, only the `instance` counts. An answer without an `ip` is at its source."""
+    """A question has no port."""
 
     instance: bytes
-    ip: str = ""
     port: int = 0
 
 
@@ -48,19 +48,22 @@ def cipher_for(id: str) -> ChaCha20Poly1305:
 
 
 def seal(cipher: ChaCha20Poly1305, kind: bytes, ticket: bytes, nonce: bytes, body: Body) -> bytes:
-    ip = ipaddress.IPv6Address(f"::ffff:{body.ip}" if "." in body.ip else body.ip or "::")
     header = _HEADER.pack(kind, ticket, nonce)
-    return header + cipher.encrypt(nonce, _BODY.pack(body.instance, ip.packed, body.port), header)
+    return header + cipher.encrypt(nonce, _BODY.pack(*body), header)
 
 
-def unseal(cipher: ChaCha20Poly1305, packet: bytes) -> Body | None:
+def unseal(cipher: ChaCha20Poly1305, kind: bytes, packet: bytes) -> Body | None:
     header, sealed = packet[: _HEADER.size], packet[_HEADER.size :]
-    try:
-        plain = cipher.decrypt(_HEADER.unpack(header)[2], sealed, header)
-        instance, ip, port = _BODY.unpack_from(plain)
-    except (InvalidTag, struct.error):
-        return None
-    return Body(instance, str(parse_ip(str(ipaddress.IPv6Address(ip)))) if any(ip) else "", port)
+    if packet.startswith(kind):
+        with contextlib.suppress(InvalidTag, struct.error):
+            return Body(
+                *_BODY.unpack_from(cipher.decrypt(_HEADER.unpack(header)[2], sealed, header))
+            )
+    return None
+
+
+def _ticket_of(packet: bytes) -> bytes:
+    return packet[len(QUESTION) :][:TICKET_SIZE]
 
 
 class Lan:
@@ -72,7 +75,7 @@ class Lan:
         self._links, self._is_serving = links, is_serving
         self._cipher = cipher_for(own_id)
         self._loop = asyncio.get_running_loop()
-        self._multicast = self.host.open_multicast(self._on_packet)
+        self._multicast = self.host.open_multicast(self._on_question, self._on_answer)
         self._answers, self._own, self._background = (
             TokenBucket(SEND_RATE, SEND_BURST) for _ in range(3)
         )
@@ -84,10 +87,15 @@ class Lan:
 
     def on_network_change(self) -> None:
         self._addresses: list[LocalAddress] = self._links.monitor.lan_addresses()
-        self._multicast.join(self._addresses if self._listening else [])
+        listening, served = self._listening, []
+        if listening:
+            ip = listening.host.partition("%")[0]
+            served = [each for each in self._addresses if listening.is_wildcard or each.ip == ip]
+        self._multicast.join(served)
 
     def ask(self, search: "LanSearch", *, background: bool) -> None:
-        if self._addresses and self._take(self._background if background else self._own):
+        questions = self._background if background else self._own
+        if self._addresses and questions.try_take(self._loop.time()):
             question = self._seal(search.cipher, QUESTION, search.ticket, Body(search.instance))
             self._multicast.send_to_group(question, self._addresses)
 
@@ -99,30 +107,24 @@ class Lan:
     def _listening(self) -> Address | None:
         return next((each for each in self._links.listening if not each.is_loopback), None)
 
-    def _on_packet(self, packet: bytes, source: Address) -> None:
-        if len(packet) < PACKET_SIZE:
-            return
-        kind, ticket, _ = _HEADER.unpack_from(packet)
-        if kind == QUESTION and (question := unseal(self._cipher, packet)):
-            self._answer(question, ticket, source)
-        elif kind == ANSWER and (search := self.searches.get(ticket)):
-            search.on_answer(packet, source)
-
-    def _answer(self, question: Body, ticket: bytes, source: Address) -> None:
+    def _on_question(self, packet: bytes, source: Address) -> None:
         """A server answers for any instance, as it may know that the one sought has ended."""
         instance, listening = self._links.instance, self._listening
+        if not (listening and (question := unseal(self._cipher, QUESTION, packet))):
+            return
         is_sought = question.instance == instance or self._is_serving()
-        if is_sought and listening and self._take(self._answers):
-            ip = "" if listening.is_wildcard or "%" in listening.host else listening.host
-            body = Body(instance, ip, listening.port)
-            self._multicast.send(self._seal(self._cipher, ANSWER, ticket, body), source)
+        if is_sought and self._answers.try_take(self._loop.time()):
+            answer = self._seal(
+                self._cipher, ANSWER, _ticket_of(packet), Body(instance, listening.port)
+            )
+            self._multicast.reply(answer, source, None if listening.is_wildcard else listening.host)
+
+    def _on_answer(self, packet: bytes, source: Address) -> None:
+        if search := self.searches.get(_ticket_of(packet)):
+            search.on_answer(packet, source)
 
     def _seal(self, cipher: ChaCha20Poly1305, kind: bytes, ticket: bytes, body: Body) -> bytes:
         return seal(cipher, kind, ticket, self.host.token()[:NONCE_SIZE], body)
-
-    def _take(self, bucket: TokenBucket) -> bool:
-        now = self._loop.time()
-        return not (bucket.take(0, now) or bucket.take(1, now))
 
 
 class LanSearch:
@@ -137,13 +139,14 @@ class LanSearch:
         *,
         delay: float,
         background: bool = False,
+        is_needed: Callable[[], bool] = lambda: True,
         is_urgent: Callable[[], bool] = lambda: True,
     ) -> None:
         self.cipher, self.instance = cipher_for(id), instance or ANY_INSTANCE
         self.ticket = lan.host.token()[:TICKET_SIZE]
         self.found: dict[Address, bytes] = {}  # Each has the instance that answered.
         self._lan, self._on_found = lan, on_found
-        self._background, self._is_urgent = background, is_urgent
+        self._background, self._is_needed, self._is_urgent = background, is_needed, is_urgent
         self._loop = asyncio.get_running_loop()
         self._timer = Timer(self._ask)
         lan.searches[self.ticket] = self
@@ -161,22 +164,21 @@ class LanSearch:
         self._timer.set(self._loop.time() + delay)
 
     def on_answer(self, packet: bytes, source: Address) -> None:
-        if not (answer := unseal(self.cipher, packet)) or not answer.port:
-            return
-        given = candidates([Address(answer.ip, answer.port)], source=None)
-        address = given[0] if given else Address(source.host, answer.port)
-        if self.found.get(address) != answer.instance:
-            self.found[address] = answer.instance
-            if len(self.found) > MAX_CANDIDATES:
-                del self.found[next(iter(self.found))]
-            self._on_found()
+        if (answer := unseal(self.cipher, ANSWER, packet)) and answer.port:
+            address = Address(source.host, answer.port)
+            if self.found.get(address) != answer.instance and len(self.found) < MAX_FOUND:
+                self.found[address] = answer.instance
+                self._on_found()
 
     def close(self) -> None:
         self._timer.cancel()
         del self._lan.searches[self.ticket]
 
     def _ask(self) -> None:
-        self._lan.ask(self, background=self._background)
+        if len(self.found) == MAX_FOUND:  # Many must be stale, and the others will answer again.
+            self.found.clear()
+        if self._is_needed():
+            self._lan.ask(self, background=self._background)
         jitter = self._lan.host.jitter()
         self._backoff.schedule(self._loop.time(), urgent=self._is_urgent(), jitter=jitter)
         self._timer.set(self._backoff.due)

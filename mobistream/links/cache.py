@@ -6,16 +6,23 @@ from collections.abc import Sequence
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, parse_ip
 from mobistream.system.host import Host
 
+NAMES, PEERS = "dns-1", "peers-1"  # These are folders. The number is their format's version.
 MAX_OF_OTHER_PROGRAMS = 4
 
 
 def last_ips(host: Host, name: str) -> list[str]:
-    return list(filter(parse_ip, host.recall(name)))[:MAX_CANDIDATES]
+    return list(filter(parse_ip, host.recall(NAMES, name)))[:MAX_CANDIDATES]
+
+
+def remember_ips(host: Host, name: str, ips: Sequence[str]) -> None:
+    """Answers that rotate must not wear the disk, so each is added to the ones before."""
+    if not set(ips[:MAX_CANDIDATES]).issubset(last := last_ips(host, name)):
+        host.remember(NAMES, name, list(dict.fromkeys([*ips, *last]))[:MAX_CANDIDATES])
 
 
 def last_addresses(host: Host, id: str) -> tuple[Address, ...]:
     addresses = []
-    for text in host.recall(id)[: MAX_CANDIDATES + MAX_OF_OTHER_PROGRAMS]:
+    for text in host.recall(PEERS, id)[: MAX_CANDIDATES + MAX_OF_OTHER_PROGRAMS]:
         with contextlib.suppress(ValueError):
             addresses.append(Address.parse(text))
     return tuple(each for each in addresses if each.ip and each.port)
@@ -25,4 +32,4 @@ def remember_addresses(host: Host, id: str, addresses: Sequence[Address]) -> Non
     """These replace what was known of their program. Other ports may be other programs'."""
     ports = {each.port for each in addresses}
     others = [each for each in last_addresses(host, id) if each.port not in ports]
-    host.remember(id, [str(each) for each in (*addresses, *others[:MAX_OF_OTHER_PROGRAMS])])
+    host.remember(PEERS, id, [str(each) for each in (*addresses, *others[:MAX_OF_OTHER_PROGRAMS])])

@@ -13,11 +13,11 @@ from mobistream import log
 from mobistream.errors import describe
 from mobistream.ids import Contact
 from mobistream.links.budget import DataBudget, cost_of
-from mobistream.links.cache import last_ips
+from mobistream.links.cache import last_ips, remember_ips
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.nat64 import IPV4_ONLY
-from mobistream.links.routes import Route
+from mobistream.links.routes import Found, Route
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address
 from mobistream.protocol.codec import Codec, ProtocolError
 from mobistream.protocol.rates import Backoff, TokenBucket
@@ -48,7 +48,9 @@ def variants(
 
     A `backup_delay` of None leaves the backup uplinks alone.
     """
-    every = {**routes, **through_proxy(routes, links)}
+    nearby = {route: delay for route, delay in routes.items() if route.found is Found.LAN}
+    every = {route: delay for route, delay in routes.items() if route not in nearby}
+    every |= through_proxy(every, links)
     every |= {
         route.at(ip): delay
         for route, delay in every.items()
@@ -57,7 +59,7 @@ def variants(
     every |= through_nat64(every, links, resolved.get(IPV4_ONLY, ()))
     if backup_delay is not None:
         every |= on_backups(every, links, backup_delay, answered)
-    return every
+    return nearby | every
 
 
 def through_proxy(routes: Routes, links: LinkManager) -> dict[Route, float]:
@@ -189,7 +191,8 @@ class Dialler:
         self._turn_at: float | None = 0.0  # The limit has given the next round this turn.
         self._timer = Timer(self._step)
         self._attempts: dict[Route, list[_Attempt]] = {}  # The oldest comes first.
-        self._resolved: dict[str, list[str]] = {}
+        self._answers: dict[str, list[str]] = {}
+        self._resolved: dict[str, list[str]] = {}  # These may add a name's last addresses.
         self._refused: set[Route] = set()  # Their last attempt was refused.
         self._proven: Route | None = None  # The right key last answered on this route.
         self._hold_down = HoldDown()
@@ -264,9 +267,12 @@ class Dialler:
 
     def _take_hint(self, hints: TokenBucket) -> bool:
         now = self._loop.time()
-        if not self._budget.is_limiting(now) or self._budget.is_waived(now) or hints.take(0, now):
+        if (
+            not self._budget.is_limiting(now)
+            or self._budget.is_waived(now)
+            or not hints.try_take(now)
+        ):
             return False
-        hints.take(1, now)
         self._budget.waive(now)
         return True
 
@@ -406,30 +412,30 @@ class Dialler:
 
     async def _look_up(self, name: str) -> None:
         """If DNS is slow or broken, or its uplink is dead, the name's last addresses serve."""
-        timer = self._loop.call_later(LOOK_UP_HEAD_START, self._recall, name)
+        timer = self._loop.call_later(LOOK_UP_HEAD_START, self._add_last_ips, name)
         try:
-            self._resolved[name] = (await self._links.host.resolve(name))[:MAX_CANDIDATES]
+            ips = (await self._links.host.resolve(name))[:MAX_CANDIDATES]
         except OSError:
-            self._recall(name)
+            self._add_last_ips(name)
             raise
         finally:
             timer.cancel()
+        self._resolved[name] = self._answers[name] = ips
+        failed = {route.next_hop.host for route in self.failures if not route.path.is_narrow}
+        if failed.issuperset(ips):  # A captive portal's DNS lies, and so do some routers'.
+            self._add_last_ips(name)
 
-    def _recall(self, name: str) -> None:
-        if name not in self._resolved:
-            self._resolved[name] = last_ips(self._links.host, name)
-            self.update()
+    def _add_last_ips(self, name: str) -> None:
+        ips = [*self._resolved.get(name, ()), *last_ips(self._links.host, name)]
+        self._resolved[name] = list(dict.fromkeys(ips))
+        self.update()
 
     def _remember(self, route: Route) -> None:
-        """Keep only answers that led to the right key, as a captive portal's DNS lies.
-
-        Answers that rotate must not wear the disk, so one that overlaps the last is not written.
-        """
-        host, hop = self._links.host, replace(route, nat64=None)
-        for name, ips in self._resolved.items():
-            was_used = route.nat64 if name == IPV4_ONLY else hop.next_hop.host in ips
-            if was_used and (name == IPV4_ONLY or set(ips).isdisjoint(host.recall(name))):
-                host.remember(name, ips)
+        """Only an answer that has led to the right key is kept."""
+        used = replace(route, nat64=None).next_hop.host
+        for name, ips in self._answers.items():
+            if route.nat64 if name == IPV4_ONLY else used in ips:
+                remember_ips(self._links.host, name, ips)
 
     def _count_attempt(self, route: Route) -> None:
         if route.path.is_narrow:

@@ -156,7 +156,7 @@ class Link(asyncio.BufferedProtocol):
             tcp.limit_stalls(sock, seconds)
 
     def keep_queue_in_kernel(self) -> None:
-        """For a link on which nothing may overtake. TCP paces a full queue better than a short one."""
+        """Where nothing overtakes, a short queue gains nothing, and TCP paces a full one better."""
         if sock := self._transport.get_extra_info("socket"):
             self.chunk.close()
             self.chunk = ChunkSize(LARGEST_CHUNK)

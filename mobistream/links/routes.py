@@ -116,7 +116,7 @@ class Route:
 
     def translated(self, answer: str) -> "Route | None":
         """The same route through NAT64, given an answer that shows the prefix."""
-        ip = translate(self.next_hop.host, answer)
+        ip = translate(str(self.next_hop.ip), answer)
         return replace(self, nat64=ip) if ip else None
 
     def __str__(self) -> str:

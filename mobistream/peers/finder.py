@@ -26,6 +26,7 @@ from mobistream.protocol.addresses import (
     candidates,
 )
 from mobistream.protocol.frames import SESSION
+from mobistream.protocol.rates import TokenBucket
 from mobistream.saved import SavedCandidates
 from mobistream.serial.lines import Lines
 from mobistream.tasks import Timer
@@ -39,6 +40,7 @@ LINE_DELAY, FOUND_LINE_DELAY = 1.0, 2.0
 SUCCESSOR_DELAY = 1.0
 MAX_OTHER_INSTANCES = 4
 LAN_DELAY = 0.4  # We ask the LAN once the routes that we know have had this long.
+NOTE_RATE, NOTE_BURST = 1 / 60, 10  # A peer's news wears our disk no more often than this.
 CACHE_DELAY = 0.25  # An address that was given goes first by this much.
 
 
@@ -62,8 +64,10 @@ class Candidates:
         self.lan: LanSearch | None = None  # There is one while we wait for a link.
         self._target = target
         self._host, self._lines, self._directory = ways.links.host, ways.lines, ways.directory
-        # An earlier session found the peer at these, or this one has noted them for later ones.
+        # An opening tries where earlier sessions found the peer, and a session notes that.
         self._cached = () if target.instance else last_addresses(self._host, target.id)
+        self._noted: tuple[Address, ...] = ()
+        self._notes = TokenBucket(NOTE_RATE, NOTE_BURST)
         self._given = [target.address] if target.address else []  # The application gave these.
         self._line = target.line
         self._reached: Route | None = None  # Our last direct link took this route.
@@ -143,9 +147,10 @@ class Candidates:
         """Only the peers that we open streams to are worth it."""
         reached = [self._reached.address] if self._reached else []
         addresses = candidates([*reached, *self._told], source=next(iter(reached), None))
-        if self.services and self._told and addresses != self._cached:
+        is_news = self.services and self._told and addresses != self._noted
+        if is_news and self._notes.try_take(asyncio.get_running_loop().time()):
             remember_addresses(self._host, self._target.id, addresses)
-            self._cached = addresses
+            self._noted = addresses
 
     # What to try
 
@@ -154,7 +159,7 @@ class Candidates:
         instance = self._target.instance
         other_delay = SUCCESSOR_DELAY if instance else 0.0
         lag = CACHE_DELAY if self._given else 0.0
-        routes = {Route(each, found=Found.CACHE): lag for each in self._cached if not instance}
+        routes = {Route(each, found=Found.CACHE): lag for each in self._cached}
         for record in self.others if with_others else ():
             routes |= self._routes_to(record, other_delay)
         for address, answerer in self.lan.found.items() if self.lan else ():
@@ -173,8 +178,8 @@ class Candidates:
         direct = {Route(address, found=Found.NAMESERVER): delay for address in record.addresses}
         relays = self._directory.relays(self._target.id, record.instance)
         may_go_direct = (direct or self._given or self._told) and not self._needed_relay
-        head_start = RELAY_DELAY if may_go_direct else 0.0
-        return direct | dict.fromkeys(relays, delay + head_start)
+        lag = RELAY_DELAY if may_go_direct else 0.0
+        return direct | dict.fromkeys(relays, delay + lag)
 
     def _line_routes(self, *, alone: bool) -> dict[Route, float]:
         instance = self._target.instance
@@ -294,9 +299,10 @@ class Finder(Goal):
                 self._lan,
                 self.target.id,
                 self.target.instance,
-                self.dialler.take_news,
+                self.dialler.update,
                 delay=LAN_DELAY if has_other_ways else 0.0,
                 background=self._background,
+                is_needed=lambda: self.routes() is not None,
                 is_urgent=self.is_urgent,
             )
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from math import inf
 from typing import Protocol
 
 from mobistream import log
@@ -202,8 +201,8 @@ class Opener(Finder):
         super().__init__(target, peer.name, ways, budget=budget)
         self._peer = peer
         self._unanswered: set[LiveStream] = set()
-        # These are the unanswered streams that are on no session.
-        self._waiting: dict[LiveStream, None] = {}
+        # These are the unanswered streams that are on no session, and since when.
+        self._waiting: dict[LiveStream, float] = {}
         self._expected = 0
         self._found: dict[Route, Driver] = {}
         self._refusers: set[Driver] = set()
@@ -213,9 +212,8 @@ class Opener(Finder):
         self._retry = Timer(self._try_again)
         self._explain_soon()
         self._search_timer = Timer(self._end_search)
-        is_patient = (settings.open_timeout or inf) > OPEN_TIMEOUT
-        self._gives_up = self._is_alone and not is_patient
-        self._search_timer.set(self._loop.time() + SEARCH_TIMEOUT)
+        self._has_warned = False
+        self._gives_up = self._is_alone and settings.open_timeout == OPEN_TIMEOUT
 
     def expect(self, streams: int) -> bool:
         """Return whether it is still needed."""
@@ -225,24 +223,25 @@ class Opener(Finder):
 
     def add(self, stream: LiveStream) -> None:
         self._unanswered.add(stream)
-        self._waiting[stream] = None
+        self._waiting[stream] = (now := self._loop.time())
+        self._search_timer.set(now + SEARCH_TIMEOUT)
         self.dialler.retry_now()
         self._directory.retry_now()
         if self._refusers or self._resting:
-            self._backoff.reset(self._loop.time())
+            self._backoff.reset(now)
             self._retry.set(self._backoff.due)
         self.place()
 
     def take_back(self, stream: LiveStream, driver: Driver, loss: Loss) -> None:
         self._unanswered.add(stream)
-        self._waiting[stream] = None
+        self._waiting[stream] = now = self._loop.time()
         if loss.reason is Reason.NO_SERVICE:
             self.refusal = str(loss)
             self._refusers.add(driver)
             self._explain_soon()
         else:
             self._resting = True
-        if (now := self._loop.time()) >= self._backoff.due:
+        if now >= self._backoff.due:
             self._backoff.schedule(now, urgent=False, jitter=self._links.host.jitter())
         self._retry.set(self._backoff.due)
         self.place()
@@ -270,7 +269,8 @@ class Opener(Finder):
                 for stream in list(self._waiting):
                     self._send(stream, driver)
                 break
-        (self._ask_lan if self._wants_link else self._leave_lan)()
+        if self._wants_link:
+            self._ask_lan()
         self.dialler.update()
 
     def close(self) -> None:
@@ -309,14 +309,17 @@ class Opener(Finder):
 
     def _end_search(self) -> None:
         """A peer that has shown itself is worth the whole `open_timeout`."""
-        lan = self.candidates.lan
-        if (lan and lan.found) or self._found or self._peer.fitting(self.target):
+        lan, directory = self.candidates.lan, self._directory
+        if (lan and lan.found) or self.dialler.has_connected or self._peer.fitting(self.target):
             return
-        if self._gives_up:
-            for stream in list(self._waiting):
-                stream.time_out(SEARCH_TIMEOUT, f"{self.report()}: {HOW_TO_FIND}")
-        elif lan and self._directory.clients and not self._directory.is_heard:
+        if lan and directory.clients and not directory.is_heard and not self._has_warned:
+            self._has_warned = True
             log.warning("waiting for peer", peer=self._name, cause=self.report())
+        for stream, since in list(self._waiting.items()) if self._gives_up else ():
+            if self._loop.time() < since + SEARCH_TIMEOUT:
+                self._search_timer.set(since + SEARCH_TIMEOUT)
+            else:
+                stream.time_out(SEARCH_TIMEOUT, f"{self.report()}: {HOW_TO_FIND}")
 
     def _send(self, stream: LiveStream, driver: Driver) -> None:
         del self._waiting[stream]

@@ -20,14 +20,14 @@ from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.connection import Use
 from mobistream.protocol.frames import PUNCH, Punch
 from mobistream.protocol.rates import TokenBucket
-from mobistream.protocol.session import Dropped, Resumed
+from mobistream.protocol.session import Resumed
 
 HEAD_START = 0.2  # Plain dials to the peer get to go first.
 # We try for so many seconds and round trips, which covers one repeat of a lost SYN.
 TIME_LIMIT, TIME_LIMIT_ROUND_TRIPS = 1.5, 3
 RETRY_AFTER = 0.2  # A router may refuse a SYN that comes before its own side's.
 # A pair of routers gets a try a minute after the first few, and none for an hour after a failure.
-TRY_RATE, TRY_BURST, FAILURE_COST = 1 / 60, 5, 60
+TRY_RATE, TRY_BURST, FAILURE_COST = 1 / 60, 4, 60
 MAX_REMEMBERED = 4096
 
 
@@ -59,11 +59,13 @@ class Puncher:
     ) -> None:
         self._driver, self._links, self._history, self._on_link = driver, links, history, on_link
         self._task: asyncio.Task[None] | None = None
+        self._link: Link | None = None  # The attempt is for this one.
         self._proposed = self._tried = False
 
     def on_event(self, event: DriverEvent) -> None:
-        if isinstance(event, Resumed) or (isinstance(event, Dropped) and event.link.outer):
+        if self._link is not self._driver.link:
             self.close()
+            self._link = self._driver.link
         if not (outer := self._outer()):
             return
         match event:
@@ -97,7 +99,7 @@ class Puncher:
     async def _punch(self, outer: Link, theirs: Address) -> None:
         assert outer.seen_as and outer.route
         driver, tries = self._driver, self._history.tries(outer.seen_as, theirs)
-        if tries.take(0, now := driver.loop.time()) or tries.take(1, now):
+        if not tries.try_take(driver.loop.time()):
             return
         round_trip = driver.session.round_trip.lowest
         if not driver.initiator:

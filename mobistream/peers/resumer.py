@@ -88,7 +88,7 @@ class Resumer(Finder):
             self._peers_standby.drop()
         if self._standby:
             self._standby.close()
-        self._watchdog.restart()
+        self._watchdog.stop()
         self._puncher.close()
         super().close()
 

@@ -128,7 +128,7 @@ class StandbyKeeper(Goal):
         if self._kept:
             self._kept[1].cancel()
         self._kept = self._driver.standby = None
-        self._watchdog.restart()
+        self._watchdog.stop()
         self.dialler.update()
 
 

@@ -59,6 +59,7 @@ class Table:
         self.waiters = Waiters()
         self._loop = asyncio.get_running_loop()
         self._links, self._services, self._exchange = ways.links, services, exchange
+        self._expecting: set[Callable[[], None]] = set()
         self._idle: dict[Driver, None] = {}
         self._acceptor = Acceptor(ways.links.tasks, self._on_greeting)
         self._open_timer = Timer(self._time_out)
@@ -75,6 +76,8 @@ class Table:
 
     def give_up(self, loss: Loss) -> None:
         self._open_timer.cancel()
+        for stop_expecting in list(self._expecting):
+            stop_expecting()
         for driver in list(self.drivers.values()):
             driver.give_up(loss)
             driver.run()
@@ -223,9 +226,12 @@ class Table:
         (peer := self.peer(target.id)).expect(target, 1)
 
         def stop() -> None:
-            peer.expect(target, -1)
-            self.forget_if_unused(peer)
+            if stop in self._expecting:
+                self._expecting.remove(stop)
+                peer.expect(target, -1)
+                self.forget_if_unused(peer)
 
+        self._expecting.add(stop)
         return stop
 
     def await_answer(self, target: Target, stream: LiveStream) -> None:

@@ -16,7 +16,7 @@ STANDBY_MARGIN = 0.05
 # We watch for so many seconds after the last data, beside a standby link and without one.
 WATCH_FOR_STANDBY, WATCH_FOR = 5.0, 1.0
 # Without a standby link an alarm costs dials, so they have a rate. A false one uses up the burst.
-ALARM_RATE, ALARM_BURST = 1 / 150, 4
+ALARM_RATE, ALARM_BURST = 1 / 300, 4
 
 
 class Watchdog:
@@ -34,10 +34,10 @@ class Watchdog:
         self._alarmed: Link | None = None
         self._data_count, self._data_at = 0, -inf
         self._since, self._pinged_at = inf, list[float]()
-        self.restart()
+        self.stop()
 
-    def restart(self) -> None:
-        """Forget the link, and wait for more traffic."""
+    def stop(self) -> None:
+        """It starts again with the next traffic."""
         self._timer.cancel()
         self._pinged_at.clear()
         self._driver.is_unwatched = True
@@ -55,9 +55,10 @@ class Watchdog:
 
     def on_connected(self) -> None:
         if self._alarmed and self._alarmed is self._driver.link:
+            self._alarms = TokenBucket(ALARM_RATE, ALARM_BURST - 1)
             self._alarms.take(ALARM_BURST, self._driver.loop.time())
         self._alarmed = None
-        self.restart()
+        self.stop()
         self.on_traffic()
 
     def _check(self) -> None:
@@ -65,14 +66,14 @@ class Watchdog:
         if (count := driver.session.carried) != self._data_count:
             self._data_count, self._data_at = count, now
         if not (link := driver.link) or driver.session.loss:
-            self.restart()
+            self.stop()
             return
         tcp = link.carrier.tcp_state
         heard_at = max(driver.connection.heard_at, now - tcp.quiet_for)
         if pinged_at and heard_at >= pinged_at[0]:
             pinged_at.clear()
         if not (pinged_at or self._expects_to_hear(tcp, now)):
-            self.restart()
+            self.stop()
             return
         waits = self._waits(tcp)
         step = min(len(pinged_at), len(waits) - 1)

@@ -22,7 +22,7 @@ STEERING_ROUNDS = 3  # We take so many rounds to bring the queue to its target.
 # The first round of each cycle empties the queue, to see the path's own round trip. Another seeks
 # a higher rate. Each overshoots by this share of the rate.
 CYCLE, SEEKING, PROBE = 8, 4, 0.25
-LOWEST_GAIN, GROWING_GAIN, STARTING_GAIN = 0.25, 1.75, 3.0
+LOWEST_GAIN, GROWING_GAIN, STARTING_GAIN = 0.4, 1.75, 3.0
 GROWTH = 1.15  # A rate that is so much above the highest shows that the path has more to give.
 LATE_ROUNDS = 3
 DRAINED = 512  # So few bytes make no queue.
@@ -51,8 +51,7 @@ class Pacer:
 
     def pace(self, now: float) -> None:
         """Bring `limit` up to date, after sending, after a commit, and at `deadline`."""
-        cursor = self._buffer.cursor
-        burst = max(SMALLEST_BURST, min(self._rate / 10, LARGE_BURST), self._rate / 100)
+        cursor, burst = self._buffer.cursor, _burst_at(self._rate)
         if (earned := self._rate * (now - self._paced_at)) >= burst:
             most = max(cursor + int(2 * burst), self._allowed)
             self._allowed, self._paced_at = min(self._allowed + int(earned), most), now
@@ -83,7 +82,9 @@ class Pacer:
         self._late_rounds = self._late_rounds + 1 if round_trip > 2 * (empty + target) else 0
         is_faster = rate > GROWTH * max(self._rates)
         is_limited = self._was_limited or self._is_limited
-        if is_limited or is_faster:  # Otherwise the application had too little to send.
+        # Unless we had plenty to send and it met a queue, a low rate is only our own.
+        is_queued = self._was_limited and self._is_limited and round_trip > empty + target / 2
+        if is_queued or rate > max(self._rates):
             self._rates.append(rate)
         self._is_starting &= not (is_limited and round_trip > empty + 2 * target)
         if self._is_starting:
@@ -91,10 +92,11 @@ class Pacer:
         elif is_faster and round_trip < empty + target:
             self._set_rate(GROWING_GAIN)
         elif self._rounds % CYCLE == 0:
-            self._set_rate(max(empty / self._latest - PROBE, LOWEST_GAIN))
+            self._set_rate(max(empty / round_trip - PROBE, LOWEST_GAIN))
         else:
+            is_seeking = self._rounds % CYCLE == SEEKING or queue < target / 8
             steering = (target - queue) / (STEERING_ROUNDS * (empty + target))
-            self._set_rate(1 + steering + PROBE * (self._rounds % CYCLE == SEEKING))
+            self._set_rate(1 + steering + PROBE * is_seeking)
 
     def _on_drained(self, round_trip: float) -> None:
         """After late rounds we have let the queue drain, which tells slower from longer."""
@@ -120,4 +122,10 @@ class Pacer:
 
     @property
     def _target(self) -> float:
-        return TARGET_ROUND_TRIPS * self._empty + TARGET_SECONDS
+        """The queue that we aim at. It has room for a part of a burst, as a request follows one."""
+        fastest = max(*self._rates, SMALLEST_BURST)
+        return TARGET_ROUND_TRIPS * self._empty + TARGET_SECONDS + _burst_at(fastest) / fastest / 4
+
+
+def _burst_at(rate: float) -> float:
+    return max(SMALLEST_BURST, min(rate / 10, LARGE_BURST), rate / 100)

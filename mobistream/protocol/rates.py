@@ -27,6 +27,13 @@ class TokenBucket:
         self._full_at = max(self._full_at, now) + amount / self.rate
         return max(self._full_at - self.burst / self.rate - now, 0.0)
 
+    def try_take(self, now: float) -> bool:
+        """Take one, unless that would add to a debt."""
+        if self.take(0, now):
+            return False
+        self.take(1, now)
+        return True
+
 
 @dataclass(slots=True)
 class Backoff:

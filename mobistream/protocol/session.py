@@ -469,7 +469,7 @@ class Session(Generic[LinkT]):
         self.round_trip = RoundTrip.first(round_trip)
         self._liveness = Liveness(self._parameters.idle_time, self.round_trip)
         self._liveness.heard(now)
-        self._said_close = False
+        self._said_close = self._was_queued = False
         self._checkpoints.forget_link()
         if self.state < Lifecycle.CLOSING:
             self._checkpoints.take_state(peer, at_least=sent_early or 0)

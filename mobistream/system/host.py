@@ -36,8 +36,7 @@ BACKLOG = 1024
 SO_BINDTODEVICE = 25  # Only Linux has this option, and only there do we find uplinks.
 # These addresses are reserved for documentation, so only a default route leads there.
 FAR_AWAY = "198.51.100.1", "2001:db8::1"
-# The cache has a file of addresses for each DNS name or id. The number is its format's version.
-CACHE_FOLDER, MAX_CACHE_FILE = "addresses-1", 4096
+MAX_CACHE_FILE = 4096
 _NO_PORT = "it is no serial port: check the path"
 _DEVICE_FAULTS = {
     errno.ENOENT: "there is no such device: plug it in, or check the path",
@@ -171,18 +170,18 @@ class Host:
         threading.Thread(target=look_up, name="mobistream dns", daemon=True).start()
         return await asyncio.wrap_future(result)
 
-    def recall(self, name: str) -> list[str]:
+    def recall(self, folder: str, name: str) -> list[str]:
         """What any of this user's programs has been told to `remember`."""
-        with contextlib.suppress(OSError), _cache_file(name).open(errors="replace") as file:
+        with contextlib.suppress(OSError), _cache_file(folder, name).open(errors="replace") as file:
             return file.read(MAX_CACHE_FILE).split()
         return []
 
-    def remember(self, name: str, addresses: list[str]) -> None:
+    def remember(self, folder: str, name: str, addresses: list[str]) -> None:
         """Write only a change. The event loop does not wait for the disk, as this is a cache."""
-        if set(addresses) != set(self.recall(name)):
+        if set(addresses) != set(self.recall(folder, name)):
             with contextlib.suppress(OSError):
                 content = "\n".join(addresses).encode()
-                write_private(_cache_file(name), content, replace=True, durable=False)
+                write_private(_cache_file(folder, name), content, replace=True, durable=False)
 
     def local_addresses(self) -> list[LocalAddress]:
         return interfaces.addresses()
@@ -190,8 +189,8 @@ class Host:
     def is_lan(self, interface: str) -> bool:
         return interfaces.is_lan(interface)
 
-    def open_multicast(self, on_packet: OnPacket) -> Multicast:
-        return Multicast(on_packet)
+    def open_multicast(self, on_group: OnPacket, on_reply: OnPacket) -> Multicast:
+        return Multicast(on_group, on_reply)
 
     def uplinks(self) -> list[Uplink]:
         return interfaces.uplinks()
@@ -264,6 +263,6 @@ def _send_promptly(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-def _cache_file(name: str) -> Path:
+def _cache_file(folder: str, name: str) -> Path:
     digest = hashlib.sha256(name.encode()).hexdigest()
-    return platformdirs.user_cache_path("mobistream") / CACHE_FOLDER / digest
+    return platformdirs.user_cache_path("mobistream") / folder / digest

@@ -35,10 +35,10 @@ class _Interface(NamedTuple):
 
 
 class Multicast:
-    """Owns a socket of each family that hears the group, and one that sends and hears answers."""
+    """Owns a socket of each family that hears the group, and one that asks it and hears replies."""
 
-    def __init__(self, on_packet: OnPacket) -> None:
-        self._on_packet = on_packet
+    def __init__(self, on_group: OnPacket, on_reply: OnPacket) -> None:
+        self._on_group, self._on_reply = on_group, on_reply
         self._joined: list[_Interface] = []
         self._listeners: list[_Socket] = []
         self._senders: dict[socket.AddressFamily, _Socket] = {}
@@ -66,9 +66,12 @@ class Multicast:
                 else:
                     sock.sendto(packet, (GROUPS[each.family], PORT, 0, each.number))
 
-    def send(self, packet: bytes, to: Address) -> None:
-        with contextlib.suppress(OSError):
-            self._sender(family_of(to.host)).sendto(packet, socket_address(to.host, to.port))
+    def reply(self, packet: bytes, to: Address, source: str | None) -> None:
+        family = family_of(to.host)
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
+            if source:
+                sock.bind(socket_address(source, 0))
+            sock.sendto(packet, socket.MSG_DONTWAIT, socket_address(to.host, to.port))
 
     def close(self) -> None:
         self.join([])
@@ -94,11 +97,11 @@ class Multicast:
 
     def _on_heard(self, packet: bytes, source: Address) -> None:
         if ":" not in source.host or "%" in source.host:  # Any other may be from the internet.
-            self._on_packet(packet, source)
+            self._on_group(packet, source)
 
     def _sender(self, family: socket.AddressFamily) -> socket.socket:
         if family not in self._senders:
-            self._senders[family] = _Socket(family, self._on_packet)
+            self._senders[family] = _Socket(family, self._on_reply)
         return self._senders[family].sock
 
 

@@ -20,6 +20,7 @@ from mobistream.system.host import BoundPort, DialOptions, Host
 from mobistream.system.instances import Origin
 from mobistream.system.interfaces import LocalAddress, Uplink
 from mobistream.system.multicast import Multicast, OnPacket
+from mobistream.testing.lan import LanSocket
 from mobistream.testing.pipe import PipeEnd, Wire, os_error
 
 # These are the bytes of IPv4's and TCP's headers, of a SYN, and of a name's look-up.
@@ -103,7 +104,7 @@ class Machine(Host):
         self._listeners: dict[int, Callable[[], asyncio.BaseProtocol]] = {}
         self._watchers: list[tuple[Callable[[], None], Callable[[], None]]] = []
         self._remembered: dict[str, list[str]] = {}
-        self._sockets: list[LanSocket] = []
+        self.sockets: list[LanSocket] = []
         self._punching: dict[tuple[int, Address], tuple[Link, asyncio.Future[None]]] = {}
         self._claims: set[str] = set()
         self._ports = itertools.count(20000)
@@ -217,18 +218,17 @@ class Machine(Host):
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         return list(names[name])
 
-    def recall(self, name: str) -> list[str]:
+    def recall(self, folder: str, name: str) -> list[str]:
         return self._remembered.get(name, [])
 
-    def remember(self, name: str, addresses: list[str]) -> None:
+    def remember(self, folder: str, name: str, addresses: list[str]) -> None:
         self._remembered[name] = addresses
 
     def is_lan(self, interface: str) -> bool:
         return interface == "eth0" and self.lan is not None
 
-    def open_multicast(self, on_packet: OnPacket) -> Multicast:
-        self._sockets.append(sock := LanSocket(self, next(self._ports), on_packet))
-        return sock
+    def open_multicast(self, on_group: OnPacket, on_reply: OnPacket) -> Multicast:
+        return LanSocket(next(self._ports), on_group, on_reply, self.sockets, self._send_on_lan)
 
     def watch(
         self, on_change: Callable[[], None], on_wake: Callable[[], None]
@@ -295,6 +295,21 @@ class Machine(Host):
         )
         if not self._public:  # The machine crashed or was unplugged meanwhile.
             ours.fail(os_error(errno.ENETDOWN), tell=False)
+
+    def _send_on_lan(self, packet: bytes, port: int, to: Address | None, ip: str | None) -> None:
+        """Without `to`, it goes to the group. Without `ip`, it comes from the usual address."""
+        if not (source := ip or (to and self.source_for(to.host))):
+            return
+        self.multicasts.append(packet)
+        self.traffic += HEADERS + len(packet)
+
+        def arrive() -> None:
+            for other in self.network.neighbours(self):
+                if to.host in other.ips if to else other.source_for(source):
+                    for sock in other.sockets:
+                        sock.receive(packet, Address(source, port), to)
+
+        asyncio.get_running_loop().call_later(self.network.round_trip / 2, arrive)
 
     async def _punch(self, link: Link, local: Address, target: Address) -> None:
         """Whichever of the two ends connects later joins them."""
@@ -372,39 +387,3 @@ class Machine(Host):
     def _set_public(self, public: dict[str, str]) -> None:
         self.network.reassign(self, self._public.values(), public.values())
         self._public = public
-
-
-class LanSocket(Multicast):
-    """One endpoint's UDP on its machine's LAN."""
-
-    def __init__(self, machine: Machine, port: int, on_packet: OnPacket) -> None:
-        self._machine, self._port, self._on_packet = machine, port, on_packet
-        self._is_member = False
-
-    def join(self, addresses: Iterable[LocalAddress]) -> None:
-        self._is_member = any(addresses)
-
-    def send_to_group(self, packet: bytes, addresses: Iterable[LocalAddress]) -> None:
-        for each in addresses:
-            self._deliver(packet, each.ip, lambda sock: sock._is_member)
-
-    def send(self, packet: bytes, to: Address) -> None:
-        if ip := self._machine.source_for(to.host):
-            self._deliver(
-                packet, ip, lambda sock: sock._port == to.port and to.host in sock._machine.ips
-            )
-
-    def close(self) -> None:
-        self._machine._sockets.remove(self)
-
-    def _deliver(self, packet: bytes, ip: str, is_for: Callable[["LanSocket"], bool]) -> None:
-        machine, network = self._machine, self._machine.network
-        machine.multicasts.append(packet)
-        machine.traffic += HEADERS + len(packet)
-
-        def arrive() -> None:
-            for other in network.neighbours(machine):
-                for sock in filter(is_for, other._sockets) if other.source_for(ip) else ():
-                    sock._on_packet(packet, Address(ip, self._port))
-
-        asyncio.get_running_loop().call_later(network.round_trip / 2, arrive)

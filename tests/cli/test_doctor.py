@@ -83,7 +83,7 @@ async def test_every_step_passes_and_the_application_sees_nothing(site):
     passed = [step for step, verdict in site.verdicts().items() if verdict is Verdict.OK]
     assert ", ".join(passed) == (
         "config folder, key, key mode, config file, runtime folder, addresses, fleet, uplinks, "
-        "peer, nameserver TCP, nameserver key, admission, record, services, direct, relay, "
+        "LAN, peer, nameserver TCP, nameserver key, admission, record, services, direct, relay, "
         "handshake"
     )
     assert site.verdicts()["allowed"] is Verdict.SKIP

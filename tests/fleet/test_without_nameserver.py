@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from mobistream import PeerUnreachable
 from tests.fleet.support import reaches
 from tests.roaming.support import now
 
@@ -57,3 +58,17 @@ async def test_the_former_holder_of_a_name_gets_nothing_of_the_stream(site, worl
     alice = await world.endpoint(laptop, home=site.home("alice").path)
     _, writer = await alice.open_connection("rover", "ssh")
     assert writer.get_extra_info("stream").peer_id == spare.id and not old.streams
+
+
+async def test_an_endpoint_that_is_left_while_it_waits_for_news_opens_nothing(site, world):
+    rover = await site.start("rover")
+    await time_to_reach(site, laptop := world.network.machine())
+    world.nameserver_machine.silenced = True
+    alice = await world.endpoint(laptop, home=site.home("alice").path)
+    opening = asyncio.create_task(alice.open_connection("rover", "ssh"))
+    await asyncio.sleep(0.1)
+    await world.stop(alice)
+    with pytest.raises(PeerUnreachable, match="was left"):
+        await opening
+    await asyncio.sleep(10)
+    assert not (rover.streams or laptop.connections)

@@ -10,7 +10,7 @@ from mobistream.testing import Network, run
 
 ID, INSTANCE, SOURCE = id_of(bytes(32)), b"i" * 16, Address("192.0.2.9", 40000)
 CIPHER, TICKET = lan.cipher_for(ID), b"t" * lan.TICKET_SIZE
-BODIES = lan.Body(INSTANCE), lan.Body(INSTANCE, "192.0.2.1", 22), lan.Body(INSTANCE, "::1", 1)
+BODIES = lan.Body(INSTANCE), lan.Body(INSTANCE, 22)
 SEEDS = [
     lan.seal(CIPHER, kind, TICKET, bytes(lan.NONCE_SIZE), body)
     for kind in (lan.QUESTION, lan.ANSWER)
@@ -19,7 +19,7 @@ SEEDS = [
 
 
 def check_packet(data):
-    """Only a packet that was made with the id has an effect, and it points nowhere unsafe."""
+    """Only a packet that was made with the id has an effect, and it points only at its source."""
     sent, found = run(deliver(data))
     assert data in SEEDS or not (sent or found)
     # Whoever knows the id can encrypt any body.
@@ -27,17 +27,18 @@ def check_packet(data):
         header = kind + TICKET + (nonce := bytes(lan.NONCE_SIZE))
         sent, found = run(deliver(packet := header + CIPHER.encrypt(nonce, data, header)))
         assert sum(map(len, sent)) <= len(packet)
-        assert all(each.port and each.ip and not each.is_loopback for each in found)
+        assert all(each.port and each.host == SOURCE.host for each in found)
 
 
 async def deliver(packet):
     host, sent, hearers = Network().machine(), [], []
     host.token = lambda: TICKET
-    sockets = SimpleNamespace(join=id, send=lambda packet, to: sent.append(packet))
-    host.open_multicast = lambda on_packet: hearers.append(on_packet) or sockets
+    sockets = SimpleNamespace(join=id, reply=lambda packet, *_: sent.append(packet))
+    host.open_multicast = lambda *callbacks: hearers.extend(callbacks) or sockets
     monitor = SimpleNamespace(lan_addresses=lambda: [LocalAddress("192.0.2.1", "eth0")])
     links = SimpleNamespace(host=host, monitor=monitor, instance=INSTANCE)
     links.listening = [Address("", 7401)]
     search = lan.LanSearch(lan.Lan(links, ID, lambda: True), ID, None, lambda: None, delay=9)
-    hearers[0](packet, SOURCE)
+    for hear in hearers:
+        hear(packet, SOURCE)
     return sent, search.found

@@ -9,7 +9,7 @@ from mobistream import ANYONE, Endpoint, PeerUnreachable, Reason, Settings, Stre
 from mobistream.cli.doctor import examine
 from mobistream.discovery import lan
 from mobistream.ids import key_of
-from mobistream.links.cache import last_addresses
+from mobistream.links.cache import PEERS, last_addresses, last_ips
 from mobistream.links.nat64 import translate
 from mobistream.protocol.addresses import Address
 from mobistream.system.host import Host
@@ -100,7 +100,7 @@ async def test_only_an_answer_that_led_to_the_right_key_is_remembered(world):
         names["ns.example"] = ips
         options = {"nameserver": f"{world.nameserver.id}@ns.example"}
         await world.stop(await serving(world, machine, **options))
-    assert machine.recall("ns.example") == world.nameserver_machine.ips
+    assert last_ips(machine, "ns.example") == world.nameserver_machine.ips
 
 
 async def test_a_name_s_new_address_goes_before_its_last_one_that_still_answers(world):
@@ -109,19 +109,52 @@ async def test_a_name_s_new_address_goes_before_its_last_one_that_still_answers(
         robot = await serving(world, None, identity, nameserver=[], listen=":7401")
         world.network.names["robot.example"] = ips = world.machine_of(robot).ips
         await visit(world, laptop, f"{identity.id}@robot.example", nameserver=[])
-        assert laptop.recall("robot.example") == ips
+        assert last_ips(laptop, "robot.example")[:1] == ips
+
+
+@pytest.mark.parametrize("then", ["dies", "goes on lying"])
+async def test_a_lie_of_dns_does_not_hide_the_last_address(world, then):
+    names, machine = world.network.names, world.network.machine()
+    names["ns.example"] = world.nameserver_machine.ips
+    options = {"nameserver": f"{world.nameserver.id}@ns.example"}
+    await world.stop(await serving(world, machine, **options))
+    names["ns.example"] = world.network.machine().ips
+    await world.endpoint(machine, **options)
+    await asyncio.sleep(ROUND_TRIP)
+    machine.has_dns = then != "dies"
+    await asyncio.sleep(2)
+    assert world.nameserver.gauges.links == 1
+
+
+async def test_a_name_s_new_address_is_remembered_beside_one_that_has_stayed(world):
+    machine, options = world.network.machine(), {"nameserver": f"{world.nameserver.id}@ns.example"}
+    for other in "10.9.9.1", "10.9.9.2":
+        world.network.names["ns.example"] = [other, *world.nameserver_machine.ips]
+        await world.stop(await serving(world, machine, **options))
+        assert other in last_ips(machine, "ns.example")
+
+
+async def test_a_peer_that_keeps_moving_does_not_wear_our_disk(world):
+    pair, writes = await connected(world), []
+    pair.client.machine.remember = lambda *given: writes.append(given)
+    for _ in range(100):
+        pair.server.machine.move()
+        await there_and_back(pair)
+    assert 0 < len(writes) <= 12
 
 
 def test_the_cache_is_written_only_when_it_changes(monkeypatch):
     writes, replace = [], os.replace
     monkeypatch.setattr(os, "replace", lambda *paths: writes.append(paths) or replace(*paths))
     for addresses in ["a", "b"], ["b", "a"], ["a", "b"], ["c"]:
-        Host().remember("key", addresses)
+        Host().remember(PEERS, "key", addresses)
     assert len(writes) == 2
 
 
 def test_a_damaged_cache_file_gives_what_can_be_read():
-    Host().remember("id", ["\0\xff", "192.0.2.1", "name.example:1", "192.0.2.1:7401", "[::1]:0"])
+    Host().remember(
+        PEERS, "id", ["\0\xff", "192.0.2.1", "name.example:1", "192.0.2.1:7401", "[::1]:0"]
+    )
     assert last_addresses(Host(), "id") == (Address("192.0.2.1", 7401),)
 
 
@@ -163,11 +196,11 @@ async def test_a_restart_is_noticed_on_the_lan(world):
 
 async def test_the_right_one_of_several_programs_gets_the_stream(world):
     identity, machine = world.identity(), on_site(world.network.machine())
-    for service in "ssh", "web", "db":
+    for service in "ssh", *"abcdefghijklmn", "web", "db":
         await serving(world, machine, identity, service, nameserver=[])
     for service in "ssh", "web", "db":
         laptop = on_site(world.network.machine())
-        assert (await visit(world, laptop, identity.id, service, nameserver=[]))[1] < 1
+        assert (await visit(world, laptop, identity.id, service, nameserver=[]))[1] < 2
 
 
 async def test_with_no_nameserver_and_nobody_on_the_lan_the_error_soon_says_both(world):
@@ -176,6 +209,50 @@ async def test_with_no_nameserver_and_nobody_on_the_lan_the_error_soon_says_both
     with pytest.raises(PeerUnreachable, match=both):
         await visit(world, machine, world.identity().id, nameserver=[])
     assert now() - started < 5
+
+
+async def test_each_open_gets_the_whole_of_that_time(world):
+    laptop = await world.endpoint(on_site(world.network.machine()), nameserver=[])
+    nobody = world.identity().id
+
+    async def time_to_fail(after):
+        await asyncio.sleep(after)
+        started = now()
+        with pytest.raises(PeerUnreachable):
+            await laptop.open_connection(nobody, "echo")
+        return now() - started
+
+    assert await asyncio.gather(time_to_fail(0), time_to_fail(2.9)) == pytest.approx(
+        [3, 3], abs=0.2
+    )
+
+
+async def test_a_slow_last_address_that_answers_is_waited_for(world):
+    robot, laptop = await serving(world), world.network.machine()
+    await visit(world, laptop, robot.id)
+    world.network.round_trip = 1.6
+    assert (await visit(world, laptop, robot.id, nameserver=[]))[0] == "cache"
+
+
+async def test_a_peer_is_found_while_hundreds_of_others_are_sought(world):
+    settings, identity = Settings(open_timeout=None), world.identity()
+    base = await world.endpoint(on_site(world.network.machine()), nameserver=[], settings=settings)
+    for _ in range(200):
+        await base.open_connection(world.identity().id, "echo", wait=False)
+    ends = await base.open_connection(identity.id, "echo", wait=False)
+    await asyncio.sleep(20)
+    await serving(world, on_site(world.network.machine()), identity, nameserver=[])
+    await asyncio.wait_for(round_trip(*ends), 20)
+
+
+async def test_what_the_lan_says_costs_a_modem_nothing(world):
+    robot = await serving(world, machine := on_site(world.network.machine()), nameserver=[])
+    laptop = on_site(world.network.machine())
+    laptop.add_modem()
+    laptop._reach = lambda *_: None  # Only UDP gets through.
+    with pytest.raises(PeerUnreachable, match=machine.ips[0]):
+        await visit(world, laptop, robot.id, nameserver=[])
+    assert laptop.dials_on["eth0"] and not laptop.dials_on["wwan0"]
 
 
 async def test_a_wait_for_a_nameserver_that_is_down_is_explained_within_seconds(world, caplog):
@@ -254,11 +331,11 @@ async def test_packets_on_the_lan_show_no_id_and_have_nothing_in_common(world):
 async def test_a_flood_of_replayed_questions_gets_a_bounded_number_of_answers(world):
     robot = await serving(world, machine := on_site(world.network.machine()), nameserver=[])
     await visit(world, laptop := on_site(world.network.machine()), robot.id, nameserver=[])
-    sock = laptop.open_multicast(lambda *_: None)
+    sock = laptop.open_multicast(lambda *_: None, lambda *_: None)
     for _ in range(5000):
         sock.send_to_group(laptop.multicasts[0], laptop.local_addresses())
         await asyncio.sleep(0.002)
-    assert 100 < len(machine.multicasts) <= 2 + lan.SEND_BURST + 10 * lan.SEND_RATE
+    assert 9 * lan.SEND_RATE < len(machine.multicasts) <= 2 + lan.SEND_BURST + 10 * lan.SEND_RATE
 
 
 async def test_doctor_says_how_it_found_the_peer(world):
@@ -306,7 +383,7 @@ def test_the_usual_prefix_is_guessed_and_takes_only_public_addresses(answer):
 async def test_an_ipv6_only_carrier_reaches_ipv4_through_nat64(world, way):
     world.network.nat64 = "fd64::"
     robot = await serving(world, machine := world.network.machine(nat=way == "relay"))
-    world.network.names["robot.example"] = machine.ips
+    world.network.names["robot.example"] = [f"::ffff:{machine.ips[0]}", *machine.ips]
     places = {"address": f"@{robot.addresses[0]}", "name": f"@robot.example:{robot.port}"}
     (phone := world.network.machine(nat=True)).move(ipv4=False, ipv6=True)
     options = {"nameserver": []} if way in places else {}

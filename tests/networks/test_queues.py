@@ -9,8 +9,8 @@ import pytest
 from mobistream import ANYONE
 from mobistream.testing import network
 from mobistream.testing.pipe import PipeEnd
-from tests.roaming.support import now
-from tests.roaming.test_bulk import MEGABIT, pour
+from tests.roaming.support import connected, now
+from tests.roaming.test_bulk import MEGABIT, pour, transfer
 from tests.traffic import echo, round_trip
 
 pytestmark = pytest.mark.virtual
@@ -114,3 +114,20 @@ async def test_a_middle_that_neither_end_knows_of_is_found_by_its_queue(scene):
     await scene.measure(25)
     share, echo = await scene.measure(20)
     assert share > 0.9 and echo < 0.6
+
+
+async def test_large_messages_now_and_then_keep_the_rate_that_the_path_has(world):
+    async def message(size):
+        return size / await transfer(pair.client, pair.server, size)
+
+    world.network.rate = 20 * MEGABIT
+    pair = await connected(world, nat=["client", "server"])
+    stalled = asyncio.create_task(message(300_000))
+    await asyncio.sleep(0.1)
+    with pair.outage():
+        await asyncio.sleep(0.15)
+    await stalled
+    for _ in range(60):
+        took = await message(60_000)
+        await asyncio.sleep(5)
+    assert took < 0.1

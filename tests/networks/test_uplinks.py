@@ -84,10 +84,10 @@ async def test_a_nameserver_s_name_is_remembered_for_such_a_start(world):
 
 
 async def test_what_is_remembered_outlasts_the_process():
-    assert Host().recall("ns.example") == []
-    Host().remember("ns.example", ["192.0.2.1", "2001:db8::1"])
-    assert Host().recall("ns.example") == ["192.0.2.1", "2001:db8::1"]
-    assert Host().recall("other.example") == []
+    assert Host().recall("dns", "ns.example") == []
+    Host().remember("dns", "ns.example", ["192.0.2.1", "2001:db8::1"])
+    assert Host().recall("dns", "ns.example") == ["192.0.2.1", "2001:db8::1"]
+    assert Host().recall("dns", "other.example") == []
 
 
 async def test_an_idle_nameserver_link_does_not_hide_that_the_uplink_has_died(world):

@@ -54,6 +54,7 @@ class Checkpoints:
     owes_reply: bool = False
     needed: int = 0  # A checkpoint must cover this position soon.
     wanted: int = 0  # A checkpoint must cover this position without delay.
+    largest_step: float = inf
     request_at: float = inf
     requested_at: float = 0.0
     _postponed_until: float = 0.0
@@ -82,7 +83,7 @@ class Checkpoints:
         unfreed = cursor - self.acked.sent
         if not unfreed or self.pend or self.owes_reply:
             return False
-        return unfreed >= step or self.wanted > self.acked.sent
+        return unfreed >= min(step, self.largest_step) or self.wanted > self.acked.sent
 
     def request(self, now: float) -> Request:
         received = max(self.incoming or 0, self.acked.received)

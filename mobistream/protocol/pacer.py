@@ -124,7 +124,7 @@ class Pacer:
     def _target(self) -> float:
         """The queue that we aim at. It has room for a part of a burst, as a request follows one."""
         fastest = max(*self._rates, SMALLEST_BURST)
-        return TARGET_ROUND_TRIPS * self._empty + TARGET_SECONDS + _burst_at(fastest) / fastest / 4
+        return TARGET_ROUND_TRIPS * self._empty + TARGET_SECONDS + _burst_at(fastest) / fastest / 3
 
 
 def _burst_at(rate: float) -> float:

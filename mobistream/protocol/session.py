@@ -103,7 +103,6 @@ class Session(Generic[LinkT]):
         self.handshakes = 0
         self._parameters = parameters
         self._window = window  # It limits the bytes that are sent and not yet freed.
-        self._step = window.step  # So many bytes are worth a checkpoint.
         self._checkpoints = Checkpoints(parameters.initiator, parameters.wrap)
         self.buffer = self._checkpoints.buffer
         self.links = Links[LinkT](parameters.initiator)
@@ -270,7 +269,7 @@ class Session(Generic[LinkT]):
     def checkpoint_is_due(self) -> bool:
         """May `transmit` give a request or a reply?"""
         checkpoints = self._checkpoints
-        return checkpoints.owes_reply or checkpoints.is_due(self.buffer.written, self._step)
+        return checkpoints.owes_reply or checkpoints.is_due(self.buffer.written, self._window.step)
 
     @property
     def carried(self) -> int:
@@ -418,7 +417,7 @@ class Session(Generic[LinkT]):
         if checkpoints.owes_reply and room:
             checkpoints.owes_reply = False
             frames.append(f.Reply(checkpoints.acked.id, idle=self.is_settled))
-        if checkpoints.is_due(self.buffer.cursor, self._step):
+        if checkpoints.is_due(self.buffer.cursor, self._window.step):
             self._liveness.asked(now)
             frames.append(checkpoints.request(now))
         elif checkpoints.request_at == inf and checkpoints.needed > self.buffer.freed:
@@ -469,11 +468,11 @@ class Session(Generic[LinkT]):
         self.round_trip = RoundTrip.first(round_trip)
         self._liveness = Liveness(self._parameters.idle_time, self.round_trip)
         self._liveness.heard(now)
-        self._said_close = self._was_queued = False
+        self._said_close = False
         self._checkpoints.forget_link()
         if self.state < Lifecycle.CLOSING:
             self._checkpoints.take_state(peer, at_least=sent_early or 0)
-            self._pacer = Pacer(self.buffer, round_trip, now) if is_split else None
+            self._pace(round_trip if is_split else None, now)
             self._owes_seek = self.buffer.cursor != sent_early or bool(self._cancelled_ahead())
             self._on_commit(now)
         elif sent_early is None:
@@ -531,8 +530,14 @@ class Session(Generic[LinkT]):
         if self._pacer:
             self._pacer.on_reply(covered, round_trip, now)
         elif is_queued and self._was_queued:
-            self._pacer = Pacer(self.buffer, self.round_trip.lowest, now)
+            self._pace(self.round_trip.lowest, now)
         self._was_queued = is_queued
+
+    def _pace(self, round_trip: float | None, now: float) -> None:
+        """A pacer learns from checkpoints, so it needs one in every round trip."""
+        self._pacer = None if round_trip is None else Pacer(self.buffer, round_trip, now)
+        self._checkpoints.largest_step = DRAINED if self._pacer else inf
+        self._was_queued = False
 
     def _on_commit(self, now: float) -> None:
         window, round_trip = self._window, self.round_trip.latest
@@ -541,7 +546,6 @@ class Session(Generic[LinkT]):
             self._cancelled = {each: end for each, end in self._cancelled.items() if end > freed}
         # A byte waits for the checkpoint under way, and then for its own.
         window.slide(self.buffer.freed, now, 2 * round_trip)
-        self._step = min(window.step, DRAINED) if self._pacer else window.step
         if self._pacer:
             self._pacer.pace(now)
         if self._trim_at == inf and window.size > window.floor:

@@ -79,7 +79,7 @@ def scene(world, monkeypatch):
         task.cancel()
 
 
-@pytest.mark.parametrize(("megabits", "longest"), [(0.064, 2), (0.256, 0.8), (1, 0.6), (8, 0.45)])
+@pytest.mark.parametrize(("megabits", "longest"), [(0.064, 2.5), (0.256, 0.8), (1, 0.6), (8, 0.45)])
 async def test_the_queue_stays_short_and_the_link_full(scene, megabits, longest):
     await (scene := scene(megabits * MEGABIT)).start()
     await scene.measure(3)

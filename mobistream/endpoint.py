@@ -316,9 +316,8 @@ class Endpoint:
 
     def _findable(self, peer: str) -> Contact:
         contact, can_ask = self.config.contact(peer), self.config.nameservers or self.settings.lan
-        if not (
-            contact.address or contact.line or can_ask or last_addresses(self._host, contact.id)
-        ):
+        is_given = contact.address or contact.line
+        if not (is_given or can_ask or last_addresses(self._host, contact.id)):
             raise PeerUnreachable(f"cannot find {self.config.name_of(contact.id)}: {HOW_TO_FIND}")
         return contact
 

@@ -23,10 +23,9 @@ from mobistream.system.interfaces import LocalAddress
 from mobistream.tasks import Timer
 
 QUESTION, ANSWER = b"mbq1", b"mba1"
-TICKET_SIZE, NONCE_SIZE, TAG_SIZE = 12, 12, 16
+TICKET_SIZE, NONCE_SIZE = 12, 12
 _HEADER = struct.Struct(f"!4s{TICKET_SIZE}s{NONCE_SIZE}s")
 _BODY = struct.Struct(f"!{TOKEN_SIZE}sH")
-PACKET_SIZE = _HEADER.size + _BODY.size + TAG_SIZE
 ANY_INSTANCE = bytes(TOKEN_SIZE)
 
 # An endpoint sends so many answers a second, and as many questions each for its own streams and for
@@ -56,9 +55,8 @@ def unseal(cipher: ChaCha20Poly1305, kind: bytes, packet: bytes) -> Body | None:
     header, sealed = packet[: _HEADER.size], packet[_HEADER.size :]
     if packet.startswith(kind):
         with contextlib.suppress(InvalidTag, struct.error):
-            return Body(
-                *_BODY.unpack_from(cipher.decrypt(_HEADER.unpack(header)[2], sealed, header))
-            )
+            _, _, nonce = _HEADER.unpack(header)
+            return Body(*_BODY.unpack_from(cipher.decrypt(nonce, sealed, header)))
     return None
 
 
@@ -87,11 +85,7 @@ class Lan:
 
     def on_network_change(self) -> None:
         self._addresses: list[LocalAddress] = self._links.monitor.lan_addresses()
-        listening, served = self._listening, []
-        if listening:
-            ip = listening.host.partition("%")[0]
-            served = [each for each in self._addresses if listening.is_wildcard or each.ip == ip]
-        self._multicast.join(served)
+        self._multicast.join(own for each in self._links.listening for own in self._served_by(each))
 
     def ask(self, search: "LanSearch", *, background: bool) -> None:
         questions = self._background if background else self._own
@@ -103,21 +97,20 @@ class Lan:
         self._addresses = []
         self._multicast.close()
 
-    @property
-    def _listening(self) -> Address | None:
-        return next((each for each in self._links.listening if not each.is_loopback), None)
+    def _served_by(self, listening: Address) -> list[LocalAddress]:
+        ip = listening.host.partition("%")[0]
+        return [each for each in self._addresses if listening.is_wildcard or each.ip == ip]
 
     def _on_question(self, packet: bytes, source: Address) -> None:
         """A server answers for any instance, as it may know that the one sought has ended."""
-        instance, listening = self._links.instance, self._listening
-        if not (listening and (question := unseal(self._cipher, QUESTION, packet))):
+        instance, question = self._links.instance, unseal(self._cipher, QUESTION, packet)
+        if not (question and (question.instance == instance or self._is_serving())):
             return
-        is_sought = question.instance == instance or self._is_serving()
-        if is_sought and self._answers.try_take(self._loop.time()):
-            answer = self._seal(
-                self._cipher, ANSWER, _ticket_of(packet), Body(instance, listening.port)
-            )
-            self._multicast.reply(answer, source, None if listening.is_wildcard else listening.host)
+        for each in filter(self._served_by, self._links.listening):
+            if self._answers.try_take(self._loop.time()):
+                body = Body(instance, each.port)
+                answer = self._seal(self._cipher, ANSWER, _ticket_of(packet), body)
+                self._multicast.reply(answer, source, None if each.is_wildcard else each.host)
 
     def _on_answer(self, packet: bytes, source: Address) -> None:
         if search := self.searches.get(_ticket_of(packet)):

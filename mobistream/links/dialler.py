@@ -267,11 +267,8 @@ class Dialler:
 
     def _take_hint(self, hints: TokenBucket) -> bool:
         now = self._loop.time()
-        if (
-            not self._budget.is_limiting(now)
-            or self._budget.is_waived(now)
-            or not hints.try_take(now)
-        ):
+        is_held = self._budget.is_limiting(now) and not self._budget.is_waived(now)
+        if not (is_held and hints.try_take(now)):
             return False
         self._budget.waive(now)
         return True

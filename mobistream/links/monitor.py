@@ -165,12 +165,18 @@ class NetworkMonitor:
     def has_only_ipv6_for(self, ipv4: str) -> bool:
         with contextlib.suppress(OSError):
             has_ipv6 = any(":" in ip for ip in self._local) and self._host.source_for(FAR_AWAY[1])
-            return bool(has_ipv6 and not self._host.source_for(ipv4))
+            # Where DHCP has failed, a link-local address may have a default route to nowhere.
+            source = self._host.source_for(ipv4) if has_ipv6 else None
+            return bool(has_ipv6 and (not source or source.startswith("169.254.")))
         return False
 
     def lan_addresses(self) -> list[LocalAddress]:
         """Those of the first few LAN interfaces. Many that have only a link-local one are ports."""
-        local = sorted(self._local.values(), key=lambda each: each.ip.startswith("fe80:"))
+        uplinks = self.uplinks
+        local = sorted(
+            self._local.values(),
+            key=lambda each: (each.interface not in uplinks, each.ip.startswith("fe80:")),
+        )
         with contextlib.suppress(OSError):
             interfaces = filter(self._host.is_lan, dict.fromkeys(each.interface for each in local))
             lans = set(itertools.islice(interfaces, MAX_LANS))

@@ -10,7 +10,7 @@ beyond that is the queue, which we steer towards a small target.
 from collections import deque
 from math import inf
 
-from mobistream.protocol.buffers import SendBuffer
+from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.liveness import SHORTEST_ROUND_TRIP
 
 FIRST_BURST = 12 << 10
@@ -33,8 +33,8 @@ HIDDEN_QUEUE = 1.0
 class Pacer:
     """Owns the rate of one link. Its session may send up to the position `limit`."""
 
-    def __init__(self, buffer: SendBuffer, round_trip: float, now: float) -> None:
-        self._buffer = buffer
+    def __init__(self, checkpoints: Checkpoints, round_trip: float, now: float) -> None:
+        self._checkpoints, self._buffer = checkpoints, checkpoints.buffer
         self.limit = self._allowed = self._buffer.cursor + FIRST_BURST
         self.deadline = inf  # It is finite while the rate holds the session back.
         self._latest = max(round_trip, SHORTEST_ROUND_TRIP)
@@ -42,7 +42,8 @@ class Pacer:
         self._rates = deque([0.0], 2 * CYCLE)
         self._rate, self._most_unfreed = FIRST_BURST / self._latest, 2 * FIRST_BURST
         self._paced_at = self._round_began = now
-        self._freed = buffer.cursor
+        self._freed = self._buffer.cursor
+        self._received = deque([(checkpoints.received, now)], CYCLE + 1)  # Each round adds one.
         # A reply tells of bytes that were sent in the round before, so we keep that round's facts.
         self._last_duration = 0.0
         self._was_limited = self._is_limited = False
@@ -62,6 +63,7 @@ class Pacer:
     def on_reply(self, covered: int, round_trip: float, now: float) -> None:
         """Our request, which `covered` so many bytes, has had its reply. That ends a round."""
         round_trip, duration = max(round_trip, SHORTEST_ROUND_TRIP), now - self._round_began
+        self._received.append((self._checkpoints.received, now))
         # Bytes that waited for a lost packet arrive together, faster than they were sent.
         rate = (self._buffer.freed - self._freed) / max(duration, self._last_duration, round_trip)
         if self._late_rounds < LATE_ROUNDS:
@@ -79,6 +81,8 @@ class Pacer:
         # A very late reply may only show a lost packet, so it counts for less.
         queue = sum(min(each - empty, empty + target) for each in (self._latest, round_trip)) / 2
         self._latest = round_trip
+        # We steer by any queue, but only our own may lower our estimate of the rate.
+        round_trip = max(round_trip - self._reverse_queue, empty)
         self._late_rounds = self._late_rounds + 1 if round_trip > 2 * (empty + target) else 0
         is_faster = rate > GROWTH * max(self._rates)
         is_limited = self._was_limited or self._is_limited
@@ -110,7 +114,8 @@ class Pacer:
         fastest, least = max(self._rates), FIRST_BURST if self._is_starting else 0
         self._rate = max(gain * fastest, least / self._empty, SMALLEST_BURST)
         # A byte waits for the checkpoint under way, and then for its own.
-        unfreed = 2 * max(gain, 1 + PROBE) * fastest * (self._empty + self._target)
+        round_trip = self._empty + self._target + self._reverse_queue
+        unfreed = 2 * max(gain, 1 + PROBE) * fastest * round_trip
         self._most_unfreed = max(int(unfreed) + 2 * SMALLEST_BURST, 2 * least)
         if self._late_rounds == LATE_ROUNDS:
             self._most_unfreed = DRAINED
@@ -119,6 +124,14 @@ class Pacer:
     def _empty(self) -> float:
         """The round trip of the empty path."""
         return min(self._round_trips)
+
+    @property
+    def _reverse_queue(self) -> float:
+        """How long a reply may wait behind the peer's own bulk: the time of two of its bursts."""
+        (before, began), (received, ended) = self._received[0], self._received[-1]
+        rate = (received - before) / max(ended - began, SHORTEST_ROUND_TRIP)
+        is_bulk = received - before > 2 * SMALLEST_BURST and rate > SMALLEST_BURST
+        return 2 * _burst_at(rate) / rate if is_bulk else 0.0
 
     @property
     def _target(self) -> float:

@@ -535,7 +535,7 @@ class Session(Generic[LinkT]):
 
     def _pace(self, round_trip: float | None, now: float) -> None:
         """A pacer learns from checkpoints, so it needs one in every round trip."""
-        self._pacer = None if round_trip is None else Pacer(self.buffer, round_trip, now)
+        self._pacer = None if round_trip is None else Pacer(self._checkpoints, round_trip, now)
         self._checkpoints.largest_step = DRAINED if self._pacer else inf
         self._was_queued = False
 

@@ -323,7 +323,7 @@ async def test_packets_on_the_lan_show_no_id_and_have_nothing_in_common(world):
     for laptop in laptops:
         await visit(world, laptop, robot.id, nameserver=[])
     for packets in [each.multicasts[0] for each in laptops], world.machine_of(robot).multicasts:
-        pieces = [each[at : at + 4] for each in packets for at in range(4, lan.PACKET_SIZE - 3)]
+        pieces = [each[at : at + 4] for each in packets for at in range(4, len(each) - 3)]
         assert len(packets) == 3 and len(set(pieces)) == len(pieces)
         assert not any(piece in key_of(robot.id) + robot.id.encode() for piece in pieces)
 
@@ -350,6 +350,25 @@ async def test_doctor_says_how_it_found_the_peer(world):
     await visit(world, laptop, robot.id, nameserver=[])
     laptop.is_lan = lambda interface: False
     assert "where it was last, leads to" in await findings()
+
+
+async def test_doctor_gets_past_dns_that_hangs(world, monkeypatch):
+    world.network.names["ns.example"] = world.nameserver_machine.ips
+    robot, laptop, found = await serving(world), world.network.machine(), []
+    monkeypatch.setenv("MOBISTREAM_NAMESERVER", nameserver := f"{world.nameserver.id}@ns.example")
+    await visit(world, laptop, robot.id, nameserver=nameserver)
+    laptop.resolve = lambda name: asyncio.Future()
+    assert await examine(laptop, robot.id, "echo", found.append)
+    assert [each.verdict for each in found if each.step == "nameserver DNS"] == ["warn", "ok"]
+    assert [each.verdict for each in found if each.step == "nameserver TCP"] == ["ok"]
+
+
+async def test_an_answer_comes_from_whichever_listener_is_on_the_lan(world):
+    (machine := on_site(world.network.machine())).add_modem()
+    listen = [f"{machine.modem}:7401", f"{machine.ips[0]}:7402"]
+    robot = await serving(world, machine, nameserver=[], listen=listen)
+    laptop = on_site(world.network.machine())
+    assert (await visit(world, laptop, robot.id, nameserver=[]))[0] == "lan"
 
 
 # NAT64
@@ -399,6 +418,15 @@ async def test_a_stream_moves_onto_such_a_carrier_and_back(world):
         pair.client.machine.move(ipv4=not ipv6, ipv6=ipv6)
         assert await there_and_back(pair) < 0.5
         assert pair.client.stream.stats.remote_address == pair.server.endpoint.addresses[0]
+
+
+async def test_a_link_local_ipv4_address_does_not_hide_nat64(world):
+    world.network.nat64, robot = "fd64::", await serving(world)
+    (phone := world.network.machine(nat=True)).move(ipv4=False, ipv6=True)
+    source_for, connect = phone.source_for, phone.connect
+    phone.source_for = lambda ip: source_for(ip) or "169.254.3.4"
+    phone.connect = lambda to, *rest: connect(to, *rest) if ":" in to.host else asyncio.Future()
+    assert (await visit(world, phone, f"{robot.id}@{robot.addresses[0]}", nameserver=[]))[1] < 1
 
 
 async def test_a_machine_with_ipv4_never_asks_for_the_prefix(world):

@@ -113,7 +113,7 @@ async def test_two_ends_are_relayed_if_their_proxy_allows_only_the_nameservers_p
                     assert link["proxy"] == nameserver_link["proxy"] == f"http://{at}"
                 output = await output_of()
                 assert f"attached on lo through http://{at}\n" in output
-                assert f"linked on lo through http://{at}\n" in output
+                assert f"found by the nameserver, linked on lo through http://{at}\n" in output
 
 
 @one_loop

@@ -34,13 +34,14 @@ class Scene:
     def __init__(self, world, monkeypatch, rate):
         def pipe_end(link, local, remote, wire, *rest):
             is_to_laptop = self.world.network.holder_of(remote.host) is self.machine
-            is_slow = is_to_laptop or local.host in self.machine.ips
-            end = PipeEnd(link, local, remote, self.hop if is_slow else wire, *rest)
+            if is_to_laptop or local.host in self.machine.ips:
+                wire = self.hop if is_to_laptop else self.upward
+            end = PipeEnd(link, local, remote, wire, *rest)
             end._capacity += DEEP * is_to_laptop
             return end
 
         self.world, self.hop, self.machine = world, Hop(rate), world.network.machine(nat=True)
-        self.received, self.tasks = 0, []
+        self.received, self.tasks, self.upward = 0, [], self.hop
         world.network.round_trip, world.network.rate = 0.1, FAST
         monkeypatch.setattr(network, "PipeEnd", pipe_end)
 
@@ -107,6 +108,21 @@ async def test_it_follows_a_path_that_changes(scene, change, longest):
     await scene.measure(12)
     share, echo = await scene.measure(25)
     assert share > 0.9 and echo < longest
+
+
+@pytest.mark.parametrize("up", [1, 0.256])
+async def test_the_queue_of_a_slow_upload_does_not_stop_downloads(scene, up):
+    async def discard(reader, _writer):
+        while await reader.read(DEEP):
+            pass
+
+    (scene := scene(4 * MEGABIT)).upward = Hop(up * MEGABIT)
+    await scene.start()
+    await scene.robot.start_server(discard, "upload", allow=ANYONE)
+    scene.tasks.append(asyncio.create_task(pour(*await scene.open("upload"))))
+    await scene.measure(20)
+    share, echo = await scene.measure(20)
+    assert share > 0.9 and echo < 1.5
 
 
 async def test_a_middle_that_neither_end_knows_of_is_found_by_its_queue(scene):

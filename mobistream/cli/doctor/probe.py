@@ -26,6 +26,7 @@ from mobistream.serial.lines import Lines
 from mobistream.system.proxy import ProxyError, ProxyLoginError
 
 TIME_LIMIT = 3.5
+TIME_FOR_LAST_IPS = 2.0  # A look-up that hangs must leave time to dial them.
 BACKUP_DELAY = 1.0  # A backup uplink may be metered, so the preferred one goes first.
 HANDSHAKE_BYTES = 12_000  # This leaves room for noise on a serial line.
 
@@ -177,10 +178,12 @@ class Search(abc.ABC):
         self._findings[route] = findings = []
         if name := route.name:
             step = "NAT64" if route.nat64 else "proxy" if route.proxy else self._dns_step
-            ips, finding = await look_up(self.probe.links, name, step, self._deadline)
+            last = last_ips(self.probe.links.host, name)
+            deadline = self._deadline - (TIME_FOR_LAST_IPS if last else 0)
+            ips, finding = await look_up(self.probe.links, name, step, deadline)
             findings.append(finding)
-            self._resolved[name] = ips or last_ips(self.probe.links.host, name)
-            if last := not ips and self._resolved[name]:
+            self._resolved[name] = ips or last
+            if last and not ips:
                 findings.append(ok(step, f"{name} was last at {', '.join(last)}"))
             await self.run()
             return

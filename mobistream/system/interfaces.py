@@ -132,9 +132,8 @@ def is_lan(interface: str) -> bool:
         return "broadcast" in flags and "multicast" in flags
     with unless_withheld(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         wanted = _IFF_BROADCAST | _IFF_MULTICAST
-        return _read_short(sock, _SIOCGIFFLAGS, interface) & wanted == wanted and not _is_vpn(
-            interface
-        )
+        can_multicast = _read_short(sock, _SIOCGIFFLAGS, interface) & wanted == wanted
+        return can_multicast and not _is_vpn(interface)
     return False
 
 

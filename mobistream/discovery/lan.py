@@ -18,7 +18,7 @@ from mobistream.ids import key_of
 from mobistream.links.manager import LinkManager
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import TOKEN_SIZE
-from mobistream.protocol.rates import Backoff, TokenBucket
+from mobistream.protocol.rates import TokenBucket
 from mobistream.system.interfaces import LocalAddress
 from mobistream.tasks import Timer
 
@@ -31,7 +31,9 @@ ANY_INSTANCE = bytes(TOKEN_SIZE)
 # An endpoint sends so many answers a second, and as many questions each for its own streams and for
 # its absent clients.
 SEND_RATE, SEND_BURST = 50, 100
-FIRST_GAP = 0.25
+# The gap between questions doubles, as a metered uplink may look like a LAN. An end that arrives
+# with a stream asks at once, so the other need not ask often.
+FIRST_GAP, LONGEST_GAP, LONGEST_BACKGROUND_GAP = 0.25, 60.0, 300.0
 MAX_FOUND = 32
 
 
@@ -133,13 +135,12 @@ class LanSearch:
         delay: float,
         background: bool = False,
         is_needed: Callable[[], bool] = lambda: True,
-        is_urgent: Callable[[], bool] = lambda: True,
     ) -> None:
         self.cipher, self.instance = cipher_for(id), instance or ANY_INSTANCE
         self.ticket = lan.host.token()[:TICKET_SIZE]
         self.found: dict[Address, bytes] = {}  # Each has the instance that answered.
         self._lan, self._on_found = lan, on_found
-        self._background, self._is_needed, self._is_urgent = background, is_needed, is_urgent
+        self._background, self._is_needed = background, is_needed
         self._loop = asyncio.get_running_loop()
         self._timer = Timer(self._ask)
         lan.searches[self.ticket] = self
@@ -153,7 +154,7 @@ class LanSearch:
         return f"nobody answered on the LAN ({where})" if where else "this machine is on no LAN"
 
     def hurry(self, delay: float) -> None:
-        self._backoff = Backoff(delay=FIRST_GAP)
+        self._gap = FIRST_GAP
         self._timer.set(self._loop.time() + delay)
 
     def on_answer(self, packet: bytes, source: Address) -> None:
@@ -172,6 +173,5 @@ class LanSearch:
             self.found.clear()
         if self._is_needed():
             self._lan.ask(self, background=self._background)
-        jitter = self._lan.host.jitter()
-        self._backoff.schedule(self._loop.time(), urgent=self._is_urgent(), jitter=jitter)
-        self._timer.set(self._backoff.due)
+        self._timer.set(self._loop.time() + self._gap * (1 - self._lan.host.jitter() / 4))
+        self._gap = min(2 * self._gap, LONGEST_BACKGROUND_GAP if self._background else LONGEST_GAP)

@@ -303,7 +303,6 @@ class Finder(Goal):
                 delay=LAN_DELAY if has_other_ways else 0.0,
                 background=self._background,
                 is_needed=lambda: self.routes() is not None,
-                is_urgent=self.is_urgent,
             )
 
     def _leave_lan(self) -> None:

@@ -40,7 +40,7 @@ class Backoff:
     """Quick for the first minute, and then slow."""
 
     due: float = -inf
-    delay: float = FIRST_DELAY
+    _delay: float = FIRST_DELAY
     _quick_since: float | None = None
 
     def schedule(self, now: float, *, urgent: bool, jitter: float) -> None:
@@ -54,8 +54,8 @@ class Backoff:
             longest = min(QUICK_DELAY * waited / QUICK_PERIOD, URGENT_DELAY)
         else:
             longest = SLOW_DELAY
-        delay = min(self.delay, longest)
-        self.due, self.delay = now + delay * (1 - jitter / 2), 2 * delay
+        delay = min(self._delay, longest)
+        self.due, self._delay = now + delay * (1 - jitter / 2), 2 * delay
 
     def reset(self, now: float) -> None:
         """Be quick again, without adding a round."""

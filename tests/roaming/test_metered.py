@@ -17,6 +17,7 @@ from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Codec, Hello
 from mobistream.system.proxy import ProxyError
+from mobistream.testing.network import Machine
 from nameserver.limits import Limits
 from tests.fleet.conftest import syncs  # noqa: F401
 from tests.fleet.support import Site
@@ -43,6 +44,8 @@ class Scene:
         self.tasks = []
         self.pairs = []  # a stream closes when its writer is dropped
         self.nameserver_port = world.nameserver.port
+        # A metered uplink may look like a LAN, as a tethered phone does.
+        monkeypatch.setattr(Machine, "is_lan", lambda _, interface: interface == "eth0")
 
     def start(self, coroutine):
         self.tasks.append(task := asyncio.create_task(coroutine))

@@ -96,8 +96,8 @@ class Host:
             await loop.sock_connect(sock, socket_address(hop.host, hop.port))
             if options.proxy:
                 await options.proxy.open(sock, address)
-        # If this is cancelled, uvloop may close the descriptor and leave `sock` to close it again.
-        # A link that has been given up closes its transport when it gets it.
+        # If this is cancelled, uvloop closes the transport without telling the link. A link that
+        # has been given up closes its transport itself when it gets it.
         await asyncio.shield(loop.create_connection(lambda: link, sock=sock))
 
     async def listen(

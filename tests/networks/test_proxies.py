@@ -16,6 +16,7 @@ from mobistream.links.link import Link
 from mobistream.links.tls import TlsContext
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.frames import SESSION
+from mobistream.system import host
 from mobistream.system.host import DialOptions, Host
 from mobistream.system.proxy import Proxy, ProxyError, ProxyLoginError
 from tests.cli.processes import Command, until
@@ -324,6 +325,21 @@ async def test_a_dial_that_is_cancelled_at_any_point_leaves_no_descriptor(scheme
             errors.append(caught)
         assert task.cancelled() if not answers else task.result() is None
         await until(lambda: descriptors() <= before)
+
+
+async def test_a_link_that_closes_at_once_leaves_no_socket_to_close_its_descriptor_again(
+    monkeypatch,
+):
+    class Unwanted(asyncio.Protocol):
+        def connection_made(self, transport):
+            transport.abort()
+
+    sockets, prepare = [], host._prepare
+    monkeypatch.setattr(host, "_prepare", lambda *both: (sockets.append(both[0]), prepare(*both)))
+    async with Scripted() as listener:
+        await Host().connect(Address("127.0.0.1", listener.port), Unwanted())
+        await until(lambda: listener.is_idle)
+    assert [sock.fileno() for sock in sockets] == [-1]
 
 
 # The commands

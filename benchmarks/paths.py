@@ -1,5 +1,6 @@
 """Paths with something in the middle or in the way: their queues, needless dials, and finding."""
 
+import contextlib
 import random
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ from tests.netns.programs import PIPES, Site
 
 MBIT = 125_000
 ROUND_TRIP, SECONDS = 0.1, 20
+FIRST_SIZES = 50_000, 200_000, 1_000_000, 4_000_000
 HAPROXY = """
 listen front
     mode tcp
@@ -60,8 +62,9 @@ def start_middle(rig, middle, path):
     middle.wait_for_port(port)
 
 
-def four_downloads(path, rate, rises_to, loss):
-    """Their bytes a second, and the 90th percentile of an echo beside them."""
+@contextlib.contextmanager
+def over(path, rate, loss=0):
+    """Give the lab, a function that calls the client's worker, and the server's address."""
     with Rig() as rig:
         lab = rig.enter_context(Lab(round_trip=ROUND_TRIP))
         lab.mtu = 1500
@@ -72,17 +75,16 @@ def four_downloads(path, rate, rises_to, loss):
         if path not in ("TCP", "direct"):
             start_middle(rig, lab.host("middle"), path)
         address = rig.worker(CONTENDERS[path], server)("serve")
-        call = rig.worker(CONTENDERS[path], client)
+        yield lab, rig.worker(CONTENDERS[path], client), address
+
+
+def four_downloads(path, rate, rises_to, loss):
+    """Their bytes a second, and the 90th percentile of an echo beside them."""
+    with over(path, rate, loss) as (lab, call, address):
         if rises_to:
             threading.Timer(4, lab.set_round_trip, [rises_to]).start()
-        return call(
-            "download",
-            address,
-            SECONDS * (2 if rises_to else 1),
-            1 if path == "TCP" else 4,
-            0,
-            True,
-        )
+        seconds, streams = SECONDS * (2 if rises_to else 1), 1 if path == "TCP" else 4
+        return call("download", address, seconds, streams, 0, True)
 
 
 @click.group(help=__doc__)
@@ -100,6 +102,16 @@ def queue(links, paths):
         tcp, _ = four_downloads("TCP", *link)
         results = (four_downloads(path, *link) for path in paths)
         print_row(title, *(f"{echo:.2f} s, {rate / tcp:.2f}" for rate, echo in results))
+
+
+@main.command()
+@click.option("--megabits", default=20.0)
+def first(megabits):
+    """The seconds that a new link's first download takes. Through a middle, the path is double."""
+    print_heading("Path", *(f"{size // 1000} kB" for size in FIRST_SIZES))
+    for path in CONTENDERS:
+        with over(path, megabits * MBIT) as (_, call, address):
+            print_row(path, *(f"{each:.2f}" for each in call("first_download", address, FIRST_SIZES)))
 
 
 def jitter(lab, seconds):

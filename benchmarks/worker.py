@@ -187,6 +187,20 @@ class Worker:
             writer.transport.abort()
         return rate, statistics.quantiles(times, n=10, method="inclusive")[-1] if typing else None
 
+    async def first_download(self, address, sizes):
+        """The seconds from a request on a new connection until each of so many bytes has come."""
+        reader, writer = await self._open(address, ECHO)
+        writer.write(b"!")
+        await reader.readexactly(1)
+        started, received, times = time.perf_counter(), 0, []
+        reader, download = await self._open(address, SOURCE)
+        for size in sizes:
+            while received < size:
+                received += len(await reader.read(READER_LIMIT))
+            times.append(time.perf_counter() - started)
+        download.transport.abort()
+        return times
+
     async def hold(self, address, count, at_once=OPENING_AT_ONCE):
         """Open streams and keep them. Give the seconds that it took."""
 

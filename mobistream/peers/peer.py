@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import Protocol
 
 from mobistream import log
@@ -213,7 +214,7 @@ class Opener(Finder):
         self._explain_soon()
         self._search_timer = Timer(self._end_search)
         self._has_warned = False
-        self._gives_up = self._is_alone and settings.open_timeout == OPEN_TIMEOUT
+        self._gives_up = self._is_alone and (settings.open_timeout or inf) <= OPEN_TIMEOUT
 
     def expect(self, streams: int) -> bool:
         """Return whether it is still needed."""

@@ -14,6 +14,8 @@ from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.liveness import SHORTEST_ROUND_TRIP
 
 FIRST_BURST = 12 << 10
+# How soon so much of the first burst arrives decides how much the second round may send.
+FIRST_SAMPLE, LARGEST_SECOND_ROUND = 8 << 10, 96 << 10
 # TCP in the middle judges its path better by bursts than by a trickle. A burst has the bytes of
 # 0.1 s within these sizes, and on a fast path those of 0.01 s.
 SMALLEST_BURST, LARGE_BURST = 4200, 16 << 10
@@ -26,8 +28,7 @@ LOWEST_GAIN, GROWING_GAIN, STARTING_GAIN = 0.4, 1.75, 3.0
 GROWTH = 1.15  # A rate that is so much above the highest shows that the path has more to give.
 LATE_ROUNDS = 3
 DRAINED = 512  # So few bytes make no queue.
-# A link that seems direct has a hidden middle if two large checkpoints in a row are this late.
-HIDDEN_QUEUE = 1.0
+HIDDEN_QUEUE = 1.0  # No direct link has so many seconds of queue.
 
 
 class Pacer:
@@ -41,6 +42,9 @@ class Pacer:
         self._round_trips = deque([self._latest], CYCLE + 2)
         self._rates = deque([0.0], 2 * CYCLE)
         self._rate, self._most_unfreed = FIRST_BURST / self._latest, 2 * FIRST_BURST
+        self._least_round: float = FIRST_BURST  # A round may send this much while we start.
+        self._first_burst_at = inf
+        checkpoints.largest_step = FIRST_SAMPLE
         self._paced_at = self._round_began = now
         self._freed = self._buffer.cursor
         self._received = deque([(checkpoints.received, now)], CYCLE + 1)  # Each round adds one.
@@ -57,7 +61,8 @@ class Pacer:
             most = max(cursor + int(2 * burst), self._allowed)
             self._allowed, self._paced_at = min(self._allowed + int(earned), most), now
         self.limit = min(self._allowed, self._buffer.freed + self._most_unfreed)
-        self._is_limited |= cursor >= self.limit
+        if cursor >= self.limit:
+            self._is_limited, self._first_burst_at = True, min(self._first_burst_at, now)
         self.deadline = self._paced_at + burst / self._rate if cursor >= self._allowed else inf
 
     def on_reply(self, covered: int, round_trip: float, now: float) -> None:
@@ -66,6 +71,8 @@ class Pacer:
         self._received.append((self._checkpoints.received, now))
         # Bytes that waited for a lost packet arrive together, faster than they were sent.
         rate = (self._buffer.freed - self._freed) / max(duration, self._last_duration, round_trip)
+        if self._checkpoints.largest_step == FIRST_SAMPLE and self._is_limited:
+            self._on_first_burst(covered, now)
         if self._late_rounds < LATE_ROUNDS:
             self._on_round(rate, round_trip)
         elif covered <= DRAINED:
@@ -73,6 +80,13 @@ class Pacer:
         self._round_began, self._freed = now, self._buffer.freed
         self._last_duration = min(duration, 2 * round_trip)  # Any more was spent idle.
         self._was_limited, self._is_limited = self._is_limited, False
+
+    def _on_first_burst(self, covered: int, now: float) -> None:
+        """A burst shows the path's rate at once. From here on, each round trip has a checkpoint."""
+        spread = max(now - self._first_burst_at - self._empty, 0) + TARGET_SECONDS
+        path_holds = covered / spread * self._empty
+        self._least_round = min(max(path_holds, FIRST_BURST), LARGEST_SECOND_ROUND)
+        self._checkpoints.largest_step = DRAINED
 
     def _on_round(self, rate: float, round_trip: float) -> None:
         self._rounds += 1
@@ -111,12 +125,12 @@ class Pacer:
         self._set_rate(1.0)
 
     def _set_rate(self, gain: float) -> None:
-        fastest, least = max(self._rates), FIRST_BURST if self._is_starting else 0
+        fastest, least = max(self._rates), self._least_round if self._is_starting else 0
         self._rate = max(gain * fastest, least / self._empty, SMALLEST_BURST)
         # A byte waits for the checkpoint under way, and then for its own.
         round_trip = self._empty + self._target + self._reverse_queue
         unfreed = 2 * max(gain, 1 + PROBE) * fastest * round_trip
-        self._most_unfreed = max(int(unfreed) + 2 * SMALLEST_BURST, 2 * least)
+        self._most_unfreed = max(int(unfreed) + 2 * SMALLEST_BURST, int(2 * least))
         if self._late_rounds == LATE_ROUNDS:
             self._most_unfreed = DRAINED
 
@@ -138,6 +152,11 @@ class Pacer:
         """The queue that we aim at. It has room for a part of a burst, as a request follows one."""
         fastest = max(*self._rates, SMALLEST_BURST)
         return TARGET_ROUND_TRIPS * self._empty + TARGET_SECONDS + _burst_at(fastest) / fastest / 3
+
+
+def shows_hidden_queue(covered: int, round_trip: float, lowest: float) -> bool:
+    """Two such replies in a row show that a link which seems direct has something in its middle."""
+    return covered > FIRST_BURST and round_trip > HIDDEN_QUEUE + lowest
 
 
 def _burst_at(rate: float) -> float:

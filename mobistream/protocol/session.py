@@ -27,7 +27,7 @@ from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.codec import MAX_ARRAY, MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.handshake import Links, LinkT, Parameters
 from mobistream.protocol.liveness import Liveness, RoundTrip
-from mobistream.protocol.pacer import DRAINED, FIRST_BURST, HIDDEN_QUEUE, Pacer
+from mobistream.protocol.pacer import Pacer, shows_hidden_queue
 from mobistream.protocol.rates import Notices
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedCancel, SavedSession
@@ -526,7 +526,7 @@ class Session(Generic[LinkT]):
                 raise ProtocolError(f"{name} in the middle of a link")
 
     def _on_reply(self, covered: int, round_trip: float, now: float) -> None:
-        is_queued = covered > FIRST_BURST and round_trip > HIDDEN_QUEUE + self.round_trip.lowest
+        is_queued = shows_hidden_queue(covered, round_trip, self.round_trip.lowest)
         if self._pacer:
             self._pacer.on_reply(covered, round_trip, now)
         elif is_queued and self._was_queued:
@@ -534,9 +534,8 @@ class Session(Generic[LinkT]):
         self._was_queued = is_queued
 
     def _pace(self, round_trip: float | None, now: float) -> None:
-        """A pacer learns from checkpoints, so it needs one in every round trip."""
+        self._checkpoints.largest_step = inf
         self._pacer = None if round_trip is None else Pacer(self._checkpoints, round_trip, now)
-        self._checkpoints.largest_step = DRAINED if self._pacer else inf
         self._was_queued = False
 
     def _on_commit(self, now: float) -> None:

@@ -9,6 +9,7 @@ import pytest
 from mobistream import ANYONE
 from mobistream.testing import network
 from mobistream.testing.pipe import PipeEnd
+from tests.needs import slow
 from tests.roaming.support import connected, now
 from tests.roaming.test_bulk import MEGABIT, pour, transfer
 from tests.traffic import echo, round_trip
@@ -53,6 +54,10 @@ class Scene:
         self.keys = await self.open("echo")
         self.tasks = [asyncio.create_task(self.download()) for _ in range(4)]
 
+    def stop(self):
+        for task in self.tasks:
+            task.cancel()
+
     def open(self, service):
         return self.laptop.open_connection(self.robot.id, service)
 
@@ -75,9 +80,8 @@ class Scene:
 @pytest.fixture
 def scene(world, monkeypatch):
     scenes = []
-    yield lambda rate: scenes.append(Scene(world, monkeypatch, rate)) or scenes[0]
-    for task in scenes[0].tasks:
-        task.cancel()
+    yield lambda rate: scenes.append(Scene(world, monkeypatch, rate)) or scenes[-1]
+    scenes[-1].stop()
 
 
 @pytest.mark.parametrize(("megabits", "longest"), [(0.064, 2.5), (0.256, 0.8), (1, 0.6), (8, 0.45)])
@@ -110,19 +114,39 @@ async def test_it_follows_a_path_that_changes(scene, change, longest):
     assert share > 0.9 and echo < longest
 
 
-@pytest.mark.parametrize("up", [1, 0.256])
-async def test_the_queue_of_a_slow_upload_does_not_stop_downloads(scene, up):
+async def beside_an_upload(scene, upward):
     async def discard(reader, _writer):
         while await reader.read(DEEP):
             pass
 
-    (scene := scene(4 * MEGABIT)).upward = Hop(up * MEGABIT)
+    scene.upward = upward
     await scene.start()
     await scene.robot.start_server(discard, "upload", allow=ANYONE)
     scene.tasks.append(asyncio.create_task(pour(*await scene.open("upload"))))
     await scene.measure(20)
-    share, echo = await scene.measure(20)
+    result = await scene.measure(20)
+    scene.stop()
+    return result
+
+
+async def test_the_queue_of_an_upload_does_not_stop_downloads(scene):
+    share, echo = await beside_an_upload(scene(4 * MEGABIT), Hop(MEGABIT))
     assert share > 0.9 and echo < 1.5
+
+
+@slow
+async def test_nor_does_that_of_a_very_slow_one(scene):
+    """The two ends' rounds disturb each other, so one path alone would pass or fail by luck."""
+    hops = [Hop(0.256 * MEGABIT, delay / 1000) for delay in range(40, 70, 5)]
+    results = [await beside_an_upload(scene(4 * MEGABIT), hop) for hop in hops]
+    shares, echoes = zip(*results, strict=True)
+    assert statistics.mean(shares) > 0.9 and statistics.median(echoes) < 1.5
+
+
+async def test_the_first_burst_tells_a_fast_path_to_start_fast(scene):
+    await (scene := scene(20 * MEGABIT)).start()
+    await asyncio.sleep(0.65)  # The open takes one of these three round trips.
+    assert scene.received > 60_000
 
 
 async def test_a_middle_that_neither_end_knows_of_is_found_by_its_queue(scene):

@@ -44,7 +44,7 @@ class Cost(NamedTuple):
 
 UNSENT = Cost(Kind.UNCONNECTED, 0.0, 0.0)
 REFUSAL = Cost(Kind.UNCONNECTED, 5.0, 10.0)  # A refusal costs 100 bytes.
-SILENCE = Cost(Kind.UNCONNECTED, 20.0, 12.0)  # TCP repeats its SYN for 20 s, in 600 bytes.
+SILENCE = Cost(Kind.UNCONNECTED, 30.0, 18.0)  # TCP repeats its SYN for 20 s, in 600 bytes.
 LOOK_UP = Cost(Kind.LOOK_UP, 30.0, 30.0)  # A look-up costs 400 bytes.
 HELLO = Cost(Kind.CONNECTED, 40.0, 40.0)  # A hello that gets no TLS answer costs 2 kB.
 LINK = Cost(Kind.CONNECTED, 120.0, 120.0)  # A link that worked until it broke cost 5 kB.

@@ -111,7 +111,9 @@ def first(megabits):
     print_heading("Path", *(f"{size // 1000} kB" for size in FIRST_SIZES))
     for path in CONTENDERS:
         with over(path, megabits * MBIT) as (_, call, address):
-            print_row(path, *(f"{each:.2f}" for each in call("first_download", address, FIRST_SIZES)))
+            print_row(
+                path, *(f"{each:.2f}" for each in call("first_download", address, FIRST_SIZES))
+            )
 
 
 def jitter(lab, seconds):

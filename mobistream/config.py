@@ -7,13 +7,15 @@ Beside the identity is the file `config`. It has one entry a line, and `#` start
     peer NAME ID@[HOST[:PORT],]serial://DEVICE[?baud=N]
     nameserver ID@HOST[:PORT]
     service NAME TARGET
+    forward PEER LOCAL=SERVICE [any-user]
 """
 
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -22,18 +24,20 @@ import platformdirs
 from mobistream.errors import ConfigError
 from mobistream.files import EntryFile, Fault, encode, entry_of, write_private
 from mobistream.identity import Identity
-from mobistream.ids import Contact, short
+from mobistream.ids import KEY_SIZE, Contact, id_of, short
 from mobistream.log import redacted
 from mobistream.protocol.addresses import LOOPBACK, Address
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 from mobistream.system import locks
 
 FORMAT = 1
+_ANY_ID = id_of(bytes(KEY_SIZE))
 FLEET_SUFFIX = ".fleet"  # ssh needs it after a name, and everything else accepts it.
 # A nickname is much shorter than an id, so that a mistyped id is never taken for a nickname.
 _NICKNAME = re.compile(r"\w[\w.-]{0,31}")
 # People also write the = that `serve` takes, and a path may have spaces.
 _SERVICE = re.compile(r"\S+\s+([^\s=]+)(?:\s*=\s*|\s+)(.+)")
+_FORWARD = re.compile(r"(?i)\S+\s+(\S+)\s+(.+?)(\s+(?:--)?any-user)?")
 
 DEFAULT_PORTS = {"tcp": None, "http": 80, "https": 443}
 _QUOTED = re.compile(r"""(?s)(["'])(.*)\1""")
@@ -62,9 +66,35 @@ class FleetNames(Protocol):
     def allows(self, source: str, target: str, service: str) -> bool: ...
 
 
+@dataclass(frozen=True)
+class Forward:
+    """A local address at which `serve` makes a peer's service appear."""
+
+    peer: str
+    local: str
+    service: str
+    any_user: bool = False
+
+    @classmethod
+    def parse(cls, peer: str, route: str, any_user: bool) -> "Forward":
+        """The peer may be a member that has yet to join, so only its form is checked."""
+        name, at, where = peer.strip().partition("@")
+        Contact.parse((_ANY_ID if is_nickname(without_suffix(name)) else name) + at + where)
+        local, service = parse_route(route)
+        parse_target(local := plain_place(local))
+        return cls(peer.strip(), local, check_service(service), any_user)
+
+    @property
+    def place(self) -> Address | str:
+        return parse_place(self.local)
+
+    def __str__(self) -> str:
+        return f"{self.peer} {self.local}={self.service}{' any-user' * self.any_user}"
+
+
 @dataclass
 class Config:
-    """Owns the names that peers go by, the nameservers, and the target of each service.
+    """Owns the names that peers go by, the nameservers, the services and the forwards.
 
     A nickname goes before a fleet member's name. A nameserver is listed once for each address.
     """
@@ -74,6 +104,7 @@ class Config:
     faults: list[Fault] = field(default_factory=list)
     services: dict[str, str] = field(default_factory=dict)
     members: FleetNames | None = None
+    forwards: list[Forward] = field(default_factory=list)
     # A fleet's roster changes the file's nameservers, unless others were chosen and this is None.
     configured: list[Contact] | None = field(default=None, compare=False)
 
@@ -152,9 +183,14 @@ class Config:
                 self.nameservers.append(Contact.parse_nameserver(nameserver))
             case "service", _ if service := _SERVICE.fullmatch(entry):
                 self.add_service(*service.groups())
+            case "forward", _ if forward := _forward_of(entry):
+                if any(each.place == forward.place and each != forward for each in self.forwards):
+                    raise ValueError(f"{forward.local} leads elsewhere on an earlier line")
+                self.forwards += [forward] * (forward not in self.forwards)
             case _:
                 raise ValueError(
-                    "expected `peer NAME ID[@HOST]`, `nameserver ID@HOST` or `service NAME TARGET`"
+                    "expected `peer NAME ID[@HOST]`, `nameserver ID@HOST`, `service NAME TARGET` "
+                    "or `forward PEER LOCAL=SERVICE`"
                 )
 
     def add_service(self, name: str, target: str) -> None:
@@ -179,6 +215,13 @@ def check_nickname(name: str) -> str:
     if not is_nickname(name):
         raise ValueError(f"{name!r} is no nickname: use up to 32 letters, digits, '.', '_' and '-'")
     return name.strip().lower()
+
+
+def parse_route(text: str) -> tuple[str, str]:
+    local, _, service = map(str.strip, text.rpartition("="))
+    if not (local and service):
+        raise ValueError(f"{text!r} is not LOCAL=SERVICE, such as 8080=web")
+    return local, service
 
 
 def parse_place(text: str) -> Address | str:
@@ -231,6 +274,26 @@ def _nameserver_of(line: str) -> Contact | None:
         return Contact.parse_nameserver(nameserver)
     except ValueError:
         return None
+
+
+def _forward_of(entry: str) -> Forward | None:
+    found = _FORWARD.fullmatch(entry)
+    return Forward.parse(found[1], found[2], bool(found[3])) if found else None
+
+
+def _forwards(place: Address | str, line: str) -> bool:
+    with contextlib.suppress(ValueError):
+        forward = _fields_of(line)[:1] == ["forward"] and _forward_of(entry_of(line))
+        return bool(forward and forward.place == place)
+    return False
+
+
+def _storable(place: str) -> str:
+    if isinstance(path := parse_target(place := plain_place(place)), str):
+        place = os.path.abspath(path)  # `serve` may run in another folder.
+    if "#" in place or not place.isprintable():
+        raise ValueError(f"{place!r} can't stand in the config: it has a # or a control code")
+    return place
 
 
 def _replace(entries: list[str], entry: str) -> None:
@@ -315,11 +378,7 @@ class Home:
 
     def add_service(self, name: str, target: str) -> None:
         """Add a service, or change its target."""
-        name, target = name.strip(), plain_place(target)
-        if isinstance(place := parse_target(target), str):
-            target = os.path.abspath(place)  # `serve` may run in another folder.
-        if "#" in target or not target.isprintable():
-            raise ValueError(f"{target!r} can't stand in the config: it has a # or a control code")
+        name, target = name.strip(), _storable(target)
         with self._editing("service", name.lower()) as entries:
             others = self.stored_config().services
             others = {each: at for each, at in others.items() if each.lower() != name.lower()}
@@ -329,22 +388,32 @@ class Home:
     def remove_service(self, name: str) -> None:
         self._remove("service", name.strip().lower())
 
+    def add_forward(self, forward: Forward) -> None:
+        """Add a forward, or change where its local address leads."""
+        forward = replace(forward, local=_storable(forward.local))
+        with self._editing_lines(functools.partial(_forwards, forward.place)) as entries:
+            _replace(entries, f"forward {forward}")
+
+    def remove_forward(self, local: str) -> None:
+        place = parse_place(_storable(local))
+        with self._editing_lines(functools.partial(_forwards, place)) as entries:
+            if not entries:
+                raise ValueError(f"there is no forward at {place} in {self.config_file}")
+            entries.clear()
+
     def _remove(self, kind: str, key: str) -> None:
         with self._editing(kind, key) as entries:
             if not entries:
                 raise ValueError(f"there is no {kind} {key!r} in {self.config_file}")
             entries.clear()
 
+    def _editing(self, kind: str, key: str) -> contextlib.AbstractContextManager[list[str]]:
+        """Broken lines with that key are included, so that a command can replace them."""
+        return self._editing_lines(lambda line: _fields_of(line)[:2] == [kind, key])
+
     @contextlib.contextmanager
-    def _editing(self, kind: str, key: str) -> Iterator[list[str]]:
-        """Yield the lines of one nickname, nameserver or service as a list, and save it as edited.
-
-        Broken lines are included, so that a command can replace them. Other lines stay as typed.
-        """
-
-        def is_entry(line: str) -> bool:
-            return _fields_of(line)[:2] == [kind, key]
-
+    def _editing_lines(self, is_entry: Callable[[str], bool]) -> Iterator[list[str]]:
+        """Yield one entry's lines as a list, and save it as edited. Other lines stay as typed."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         with locks.exclusive(self.path):
             file = self.load_config()

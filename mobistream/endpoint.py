@@ -201,14 +201,8 @@ class Endpoint:
         Leaving stops the listening, and the connections go on.
         """
         open = await self._opener(peer, service)
-        runtime = self._running()
-        forwarder = Forwarder(runtime.bridges, open, peer, service)
-        async with forwarder.listening(parse_place(listen), any_user=any_user) as address:
-            runtime.forwarders.append(forwarder)
-            try:
-                yield address
-            finally:
-                runtime.forwarders.remove(forwarder)
+        async with self._forward(open, peer, service, listen, any_user) as address:
+            yield address
 
     async def expose(self, target: str, service: str, *, allow: Allow) -> Server:
         """Join each stream to a new connection to `target`: `[HOST:]PORT` or a socket's path."""
@@ -285,6 +279,14 @@ class Endpoint:
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.id}>"
+
+    def _forward(
+        self, open: OpenStream, peer: str, service: str, listen: str, any_user: bool
+    ) -> contextlib.AbstractAsyncContextManager[tuple[str, int]]:
+        runtime = self._running()
+        on_client = functools.partial(runtime.bridges.forward, open, peer, service)
+        forwarder = Forwarder(service, runtime.bridges.check_room, on_client)
+        return runtime.forwarding(forwarder, parse_place(listen), any_user)
 
     async def _opener(self, peer: str, service: str) -> OpenStream:
         """Check the arguments now. A member's name is looked up again for each stream."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from mobistream.bridge.bridges import Bridges
 from mobistream.bridge.forwarder import Forwarder
@@ -24,6 +24,7 @@ from mobistream.server import Services
 from mobistream.settings import Settings
 from mobistream.status import Status
 from mobistream.stream import LiveStream
+from mobistream.system.local import Place
 from mobistream.tasks import Tasks
 
 # We stay this many seconds, and a few round trips, only so that peers hear our `close`.
@@ -72,6 +73,18 @@ class Runtime:
         if self.lan and event is NetworkEvent.CHANGED:
             self.lan.on_network_change()
         self.table.on_network_event(event)
+
+    @contextlib.asynccontextmanager
+    async def forwarding(
+        self, forwarder: Forwarder, place: Place, any_user: bool
+    ) -> AsyncIterator[tuple[str, int]]:
+        """Listen, and have `status` show it."""
+        async with forwarder.listening(place, any_user=any_user) as address:
+            self.forwarders.append(forwarder)
+            try:
+                yield address
+            finally:
+                self.forwarders.remove(forwarder)
 
     # Access
 

@@ -53,6 +53,7 @@ class SavedLiveStream:
     address: Address | None = None  # It is being opened to this address and line.
     line: LineAddress | None = None
     resumes: int = 0
+    age: float = 0.0
 
 
 @message
@@ -84,6 +85,35 @@ class SavedBridge:
 
 
 @message
+class SavedBody:
+    left: int | None
+    line: str | None
+
+
+@message
+class SavedExchange:
+    method: str
+    wants_upgrade: bool
+    keeps_alive: bool
+    request: SavedBody
+    response: SavedBody | None
+
+
+@message
+class SavedClient:
+    """A connection to a gateway that is no tunnel."""
+
+    descriptor: int
+    channel: int | None
+    phase: str
+    is_socks: bool
+    input: Chunks
+    output: Chunks
+    received: Chunks
+    exchange: SavedExchange | None
+
+
+@message
 class Descriptor:
     """A listener or a lock that stays open."""
 
@@ -97,6 +127,13 @@ class SavedState:
     runtime: SavedRuntime
     bridges: tuple[SavedBridge, ...]
     descriptors: tuple[Descriptor, ...]
+    clients: tuple[SavedClient, ...] = ()
+
+    @property
+    def sockets(self) -> list[int]:
+        """The descriptors of its local connections."""
+        bridged = [each.descriptor for each in self.bridges if each.descriptor is not None]
+        return bridged + [each.descriptor for each in self.clients]
 
     def outline(self) -> bytes:
         """Encoded with every buffer empty, which is enough to show that a program can read it."""

@@ -5,6 +5,7 @@ import asyncio
 import enum
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from math import inf
 from typing import Protocol
 
 from mobistream import log
@@ -101,6 +102,7 @@ class LiveStream(Stream):
         self.transport: StreamTransport = StreamTransport(self)
         self.first_addresses: dict[str, Address | None] = {}
         self.resumes_before_reload = 0
+        self._accepted_at = inf
         self._owner = owner
         self._final_state: State | None = None
         # These are the session's periods when the stream was accepted, and when it was over.
@@ -168,6 +170,11 @@ class LiveStream(Stream):
         return self.resumes_before_reload + since
 
     @property
+    def age(self) -> float:
+        """The seconds since it was accepted."""
+        return max(self.loop.time() - self._accepted_at, 0.0)
+
+    @property
     def undelivered(self) -> int:
         return self.core.written - self.core.delivered
 
@@ -191,12 +198,14 @@ class LiveStream(Stream):
 
     # What happens to it
 
-    def on_accepted(self, *, before_reload: bool = False) -> None:
+    def on_accepted(self, age: float | None = None) -> None:
+        """One from before a reload has an `age`."""
         assert self.driver
+        self._accepted_at = self.loop.time() - (age or 0.0)
         self._first_period = self.driver.period
         if link := self.driver.link:
             self.first_addresses = {"sockname": link.local, "peername": link.remote}
-        if not before_reload:
+        if age is None:
             log.info("stream opened", peer=self.peer_name, service=self.service)
 
     def on_news(self) -> None:
@@ -266,9 +275,11 @@ class LiveStream(Stream):
             self.note_loss()
 
     def _log_ending(self) -> None:
-        about, loss = {"peer": self.peer_name, "service": self.service}, self.core.loss
+        core, loss = self.core, self.core.loss
+        about = {"peer": self.peer_name, "service": self.service, "duration": round(self.age, 3)}
+        about |= {"sent": core.sent, "received": core.received}
         if self._final_state is State.CLOSED:
-            log.debug("stream closed", **about)
+            log.info("stream closed", **about)
         elif loss == Loss(Reason.SHUTDOWN, by_peer=True) and not self.undelivered:
             # This happens at each logout, as ssh hangs up on its ProxyCommand.
             log.info("peer left", **about)

@@ -67,6 +67,13 @@ class StreamTransport(asyncio.Transport):
         self._call(self._protocol.connection_made, self)
         self.catch_up()
 
+    def restart(self, protocol: asyncio.BaseProtocol) -> None:
+        """Another protocol takes over, and is told anew of a full buffer or an ending."""
+        self.gave_eof = self.writing_paused = self._said_lost = False
+        self._reading = True
+        self.start(lambda: protocol)
+        self.stream.loop.call_soon(self.catch_up)
+
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         if name in ("sockname", "peername"):
             address = self.stream.first_addresses.get(name)

@@ -313,15 +313,15 @@ class RelayService:
 
     def request(self, link: Link, caller: str, request: m.Relay) -> None:
         self._check_limits(caller)
-        ticket = self._replicas.new_ticket()
+        ticket, instance = self._replicas.new_ticket(), self._instance_for(request)
         # A stream's heartbeat is the longer of its ends', and each end's ttl is several of its own.
         ttls = [self._limits.silence, *self._registry.table.ttls(caller)]
         elsewhere: Sequence[Replica] = ()
         if isinstance(request, RelayFor):
             ttls.append(request.silence_ms / 1000)
         elif self._allows(request.id):
-            elsewhere = self._registry.table.replicas_with(request.id, request.instance)
-        target, asked, delay = self._registry.attached.get((request.id, request.instance)), 0, 0.0
+            elsewhere = self._registry.table.replicas_with(request.id, instance)
+        target, asked, delay = self._registry.attached.get((request.id, instance)), 0, 0.0
         if target and target.offer(m.Incoming(caller, ticket)):
             ttls.append(target.ttl)
             asked, delay = 1, HEAD_START
@@ -330,7 +330,7 @@ class RelayService:
         circuit = Circuit(ticket, request.id, max(ttls), asked + len(elsewhere))
         # Only the caller is charged, so that nobody can use up a popular target's relays.
         circuit.charge(self._add_end(circuit, link, caller, request))
-        onward = RelayFor(request.id, request.instance, caller, milliseconds(circuit.silence))
+        onward = RelayFor(request.id, instance, caller, milliseconds(circuit.silence))
         self._start(circuit, elsewhere, onward, delay)
 
     def accept(self, link: Link, target: str, accept: m.Accept) -> None:
@@ -349,6 +349,13 @@ class RelayService:
     def decline(self, id: str, ticket: bytes) -> None:
         if circuit := self._pending(id, ticket):
             circuit.refuse(Refusal("the peer declined", m.Code.DECLINED))
+
+    def _instance_for(self, request: m.Relay) -> bytes:
+        if request.instance != m.ONLY_SERVER:
+            return request.instance
+        records = self._registry.table.get(request.id)
+        servers = [record.instance for record in records if record.attached and record.services]
+        return servers[0] if len(servers) == 1 else m.ONLY_SERVER
 
     def _check_limits(self, id: str) -> None:
         account, limits = self._registry.accounts.get(id), self._limits
@@ -406,6 +413,9 @@ class RelayService:
             await circuit.wait_for_answer(self._limits.answer_timeout)
             for task in asking:
                 task.cancel()
+            # A caller that asks as it starts may have attached only since.
+            ttls = self._registry.table.ttls(circuit.ends[0].id)
+            circuit.silence = max([circuit.silence, *ttls])
             await circuit.run(self._registry.totals)
         except asyncio.CancelledError:
             # The daemon closes only the links that it accepted.

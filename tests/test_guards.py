@@ -186,6 +186,12 @@ async def liar(world):
     return await Liar(world.network.machine()).start()
 
 
+def inside(outer, inner):
+    inner.connection_made(tunnel := Tunnel(outer, inner))
+    outer.attach(tunnel)
+    return inner
+
+
 async def test_a_lying_nameserver_cannot_pass_another_off_as_the_peer(world, liar):
     impostor, peer = await serve(await world.endpoint()), world.identity().id
     client = await world.endpoint(nameserver=liar.contact)
@@ -195,7 +201,7 @@ async def test_a_lying_nameserver_cannot_pass_another_off_as_the_peer(world, lia
     outer = await liar.links.get()  # it also answers the relayed connection itself
     await expect(outer, m.Relay)
     outer.send([m.Spliced()])
-    Tunnel(outer, inner := Link(tls.TlsContext(liar.identity), f.SESSION)).open()
+    inner = inside(outer, Link(tls.TlsContext(liar.identity), f.SESSION))
     with pytest.raises(ConnectionError):
         await inner.receive()
     assert not inner.peer_id  # the client did not even show its key
@@ -211,7 +217,7 @@ async def test_a_lying_nameserver_cannot_pass_itself_off_as_an_allowed_caller(wo
     outer = await liar.links.get()
     await expect(outer, m.Accept)
     outer.send([m.Spliced()])
-    Tunnel(outer, inner := Link(tls.TlsContext(liar.identity), f.SESSION, expect=server.id)).open()
+    inner = inside(outer, Link(tls.TlsContext(liar.identity), f.SESSION, expect=server.id))
     await inner.secured()
     assert await RawSession(inner, fresh_state()).try_open("ssh") == mux.Refuse(Reason.NOT_ALLOWED)
 

@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable
 from typing import cast
 
-from mobistream.links.link import STEP
 from mobistream.protocol.codec import Chunks
 from mobistream.protocol.reasons import Reason
 from mobistream.saved import SavedBridge
@@ -26,8 +25,6 @@ POLL_INTERVAL = 1.0
 # After a loss, what had arrived waits for the program to read it. The program's writes are dropped
 # meanwhile, as it may be stuck in one. If it only writes, for this long or this much, it is reset.
 POLLS_BEFORE_RESET, BYTES_BEFORE_RESET = 30, 16 << 20
-# A path that takes this much in a second soon empties even a wide socket's queue.
-LAP = 1 << 20
 
 
 class Bridge(OwnProtocol):
@@ -42,7 +39,7 @@ class Bridge(OwnProtocol):
         self.sock: socket.socket | None = None
         self.transport: StreamTransport | None = None
         self.lent: weakref.ref[socket.socket] | None = None  # This is the application's end.
-        self.bytes_read = 0
+        self.receiver = local.Receiver()
         self.input_over = asyncio.Event()  # No more will be read from the socket.
         self.input_complete = False  # The program has ended its output, and its FIN was dropped.
         self.ended = False
@@ -58,8 +55,6 @@ class Bridge(OwnProtocol):
         self._passed = 0  # The socket has taken this many bytes.
         self._stream_over = self._stream_failed = False
         self._idle_polls = self._dropped = 0  # Both count from the program's last read.
-        self._lap_began, self._lap_end = self._loop.time(), LAP
-        self._read_size = STEP
 
     def plug(self, sock: socket.socket) -> None:
         self.sock = sock
@@ -69,6 +64,16 @@ class Bridge(OwnProtocol):
         elif self.transport:
             self.transport.resume_reading()
         self._update()
+
+    def take_over(
+        self, sock: socket.socket, transport: StreamTransport, input: bytearray, unsent: bytearray
+    ) -> None:
+        """Follow another protocol, which has read `input` and `unsent`, and passed on neither."""
+        self.sock, self._unsent = sock, unsent
+        self._passed = transport.core.consumed - len(unsent)
+        transport.restart(self)
+        if input:
+            transport.write(input)
 
     def lend(self) -> socket.socket:
         """Plug in one end of a new pair, and give the other for the application to use."""
@@ -196,7 +201,7 @@ class Bridge(OwnProtocol):
     def _on_readable(self) -> None:
         assert self.sock and self.transport
         try:
-            data = self.sock.recv(self._read_size)
+            data = self.receiver.receive(self.sock)
         except BlockingIOError:
             return
         except OSError as error:
@@ -209,22 +214,11 @@ class Bridge(OwnProtocol):
             if self._dropped > BYTES_BEFORE_RESET:
                 self.abort()
         elif data:
-            self.bytes_read += len(data)
-            if self.bytes_read >= self._lap_end:
-                self._widen_if_fast()
             self.transport.write(data)
         else:
             self.input_over.set()
             self.transport.write_eof()
             self._update()
-
-    def _widen_if_fast(self) -> None:
-        assert self.sock
-        now = self._loop.time()
-        if now - self._lap_began < 1:
-            local.widen(self.sock)
-            self._read_size = local.WIDE_BUFFER
-        self._lap_began, self._lap_end = now, self.bytes_read + LAP
 
     # Ending
 
@@ -242,7 +236,7 @@ class Bridge(OwnProtocol):
     def _confirm(self) -> None:
         if self.sock and self.transport and not self._confirmed:
             self._confirmed = True
-            self.transport.stop_reading(self._passed - self._unacknowledged())
+            self.transport.stop_reading(max(self._passed - self._unacknowledged(), 0))
             self.transport.resume_reading()
 
     def _unacknowledged(self) -> int:

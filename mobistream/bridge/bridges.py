@@ -50,17 +50,22 @@ class Bridges:
     def _count_promised(self) -> int:
         return sum(not bridge.sock for bridge in self._all)
 
-    def check_room(self) -> None:
+    def check_room(self, others: int = 0) -> None:
         """Raise if one more bridge would take descriptors that links need to resume.
 
         The first is exempt, or a program that holds many as our own clients would wait for ever.
+        So many `others` have sockets, and may yet become bridges.
         """
-        if self._all and not self.has_descriptors():
+        if (self._all or others) and not self.has_descriptors():
             raise OSError(errno.EMFILE, "too few file descriptors are left: raise `ulimit -n`")
+
+    def new(self) -> Bridge:
+        self._all[bridge := Bridge(self._forget)] = None
+        return bridge
 
     async def open_socket(self, open: OpenStream) -> socket.socket:
         self.check_room()
-        bridge = self._new()
+        bridge = self.new()
         try:
             await open(bridge)
             return bridge.lend()
@@ -69,17 +74,17 @@ class Bridges:
             raise
 
     def forward(
-        self, sock: socket.socket, open: OpenStream, peer: str, service: str, input_complete: bool
+        self, open: OpenStream, peer: str, service: str, sock: socket.socket, input_complete: bool
     ) -> None:
         """Carry a connection that a local program has made."""
-        bridge = self._new()
+        bridge = self.new()
         bridge.peer, bridge.service, bridge.input_complete = peer, service, input_complete
         bridge.plug(sock)
         self._request(bridge, open)
 
     def to_target(self, target: Place) -> Bridge:
         """A bridge for a stream that a peer has opened."""
-        bridge = self._new()
+        bridge = self.new()
         bridge.target = str(target)
         self._connect(bridge, target)
         return bridge
@@ -93,7 +98,7 @@ class Bridges:
             if inspect.isawaitable(work):
                 self._tasks.start(_handle(work, bridge))  # Unlike a set-up, it outlives the bridge.
 
-        bridge = self._new()
+        bridge = self.new()
         self._set_up(bridge, hand_over, "cannot accept")
         return bridge
 
@@ -102,7 +107,7 @@ class Bridges:
 
     def restore(self, saved: SavedBridge, stream: LiveStream | None, open: OpenStream) -> None:
         """`open` is for one that had yet to ask for its stream."""
-        (bridge := self._new()).restore(saved)
+        (bridge := self.new()).restore(saved)
         if not bridge.sock:
             target = saved.target  # No user typed this, so a path is taken as it is.
             self._connect(bridge, target if "/" in target else Address.parse(target))
@@ -125,10 +130,6 @@ class Bridges:
         for bridge in self._all:
             if bridge.sock:
                 bridge.sock.close()
-
-    def _new(self) -> Bridge:
-        self._all[bridge := Bridge(self._forget)] = None
-        return bridge
 
     def _request(self, bridge: Bridge, open: OpenStream) -> None:
         async def request() -> None:
@@ -175,9 +176,9 @@ class Bridges:
         if theirs and bridge.transport.stream.core.opener:
             with contextlib.suppress(OSError):
                 theirs.shutdown(socket.SHUT_WR)
-        before, enough = -1, bridge.bytes_read + LEFTOVERS
-        while before < bridge.bytes_read < enough and not bridge.input_over.is_set():
-            before = bridge.bytes_read
+        before, enough = -1, bridge.receiver.count + LEFTOVERS
+        while before < bridge.receiver.count < enough and not bridge.input_over.is_set():
+            before = bridge.receiver.count
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(bridge.input_over.wait(), QUIET)
 

@@ -1,13 +1,12 @@
-"""A local address whose connections are each carried by a stream."""
+"""A local address whose clients act with our identity."""
 
 import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from mobistream import log
-from mobistream.bridge.bridges import Bridges, OpenStream
 from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
 from mobistream.system import local
@@ -19,17 +18,23 @@ RETRY_ACCEPT_AFTER = 0.25
 
 
 class Forwarder:
-    """Accepts a client while there are descriptors for it, checks its user, and gives it a bridge.
+    """Accepts a client while there are descriptors for it, checks its user, and hands it on.
 
-    Other clients wait in the kernel's queue, which takes none of our descriptors.
+    While `check_room` raises, clients wait in the kernel's queue, which takes none of our
+    descriptors. `on_client` is given a socket, and whether its client's FIN was dropped.
     """
 
-    def __init__(self, bridges: Bridges, open: OpenStream, peer: str, service: str) -> None:
+    def __init__(
+        self,
+        service: str,
+        check_room: Callable[[], None],
+        on_client: Callable[[socket.socket, bool], object],
+    ) -> None:
         self.service = service
         self.address = ""
         self.problem: str | None = None  # It says why clients wait, until none is left waiting.
         self.other_users = self.unknown_users = 0  # These count the refused clients.
-        self._bridges, self._open, self._peer = bridges, open, peer
+        self._check_room, self._on_client = check_room, on_client
         self._loop = asyncio.get_running_loop()
         self._retry = Timer(self._resume)
         self._log_limiter = log.LogLimiter(self._loop.time)
@@ -59,7 +64,7 @@ class Forwarder:
     def _accept_all(self) -> None:
         for _ in range(BACKLOG + 1):
             try:
-                self._bridges.check_room()
+                self._check_room()
                 sock, _ = self._listener.accept()
             except BlockingIOError:
                 self.problem = None
@@ -72,8 +77,7 @@ class Forwarder:
             if self._checks_users and not self._is_ours(sock):
                 sock.close()
             else:
-                input_complete = self._checks_users and local.release_fin(sock)
-                self._bridges.forward(sock, self._open, self._peer, self.service, input_complete)
+                self._on_client(sock, self._checks_users and local.release_fin(sock))
 
     def _pause(self, cause: str) -> None:
         if not self.problem and self._log_limiter.allows(cause):

@@ -1,4 +1,4 @@
-"""`mobistream id`, `peer`, `nameserver` and `service`: the commands for the config folder."""
+"""`mobistream id`, `peer`, `nameserver`, `service` and `forwards`, which edit the config folder."""
 
 import os
 import shlex
@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 import click
 
+from mobistream.cli.options import any_user_option
 from mobistream.columns import table
-from mobistream.config import Config, Home
+from mobistream.config import Config, Forward, Home
 from mobistream.fleet.storage import add_members
 from mobistream.ids import Contact
 
@@ -38,6 +39,13 @@ Examples:
   mobistream service add ssh 22
   mobistream service add db /run/postgresql/.s.PGSQL.5432
   mobistream service remove db
+  mobistream reload                            have a running `serve` follow
+"""
+
+FORWARDS_EXAMPLES = """\b
+Examples:
+  mobistream forwards add base 1883=mqtt --any-user
+  mobistream forwards remove 1883
   mobistream reload                            have a running `serve` follow
 """
 
@@ -150,6 +158,44 @@ def list_services() -> None:
 def remove_service(name: str) -> None:
     """Stop offering NAME. Its open streams go on."""
     Home().remove_service(name)
+    _check_config()
+    _mention_reload()
+
+
+@click.group("forwards", epilog=FORWARDS_EXAMPLES)
+def forwards_command() -> None:
+    """Choose the forwards that `mobistream serve` runs beside its services."""
+
+
+@forwards_command.command("add")
+@click.argument("peer")
+@click.argument("route", metavar="LOCAL=SERVICE")
+@any_user_option
+def add_forward(peer: str, route: str, any_user: bool) -> None:
+    """Make PEER's service appear at LOCAL, as `mobistream forward` does.
+
+    Adding a LOCAL again changes where it leads.
+    """
+    Home().add_forward(Forward.parse(peer, route, any_user))
+    try:
+        add_members(_check_config(), Home()).contact(peer)
+    except ValueError as error:
+        click.echo(f"Warning: it leads nowhere yet, as {error}", err=True)
+    _mention_reload()
+
+
+@forwards_command.command("list")
+def list_forwards() -> None:
+    """Print each forward."""
+    for forward in _check_config().forwards:
+        click.echo(forward)
+
+
+@forwards_command.command("remove")
+@click.argument("local")
+def remove_forward(local: str) -> None:
+    """Stop listening at LOCAL. Its open streams go on."""
+    Home().remove_forward(local)
     _check_config()
     _mention_reload()
 

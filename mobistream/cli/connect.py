@@ -42,7 +42,7 @@ Examples:
 @click.argument("peer")
 @click.argument("service")
 @click.option("--ssh-port", type=int, hidden=True)  # The stanza of `fleet ssh` gives it.
-@with_options
+@with_options()
 def command(options: Options, peer: str, service: str, ssh_port: int | None) -> None:
     """Join stdin and stdout to a peer's service.
 

@@ -7,7 +7,8 @@ import functools
 import click
 
 from mobistream import log
-from mobistream.cli.options import Options, with_options
+from mobistream.cli.options import Options, any_user_option, warn_if_public, with_options
+from mobistream.config import parse_route
 from mobistream.process import run_daemon
 from mobistream.protocol.addresses import Address
 from mobistream.reload.reloader import OPTION, Reloader
@@ -22,11 +23,9 @@ Examples:
 @click.command("forward", epilog=EXAMPLES)
 @click.argument("peer")
 @click.argument("routes", metavar="LOCAL=SERVICE...", nargs=-1, required=True)
-@click.option(
-    "--any-user", is_flag=True, help="Let every user of this machine connect, with your identity."
-)
+@any_user_option
 @click.option(OPTION, hidden=True)
-@with_options
+@with_options()
 def command(
     options: Options, peer: str, routes: tuple[str, ...], any_user: bool, saved_state: str | None
 ) -> None:
@@ -38,15 +37,8 @@ def command(
     """
     options.start_logging()
     run_daemon(
-        _forward(options, peer, list(map(_parse_route, routes)), any_user, Reloader(saved_state))
+        _forward(options, peer, list(map(parse_route, routes)), any_user, Reloader(saved_state))
     )
-
-
-def _parse_route(text: str) -> tuple[str, str]:
-    local, _, service = map(str.strip, text.rpartition("="))
-    if not (local and service):
-        raise ValueError(f"{text!r} is not LOCAL=SERVICE, such as 8080=web")
-    return local, service
 
 
 async def _forward(
@@ -66,9 +58,13 @@ async def _forward(
         await stack.enter_async_context(reloader.serving(endpoint))
         # Only now is a member known that joined since the roster was saved.
         name = endpoint.config.name_of(endpoint.config.contact(peer).id)
-        for (host, port), service in bound:
-            local = str(Address(host, port)) if port else host
-            log.info("forwarding", local=local, peer=name, service=service)
-            if port and not Address(host, port).is_loopback:
-                log.warning("whoever can reach this address acts with our identity", local=local)
+        for address, service in bound:
+            announce(address, name, service)
         await asyncio.Future()
+
+
+def announce(bound: tuple[str, int], peer: str, service: str) -> None:
+    host, port = bound
+    log.info("forwarding", local=str(Address(*bound)) if port else host, peer=peer, service=service)
+    if port:
+        warn_if_public(Address(*bound))

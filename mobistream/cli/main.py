@@ -14,10 +14,12 @@ COMMANDS = {
     "peer": "config:peer_command",
     "nameserver": "config:nameserver_command",
     "service": "config:service_command",
+    "forwards": "config:forwards_command",
     "fleet": "fleet:command",
     "join": "join:command",
     "serve": "serve:command",
     "forward": "forward:command",
+    "gateway": "gateway:command",
     "connect": "connect:command",
     "reload": "reload:command",
     "status": "status:command",
@@ -34,6 +36,7 @@ Examples:
   mobistream join TOKEN                add this machine to a fleet
   mobistream serve --allow ID ssh=22   offer this machine's sshd
   mobistream forward robot 8080=web    reach a peer's service on a local port
+  mobistream gateway                   reach every member's services by name
   mobistream reload                    upgrade what is running, and keep its streams
   mobistream status                    see what is running
   mobistream doctor robot              find out why a peer can't be reached

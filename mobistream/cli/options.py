@@ -1,4 +1,4 @@
-"""The options that `serve`, `forward` and `connect` share, and the endpoint that they describe."""
+"""The options that the commands with streams share, and the endpoint that they describe."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from mobistream import log
 from mobistream.config import Config, Home
 from mobistream.links.monitor import advertised_in_environment
 from mobistream.process import configure_logging
@@ -33,6 +34,8 @@ SECONDS_IN |= {f"{name}s": SECONDS_IN[name] for name in SECONDS_IN if name[1:] a
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
 _PART = rf"({_NUMBER}) *([a-z]+) *"
 LONGEST_DURATION_TEXT = 40
+
+Command = Callable[..., None]
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]
@@ -79,6 +82,9 @@ proxy_option = click.option(
 no_lan_option = click.option(
     "--no-lan", is_flag=True, help="Neither ask the LAN for peers, nor answer those who ask it."
 )
+any_user_option = click.option(
+    "--any-user", is_flag=True, help="Let every user of this machine connect, with your identity."
+)
 name_option = click.option(
     "--name", metavar="NAME", help="What others call this machine.  [default: its host name]"
 )
@@ -120,13 +126,6 @@ _OPTIONS = [
         type=Duration(forever=False),
         help="How long an idle link goes unchecked. The longer of the two ends' wins.  "
         "[default: 15s]",
-    ),
-    click.option(
-        "--open-timeout",
-        type=Duration(),
-        default="30s",
-        show_default=True,
-        help="How long opening a stream waits for a peer that is offline.",
     ),
     click.option(
         "--linger",
@@ -215,15 +214,31 @@ class Options:
         return [Address(address.host, 0)] if isinstance(address, Address) else []
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_options(open_timeout: str = "30s") -> Callable[[Command], Command]:
     """Add the shared options to a command, which gets them as one `Options`."""
+    timeout_option = click.option(
+        "--open-timeout",
+        type=Duration(),
+        default=open_timeout,
+        show_default=True,
+        help="How long opening a stream waits for a peer that is offline.",
+    )
 
-    @functools.wraps(command)
-    def gather(**arguments: Any) -> None:
-        shared = {field.name: arguments.pop(field.name) for field in dataclasses.fields(Options)}
-        command(Options(**shared), **arguments)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**arguments: Any) -> None:
+            shared = {each.name: arguments.pop(each.name) for each in dataclasses.fields(Options)}
+            command(Options(**shared), **arguments)
 
-    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), gather)
+        options = reversed([timeout_option, *_OPTIONS])
+        return functools.reduce(lambda inner, option: option(inner), options, gather)
+
+    return decorate
+
+
+def warn_if_public(address: Address) -> None:
+    if not address.is_loopback:
+        log.warning("whoever can reach this address acts with our identity", local=str(address))
 
 
 def _parse_listen(text: str, default_port: int) -> Address | LineAddress:

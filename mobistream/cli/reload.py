@@ -32,7 +32,7 @@ class ReloadFailed(Exception):
 @click.command("reload", epilog=EXAMPLES)
 @click.option("--pid", type=click.IntRange(min=1), help="Reload only this process.")
 def command(pid: int | None) -> None:
-    """Start this user's `serve` and `forward` again, and keep their streams.
+    """Start this user's `serve`, `forward` and `gateway` again, and keep their streams.
 
     Each becomes the code that is installed now, and reads the config anew. If that code doesn't
     start, the old program carries on.
@@ -44,7 +44,7 @@ def command(pid: int | None) -> None:
     if not commands:
         which = "is running as this user" if pid is None else f"of this user has the pid {pid}"
         raise ValueError(
-            f"no `serve` or `forward` {which}. For the systemd unit, "
+            f"no `serve`, `forward` or `gateway` {which}. For the systemd unit, "
             "run `systemctl reload mobistream-serve`"
         )
     failed = False
@@ -75,7 +75,7 @@ def _wait_for_socket(pid: int) -> None:
 def _command_of(pid: int) -> str | None:
     process = process_info(pid)
     for program, name in itertools.pairwise(process.command if process else ()):
-        if "mobistream" in program and name in ("serve", "forward"):
+        if "mobistream" in program and name in ("serve", "forward", "gateway"):
             return name
     return None
 

@@ -14,11 +14,19 @@ import click
 
 from mobistream import log
 from mobistream.cli.access import AccessList, RefusalFilter
+from mobistream.cli.forward import announce
 from mobistream.cli.options import Options, name_option, with_options
-from mobistream.config import FLEET_SUFFIX, Config, Home, parse_place, parse_target, plain_place
+from mobistream.config import (
+    FLEET_SUFFIX,
+    Config,
+    Forward,
+    Home,
+    parse_place,
+    parse_target,
+    plain_place,
+)
 from mobistream.endpoint import Endpoint
-from mobistream.errors import ConfigError
-from mobistream.fleet.storage import add_members, fleet_at
+from mobistream.fleet.storage import add_members, own_fleet
 from mobistream.ids import PEER_PORT, Contact
 from mobistream.log import redacted
 from mobistream.process import run, run_daemon
@@ -28,7 +36,7 @@ from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.reload.reloader import OPTION, Reloader
 from mobistream.tasks import Tasks
 
-FLEET_POLL_INTERVAL = 0.5
+RETRY_FORWARD_AFTER = 2.0
 
 EXAMPLES = """\b
 Examples:
@@ -64,7 +72,7 @@ Examples:
 )
 @name_option
 @click.option(OPTION, hidden=True)
-@with_options
+@with_options()
 def command(
     options: Options,
     offers: tuple[str, ...],
@@ -78,7 +86,8 @@ def command(
 
     TARGET is [HOST:]PORT, on loopback unless it names a host, or the path of a Unix socket. Without
     any, it offers those of `mobistream service list`. Peers dial port 7401, unless --listen says
-    otherwise. It prints what to run on the other side.
+    otherwise. It prints what to run on the other side. It also runs the forwards of
+    `mobistream forwards list`.
     """
     reloader = Reloader(saved_state)
     # The token is read first: if a space has split it, the offers' error would show its end.
@@ -88,7 +97,8 @@ def command(
 
         invitation = join.read_token((token,))
     given = _parse_offers(offers)
-    if not (given or reloader.has_reloaded or Home().stored_config().services):
+    stored = Home().stored_config()
+    if not (given or reloader.has_reloaded or stored.services or stored.forwards):
         raise ValueError(
             "there is nothing to serve: give SERVICE=TARGET, or run `mobistream service add`"
         )
@@ -102,7 +112,7 @@ def command(
         log.info("in the fleet", name=member.name, group=member.group)
     elif name is not None and token is None:
         raise ValueError("--name goes with --join")
-    fleet = _fleet()
+    fleet = own_fleet()
     # Start even if the config is unusable: this may be the only way into a remote device.
     config = add_members(Home().overridden(Home().stored_config()), Home())
     targets = given or config.services
@@ -152,7 +162,9 @@ async def _serve(
         reloader.restore(endpoint, allows)
         for service, target in targets.items():
             await endpoint.expose(target, service, allow=functools.partial(allows, service))
-        await stack.enter_async_context(reloader.serving(endpoint, _unused(config, targets)))
+        problems = {each: await _start_forward(endpoint, each, stack) for each in config.forwards}
+        ignored = [*_unused(config, targets), *filter(None, problems.values())]
+        await stack.enter_async_context(reloader.serving(endpoint, ignored))
 
         def on_access_change() -> None:
             refusals.forget()
@@ -164,8 +176,12 @@ async def _serve(
 
         endpoint.on_roster_change(on_roster_change)
         _announce(endpoint, targets, access, is_new=not reloader.has_reloaded)
+        listeners = await stack.enter_async_context(contextlib.AsyncExitStack())
         tasks = await stack.enter_async_context(contextlib.aclosing(Tasks()))
-        tasks.start(_reload_for_another_fleet(reloader, endpoint, fleet))
+        tasks.start(reloader.follow_fleet(endpoint, fleet))
+        for forward in filter(problems.get, problems):
+            log.warning("cannot start", cause=problems[forward])
+            tasks.start(_keep_trying(endpoint, forward, listeners))
         await access.grants.follow(on_access_change)
 
 
@@ -175,30 +191,36 @@ def _unused(config: Config, targets: dict[str, str]) -> list[str]:
     return [f"the config's services ({names}), {why}"] if names else []
 
 
-async def _reload_for_another_fleet(
-    reloader: Reloader, endpoint: ReloadableEndpoint, fleet: str | None
+async def _start_forward(
+    endpoint: ReloadableEndpoint, forward: Forward, stack: contextlib.AsyncExitStack
+) -> str:
+    """Give the problem, if any. None may stop us, as this may be the only way into a device."""
+    listening = endpoint.forward_whenever_known(
+        forward.peer, forward.service, forward.local, any_user=forward.any_user
+    )
+    try:
+        announce(await stack.enter_async_context(listening), forward.peer, forward.service)
+    except OSError as error:
+        return f"the forward to {forward.service}, for now: {error.strerror}"
+    return ""
+
+
+async def _keep_trying(
+    endpoint: ReloadableEndpoint, forward: Forward, stack: contextlib.AsyncExitStack
 ) -> None:
-    """An endpoint keeps the fleet that it started with, so joining or leaving takes a new one."""
-    while True:
-        await asyncio.sleep(FLEET_POLL_INTERVAL)
-        if fleet != (latest := _fleet()) and reloader.begin(endpoint):
-            fleet = latest
-
-
-def _fleet() -> str | None:
-    with contextlib.suppress(OSError, ConfigError):
-        return fleet_at(Home().roster_file)
-    return None
+    """At boot, its folder or its address may be yet to come."""
+    while await _start_forward(endpoint, forward, stack):
+        await asyncio.sleep(RETRY_FORWARD_AFTER)
 
 
 def _announce(
     endpoint: Endpoint, targets: dict[str, str], access: AccessList, *, is_new: bool
 ) -> None:
     with contextlib.suppress(BrokenPipeError):  # Serve even if nobody reads stdout.
-        if is_new:
+        if is_new and targets:
             click.echo("\n".join(_client_commands(endpoint, targets)))
     log.info("serving", id=endpoint.id, port=endpoint.port, services=targets)
-    if not (access.grants.entries or endpoint.config.members):
+    if targets and not (access.grants.entries or endpoint.config.members):
         log.warning("nobody is allowed yet: see --join, --allow and --allow-file")
 
 

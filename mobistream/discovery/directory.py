@@ -36,6 +36,7 @@ class Directory:
     ) -> None:
         # This numbers our `Publish` frames.
         self.serial = 0
+        self._started_at = asyncio.get_running_loop().time()
         self._consents = consents
         self._links = links
         self._heartbeat = heartbeat or DEFAULT_HEARTBEAT
@@ -104,6 +105,15 @@ class Directory:
             for client in self.clients
             for record in client.records.get(id, ())
             if client.route and record.instance == instance and record.attached
+        ]
+
+    def early_relays(self) -> list[Route]:
+        """The routes that need no record, to the nameservers that we have only begun to dial."""
+        is_starting = asyncio.get_running_loop().time() < self._started_at + HANDSHAKE_TIMEOUT
+        return [
+            Route(client.addresses[0], client.id, m.ONLY_SERVER, found=Found.NAMESERVER)
+            for client in self.clients
+            if is_starting and not client.route
         ]
 
     def report(self, id: str, service: str | None, *, only_answers: bool = False) -> list[str]:

@@ -18,6 +18,7 @@ MAX_INSTANCES = 64  # This limit and the next hold for each id.
 MAX_WATCHES = 20_000
 MAX_CENSUS = 64  # So many ids fit in one frame.
 MAX_RECEIPT = 80
+ONLY_SERVER = b""  # This stands for the one attached instance that serves anything.
 CLONE_CURE = "a key was probably copied with a disk: delete `identity` in one's config folder"
 
 
@@ -191,7 +192,7 @@ class Unwatch(_AboutId):
 class Relay(_AboutId):
     """The first frame of a link that is to be spliced to that instance. The answer is `Spliced`."""
 
-    instance: bytes
+    instance: bytes  # It may be `ONLY_SERVER`.
 
 
 @message

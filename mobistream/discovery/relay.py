@@ -21,8 +21,14 @@ async def splice(links: LinkManager, route: Route, request: m.Relay | m.Accept) 
     """Give a link to the other end. If we asked for it, its key has been verified."""
     assert route.relay
     outer = await links.dial(route, route.relay, m.AS_ENDPOINT)
+    expect = request.id if isinstance(request, m.Relay) else None
+    # A first try is seldom denied, so the inner handshake need not wait for the answer.
+    is_eager = route.instance == m.ONLY_SERVER
     with outer.dropped_on_error():
         outer.send([request])
+        tunnel = Tunnel(outer, inner := Link(links.tls_context, SESSION, expect=expect))
+        if is_eager:
+            inner.connection_made(tunnel)
         match await outer.receive():
             case m.Spliced(seen_as):
                 outer.seen_as = seen_as
@@ -30,9 +36,11 @@ async def splice(links: LinkManager, route: Route, request: m.Relay | m.Accept) 
                 raise RelayDenied(denied)
             case other:
                 raise ProtocolError(f"{type(other).__name__} instead of a splice")
-        expect = request.id if isinstance(request, m.Relay) else None
-        inner = Link(links.tls_context, SESSION, expect=expect)
-        Tunnel(outer, inner).open()
+        if is_eager:  # Its hello has waited at the relay, which is no part of its round trip.
+            inner.spoke_at = asyncio.get_running_loop().time() - outer.round_trip
+        else:
+            inner.connection_made(tunnel)
+        outer.attach(tunnel)
         if expect:
             await inner.secured()
     return inner
@@ -46,10 +54,6 @@ class Tunnel(asyncio.Transport):
         self._outer, self._inner = outer, inner
         self._closing = False
         inner.outer = outer
-
-    def open(self) -> None:
-        self._inner.connection_made(self)
-        self._outer.attach(self)
 
     # The outer link's owner
 

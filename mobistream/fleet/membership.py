@@ -70,11 +70,15 @@ class Membership:
         self.is_current = True
 
     async def members(self) -> list[MemberInfo]:
+        return list_members(self.roster, await self.census(), self._identity.id)
+
+    async def census(self) -> dict[str, list[m.Presence]]:
+        """What each nameserver says of each member."""
         roster, contacts = self.roster, self._config.nameservers
         async with Nameservers.open(self._links, contacts, roster, self._identity) as nameservers:
             presences = await nameservers.census(list(roster.members))
         self._catch_up()
-        return list_members(roster, presences, self._identity.id)
+        return presences
 
     # What the nameservers' clients ask
 

@@ -186,6 +186,12 @@ def fleet_at(path: Path) -> str | None:
     return None
 
 
+def own_fleet() -> str | None:
+    with contextlib.suppress(OSError, ConfigError):
+        return fleet_at(Home().roster_file)
+    return None
+
+
 def leave(path: Path) -> None:
     """The file `membership` goes first, or a running program would write the roster again."""
     if not (path.exists() or membership_file(path).exists()):

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from mobistream.protocol.addresses import MAX_CANDIDATES, Address, parse_ip
 from mobistream.system.host import Host
 
-NAMES, PEERS = "dns-1", "peers-1"  # These are folders. The number is their format's version.
+# These are folders. The number is their format's version.
+NAMES, PEERS, PATHS = "dns-1", "peers-1", "paths-1"
 MAX_OF_OTHER_PROGRAMS = 4
 
 
@@ -26,6 +27,14 @@ def last_addresses(host: Host, id: str) -> tuple[Address, ...]:
         with contextlib.suppress(ValueError):
             addresses.append(Address.parse(text))
     return tuple(each for each in addresses if each.ip and each.port)
+
+
+def needed_relay(host: Host, id: str) -> bool:
+    return "relay" in host.recall(PATHS, id)
+
+
+def remember_path(host: Host, id: str, *, needed_relay: bool) -> None:
+    host.remember(PATHS, id, ["relay"] * needed_relay)
 
 
 def remember_addresses(host: Host, id: str, addresses: Sequence[Address]) -> None:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from mobistream import log
 from mobistream.discovery.directory import Directory
 from mobistream.discovery.lan import Lan, LanSearch
-from mobistream.discovery.messages import Code, Record, Relay
+from mobistream.discovery.messages import ONLY_SERVER, Code, Record, Relay
 from mobistream.discovery.relay import RelayDenied, splice
 from mobistream.links.budget import Budgets, DataBudget
-from mobistream.links.cache import last_addresses, remember_addresses
+from mobistream.links.cache import last_addresses, needed_relay, remember_addresses, remember_path
 from mobistream.links.dialler import Dialler, Goal, head_start
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
@@ -66,12 +66,16 @@ class Candidates:
         self._host, self._lines, self._directory = ways.links.host, ways.lines, ways.directory
         # An opening tries where earlier sessions found the peer, and a session notes that.
         self._cached = () if target.instance else last_addresses(self._host, target.id)
-        self._noted: tuple[Address, ...] = ()
+        self._noted: tuple[tuple[Address, ...], bool] = (), False
         self._notes = TokenBucket(NOTE_RATE, NOTE_BURST)
         self._given = [target.address] if target.address else []  # The application gave these.
         self._line = target.line
         self._reached: Route | None = None  # Our last direct link took this route.
-        self._needed_relay = False  # Our last link was relayed.
+        # This says that our last link was relayed.
+        self._needed_relay = not target.instance and needed_relay(self._host, target.id)
+        # A new program need not wait for its nameservers to ask them for a relay.
+        is_unknown = not (target.instance or target.address or target.line or self._cached)
+        self.early_relays = self._directory.early_relays() * (is_unknown or self._needed_relay)
         self._told: tuple[Address, ...] = ()  # The peer itself told us these.
         self._told_moves = -1
 
@@ -122,6 +126,7 @@ class Candidates:
         self._needed_relay = link.path is Path.RELAY or link.found is Found.PUNCH
         if route and link.path is Path.DIRECT and not self._needed_relay:
             self._reached = route.plain
+        self._remember()
 
     def told(self, update: AddressUpdate, source: Address | None) -> None:
         if update.moves >= self._told_moves:
@@ -147,10 +152,11 @@ class Candidates:
         """Only the peers that we open streams to are worth it."""
         reached = [self._reached.address] if self._reached else []
         addresses = candidates([*reached, *self._told], source=next(iter(reached), None))
-        is_news = self.services and self._told and addresses != self._noted
+        is_news = self.services and self._told and (addresses, self._needed_relay) != self._noted
         if is_news and self._notes.try_take(asyncio.get_running_loop().time()):
             remember_addresses(self._host, self._target.id, addresses)
-            self._noted = addresses
+            remember_path(self._host, self._target.id, needed_relay=self._needed_relay)
+            self._noted = addresses, self._needed_relay
 
     # What to try
 
@@ -160,6 +166,7 @@ class Candidates:
         other_delay = SUCCESSOR_DELAY if instance else 0.0
         lag = CACHE_DELAY if self._given else 0.0
         routes = {Route(each, found=Found.CACHE): lag for each in self._cached}
+        routes |= dict.fromkeys(self.early_relays, lag)
         for record in self.others if with_others else ():
             routes |= self._routes_to(record, other_delay)
         for address, answerer in self.lan.found.items() if self.lan else ():
@@ -176,7 +183,9 @@ class Candidates:
 
     def _routes_to(self, record: Record, delay: float) -> dict[Route, float]:
         direct = {Route(address, found=Found.NAMESERVER): delay for address in record.addresses}
-        relays = self._directory.relays(self._target.id, record.instance)
+        early = [route.named for route in self.early_relays]
+        every = self._directory.relays(self._target.id, record.instance)
+        relays = [route for route in every if route.named not in early]
         may_go_direct = (direct or self._given or self._told) and not self._needed_relay
         lag = RELAY_DELAY if may_go_direct else 0.0
         return direct | dict.fromkeys(relays, delay + lag)
@@ -204,7 +213,7 @@ async def follow(route: Route, peer_id: str, links: LinkManager, lines: Lines) -
     """A link to the holder of `peer_id`, by any kind of route."""
     if isinstance(route.place, LineAddress):
         return await lines.dial(route.place, peer_id)
-    if route.relay and route.instance:
+    if route.relay and route.instance is not None:
         return await splice(links, route, Relay(peer_id, route.instance))
     return await links.dial(route, peer_id, SESSION)
 
@@ -285,6 +294,8 @@ class Finder(Goal):
         try:
             return await follow(route, self.target.id, self._links, self._lines)
         except RelayDenied as error:
+            if route.instance == ONLY_SERVER:
+                self.candidates.early_relays = []
             self._relay_is_off |= error.code == Code.NOT_RELAYING
             raise
 

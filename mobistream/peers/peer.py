@@ -35,6 +35,7 @@ class PeerOwner(Protocol):
     ways: Ways
     settings: Settings
     budget: Budget
+    waits_for_peers: bool
     name_of: Callable[[str], str]
 
     def add_session(
@@ -189,15 +190,15 @@ class Peer:
 
     def _opener(self, target: Target) -> "Opener":
         if target not in self.openers:
-            self.openers[target] = Opener(self, target, self._owner.ways, self._owner.settings)
+            self.openers[target] = Opener(self, target, self._owner)
         return self.openers[target]
 
 
 class Opener(Finder):
     """Owns the streams to one target that found no session, until each has its answer."""
 
-    def __init__(self, peer: Peer, target: Target, ways: Ways, settings: Settings) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, peer: Peer, target: Target, owner: PeerOwner) -> None:
+        self._loop, ways = asyncio.get_running_loop(), owner.ways
         budget = ways.budgets_by_target.get(target, ways.links.dial_slots, self._loop.time())
         super().__init__(target, peer.name, ways, budget=budget)
         self._peer = peer
@@ -214,7 +215,8 @@ class Opener(Finder):
         self._explain_soon()
         self._search_timer = Timer(self._end_search)
         self._has_warned = False
-        self._gives_up = self._is_alone and (settings.open_timeout or inf) <= OPEN_TIMEOUT
+        self._waits = owner.waits_for_peers
+        self._gives_up_alone = (owner.settings.open_timeout or inf) <= OPEN_TIMEOUT
 
     def expect(self, streams: int) -> bool:
         """Return whether it is still needed."""
@@ -298,6 +300,7 @@ class Opener(Finder):
     def use(self, link: Link, route: Route) -> None:
         driver = self._found[route] = self._peer.session_on(link, route, self.target)
         self._refusers.discard(driver)
+        self.candidates.early_relays = []
         self.place()
 
     @property
@@ -308,19 +311,32 @@ class Opener(Finder):
     def _is_alone(self) -> bool:
         return not (self._directory.clients or self.target.address or self.target.line)
 
-    def _end_search(self) -> None:
+    @property
+    def _is_in_sight(self) -> bool:
+        lan, fits = self.candidates.lan, self._peer.fitting(self.target)
+        return bool((lan and lan.found) or self.dialler.has_connected or fits)
+
+    @property
+    def _is_hopeless(self) -> bool:
         """A peer that has shown itself is worth the whole `open_timeout`."""
-        lan, directory = self.candidates.lan, self._directory
-        if (lan and lan.found) or self.dialler.has_connected or self._peer.fitting(self.target):
-            return
-        if lan and directory.clients and not directory.is_heard and not self._has_warned:
+        if self._is_alone and self._gives_up_alone and not self._is_in_sight:
+            return True
+        if self._waits or any(record.attached for record in self.candidates.others):
+            return False
+        return bool(self.refusal) or (self._directory.is_heard and not self._is_in_sight)
+
+    def _end_search(self) -> None:
+        directory = self._directory
+        is_unheard = self.candidates.lan and directory.clients and not directory.is_heard
+        if is_unheard and not (self._is_in_sight or self._has_warned):
             self._has_warned = True
             log.warning("waiting for peer", peer=self._name, cause=self.report())
-        for stream, since in list(self._waiting.items()) if self._gives_up else ():
+        for stream, since in list(self._waiting.items()) if self._is_hopeless else ():
             if self._loop.time() < since + SEARCH_TIMEOUT:
                 self._search_timer.set(since + SEARCH_TIMEOUT)
             else:
-                stream.time_out(SEARCH_TIMEOUT, f"{self.report()}: {HOW_TO_FIND}")
+                cure = f": {HOW_TO_FIND}" * (self._is_alone and not self.refusal)
+                stream.time_out(SEARCH_TIMEOUT, self.report() + cure)
 
     def _send(self, stream: LiveStream, driver: Driver) -> None:
         del self._waiting[stream]

@@ -48,6 +48,8 @@ class Table:
     ) -> None:
         self.own_id, self.ways, self.settings, self.name_of = own_id, ways, settings, name_of
         self.budget = Budget(settings.window_budget)
+        # If not, an open fails early once nobody that could take it is in sight.
+        self.waits_for_peers = True
         self.peers: dict[str, Peer] = {}
         self.drivers: dict[Key, Driver] = {}
         self.streams: dict[StreamState, LiveStream] = {}

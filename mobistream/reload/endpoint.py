@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 from mobistream import saved as s
+from mobistream.bridge.bridges import OpenStream
 from mobistream.driver import Driver
 from mobistream.endpoint import Endpoint
 from mobistream.errors import PeerUnreachable
@@ -15,16 +18,52 @@ from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
 from mobistream.runtime import Runtime
-from mobistream.saved import SavedBridge, SavedState
+from mobistream.saved import SavedClient, SavedState
 from mobistream.server import Allows
 from mobistream.stream import LiveStream
 from mobistream.system.lifecycle import handover
+from mobistream.transport import StreamTransport
 
 SETTLE_TIME, SETTLE_STEP = 0.1, 0.002
 
 
+class Client(Protocol):
+    sock: socket.socket
+
+    def abort(self) -> None: ...
+
+    @property
+    def transport(self) -> StreamTransport | None: ...
+
+    def save(self, channel: int | None) -> SavedClient: ...
+
+
+class Clients(Protocol):
+    """A gateway's local connections, other than those that have become bridges."""
+
+    def __iter__(self) -> Iterator[Client]: ...
+
+    def restore(self, saved: SavedClient, stream: LiveStream | None) -> None: ...
+
+
 class ReloadableEndpoint(Endpoint):
     """An endpoint that can save its sessions, streams and bridges, and take over saved ones."""
+
+    clients: Clients | None = None
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._running()
+
+    async def opener(self, peer: str, service: str) -> OpenStream:
+        return await self._opener(peer, service)
+
+    def forward_whenever_known(
+        self, peer: str, service: str, listen: str, *, any_user: bool
+    ) -> contextlib.AbstractAsyncContextManager[tuple[str, int]]:
+        """Like `forward`, but `peer` need not be known until a client comes."""
+        open = functools.partial(self._open, peer, service)
+        return self._forward(open, peer, service, listen, any_user)
 
     def continue_from(self, saved: SavedState) -> None:
         """Be the instance that saved this. Then enter the endpoint, and at once `restore`."""
@@ -50,14 +89,18 @@ class ReloadableEndpoint(Endpoint):
         """The result holds only until the loop's next turn."""
         runtime = self._running()
         flush_pending(runtime.table)
-        joined = (bridge.transport.stream for bridge in runtime.bridges if bridge.transport)
+        clients = list(self.clients or ())
+        transports = [each.transport for each in runtime.bridges] + [c.transport for c in clients]
+        joined = (transport.stream for transport in transports if transport)
         streams = list(dict.fromkeys([*runtime.table.streams.values(), *joined]))
-        places = {stream.transport: place for place, stream in enumerate(streams)}
-        bridges = tuple(
-            bridge.save(places[bridge.transport] if bridge.transport else None)
-            for bridge in runtime.bridges
+        places: dict[object, int] = {each.transport: place for place, each in enumerate(streams)}
+        return SavedState(
+            reloads,
+            save_runtime(runtime, streams),
+            tuple(bridge.save(places.get(bridge.transport)) for bridge in runtime.bridges),
+            handover.kept(),
+            tuple(client.save(places.get(client.transport)) for client in clients),
         )
-        return SavedState(reloads, save_runtime(runtime, streams), bridges, handover.kept())
 
     def restore(self, allows: Callable[[str, str], bool]) -> None:
         """`allows` takes a service and an id. If this raises, the streams are lost, and reset."""
@@ -69,11 +112,16 @@ class ReloadableEndpoint(Endpoint):
             streams = restore_runtime(runtime, saved.runtime, predicates)
             for bridge in saved.bridges:
                 stream = None if bridge.channel is None else streams[bridge.channel]
-                runtime.bridges.restore(bridge, stream, functools.partial(self._open, bridge))
+                open = functools.partial(self._open, bridge.peer, bridge.service)
+                runtime.bridges.restore(bridge, stream, open)
+            for client in saved.clients:
+                assert self.clients is not None
+                stream = None if client.channel is None else streams[client.channel]
+                self.clients.restore(client, stream)
         except Exception:
             self._abandon(saved, streams)
             raise
-        joined = {bridge.channel for bridge in saved.bridges}
+        joined = {each.channel for each in saved.bridges} | {each.channel for each in saved.clients}
         for place, stream in enumerate(streams):
             if place not in joined:  # Whatever read and wrote it has gone with the old program.
                 stream.transport.fail(Reason.ABORTED, "its program was reloaded")
@@ -81,7 +129,10 @@ class ReloadableEndpoint(Endpoint):
     def _abandon(self, saved: SavedState, streams: list[LiveStream]) -> None:
         """Undo a `restore`, however far it got."""
         runtime = self._running()
-        untaken = {bridge.descriptor for bridge in saved.bridges if bridge.descriptor is not None}
+        untaken = set(saved.sockets)
+        for client in list(self.clients or ()):
+            untaken.discard(client.sock.fileno())
+            client.abort()
         for bridge in list(runtime.bridges):
             if bridge.sock:
                 untaken.discard(bridge.sock.fileno())
@@ -99,10 +150,10 @@ class ReloadableEndpoint(Endpoint):
             driver.run()
 
     async def _open(
-        self, bridge: SavedBridge, protocol: asyncio.BaseProtocol, *, wait: bool = True
+        self, peer: str, service: str, protocol: asyncio.BaseProtocol, *, wait: bool = True
     ) -> LiveStream:
         try:
-            open = await self._opener(bridge.peer, bridge.service)
+            open = await self._opener(peer, service)
         except ValueError as error:
             raise PeerUnreachable(str(error)) from None
         return await open(protocol, wait=wait)
@@ -134,7 +185,7 @@ def save_runtime(runtime: Runtime, streams: Sequence[LiveStream]) -> s.SavedRunt
         target, _ = table.opening.get(stream, (Target(stream.peer_id), 0))
         core = stream.core.save()
         return s.SavedLiveStream(
-            target.id, core, place, target.address, target.line, stream.resumes
+            target.id, core, place, target.address, target.line, stream.resumes, stream.age
         )
 
     return s.SavedRuntime(
@@ -208,7 +259,7 @@ def _restore_stream(
     stream = table.add_stream(peer, core)
     stream.driver, stream.resumes_before_reload = driver, saved.resumes
     if driver and core.accepted:
-        stream.on_accepted(before_reload=True)
+        stream.on_accepted(age=saved.age)
     if not core.opener:
         runtime.services.admit(stream, allows(core.service))
     elif not (core.accepted or core.over):

@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 
 from mobistream import log
 from mobistream.errors import describe
+from mobistream.fleet.storage import own_fleet
 from mobistream.log import redacted
 from mobistream.protocol.codec import Chunk, printable
 from mobistream.reload.endpoint import ReloadableEndpoint
@@ -33,6 +34,7 @@ CHECK = "check"
 CHECK_PASSED = b"mobistream can reload\n"
 CHECK_TIMEOUT = 60.0
 PIPE_SIZE = 1 << 16
+FLEET_POLL_INTERVAL = 0.5
 
 
 class Reloader:
@@ -117,6 +119,13 @@ class Reloader:
             self._tried += 1
             self._tasks.start(self._reload(endpoint))
         return is_idle
+
+    async def follow_fleet(self, endpoint: ReloadableEndpoint, fleet: str | None) -> None:
+        """An endpoint keeps its first `fleet`, so joining or leaving one takes a reload."""
+        while True:
+            await asyncio.sleep(FLEET_POLL_INTERVAL)
+            if fleet != (latest := own_fleet()) and self.begin(endpoint):
+                fleet = latest
 
     async def _reload(self, endpoint: ReloadableEndpoint) -> None:
         try:
@@ -218,8 +227,7 @@ def _cause(errors: bytes) -> str:
 
 
 def _descriptors(state: SavedState) -> Iterable[int]:
-    sockets = (bridge.descriptor for bridge in state.bridges if bridge.descriptor is not None)
-    return [*sockets, *(each.number for each in state.descriptors)]
+    return [*state.sockets, *(each.number for each in state.descriptors)]
 
 
 def _fill_pipe(pieces: list[Chunk]) -> tuple[int, int]:

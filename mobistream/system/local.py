@@ -16,6 +16,7 @@ import socket
 import stat
 import struct
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -32,10 +33,12 @@ PAIR_TIMEOUT = 5.0
 FIRST_RETRY, LONGEST_RETRY = 0.002, 0.1
 # Loopback has no delay to cover, yet the kernel would queue megabytes there, and a Ctrl-C would
 # wait behind them all. Linux grows the other end's send buffer to many times the window that we
-# announce, and to at least ten of our segments. So both start small, until `widen`.
+# announce, and to at least ten of our segments. So both start small, until the path is fast.
 WIDE_BUFFER = 1 << 18
 LOOPBACK_BUFFER = 1 << 13 if sys.platform == "linux" else WIDE_BUFFER
 LOOPBACK_SEGMENT = 1400
+NARROW_READ = 1 << 16
+LAP = 1 << 20  # A path that takes this much in a second soon empties even a wide socket's queue.
 
 _SO_NWRITE = 0x1024  # This option is macOS's.
 # These are from linux/netlink.h, sock_diag.h and inet_diag.h.
@@ -123,7 +126,25 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
-def widen(sock: socket.socket) -> None:
+class Receiver:
+    """Reads one socket, and widens it once its path has shown itself fast."""
+
+    def __init__(self) -> None:
+        self.count = 0  # It has read this many bytes.
+        self._size = NARROW_READ
+        self._lap_began, self._lap_end = time.monotonic(), LAP
+
+    def receive(self, sock: socket.socket) -> bytes:
+        self.count += len(data := sock.recv(self._size))
+        if self.count >= self._lap_end:
+            if (now := time.monotonic()) - self._lap_began < 1:
+                _widen(sock)
+                self._size = WIDE_BUFFER
+            self._lap_began, self._lap_end = now, self.count + LAP
+        return data
+
+
+def _widen(sock: socket.socket) -> None:
     """Let a loopback socket take bigger pieces, which cost less and queue more."""
     with contextlib.suppress(OSError):
         if sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) < WIDE_BUFFER:

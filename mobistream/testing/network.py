@@ -103,7 +103,7 @@ class Machine(Host):
         self._public: dict[str, str] = {}  # This maps each of `ips` to what the network sees.
         self._listeners: dict[int, Callable[[], asyncio.BaseProtocol]] = {}
         self._watchers: list[tuple[Callable[[], None], Callable[[], None]]] = []
-        self._remembered: dict[str, list[str]] = {}
+        self._remembered: dict[tuple[str, str], list[str]] = {}
         self.sockets: list[LanSocket] = []
         self._punching: dict[tuple[int, Address], tuple[Link, asyncio.Future[None]]] = {}
         self._claims: set[str] = set()
@@ -219,10 +219,10 @@ class Machine(Host):
         return list(names[name])
 
     def recall(self, folder: str, name: str) -> list[str]:
-        return self._remembered.get(name, [])
+        return self._remembered.get((folder, name), [])
 
     def remember(self, folder: str, name: str, addresses: list[str]) -> None:
-        self._remembered[name] = addresses
+        self._remembered[folder, name] = addresses
 
     def is_lan(self, interface: str) -> bool:
         return interface == "eth0" and self.lan is not None

@@ -136,7 +136,7 @@ async def test_a_name_s_new_address_is_remembered_beside_one_that_has_stayed(wor
 
 async def test_a_peer_that_keeps_moving_does_not_wear_our_disk(world):
     pair, writes = await connected(world), []
-    pair.client.machine.remember = lambda *given: writes.append(given)
+    pair.client.machine.remember = lambda folder, *given: folder == PEERS and writes.append(given)
     for _ in range(100):
         pair.server.machine.move()
         await there_and_back(pair)

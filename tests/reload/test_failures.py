@@ -94,7 +94,7 @@ async def test_streams_that_cannot_be_restored_are_lost_and_serving_goes_on(inst
 
 
 async def test_a_release_that_cannot_reload_is_named_and_left_running(installed):
-    assert "no `serve` or `forward` is running" in await installed.fail_to_reload()
+    assert "no `serve`, `forward` or `gateway` is running" in await installed.fail_to_reload()
     imports = "from contextlib import nullcontext; from mobistream.system import control"
     installed.switch(fault=f"{imports}; control.answering = lambda *_: nullcontext()")
     async with served(installed) as (serve, ends, _):

@@ -1,0 +1,421 @@
+"""One local program's connection to the gateway."""
+
+import asyncio
+import contextlib
+import enum
+import socket
+from collections.abc import Coroutine
+from http import HTTPStatus
+from math import inf
+from typing import Any, Protocol, cast
+
+from mobistream import log
+from mobistream.bridge.bridge import HIGH_WATER
+from mobistream.bridge.bridges import Bridges, OpenStream
+from mobistream.errors import PeerRefused, describe
+from mobistream.gateway import http, socks
+from mobistream.gateway.http import Exchange, HttpError
+from mobistream.gateway.socks import Code, SocksError
+from mobistream.protocol.addresses import Address
+from mobistream.protocol.codec import Chunks, printable
+from mobistream.protocol.reasons import Reason
+from mobistream.saved import SavedClient
+from mobistream.stream import LiveStream
+from mobistream.system import local, tcp
+from mobistream.tasks import Tasks, Timer
+from mobistream.transport import OwnProtocol, StreamTransport
+
+# A request's head may take so many seconds. So long we also wait for a client to read our last
+# words, and for a response to a client that has ended its output, and has probably gone.
+TIME_LIMIT = 10.0
+IDLE_LIMIT = 120.0
+_SOCKS_CODES = {
+    HTTPStatus.FORBIDDEN: Code.NOT_ALLOWED,
+    HTTPStatus.NOT_FOUND: Code.HOST_UNREACHABLE,
+    HTTPStatus.GATEWAY_TIMEOUT: Code.HOST_UNREACHABLE,
+    HTTPStatus.BAD_GATEWAY: Code.REFUSED,
+}
+
+
+class Phase(enum.StrEnum):
+    WAITING = "waiting"  # A request is yet to come, or is being looked into.
+    EXCHANGING = "exchanging"
+    OPENING_TUNNEL = "opening tunnel"
+    TUNNELLING = "tunnelling"  # Once our output has left, a bridge takes over.
+    CLOSING = "closing"
+
+
+class ClientOwner(Protocol):
+    bridges: Bridges
+    tasks: Tasks
+    log_limiter: log.LogLimiter
+
+    async def opener(self, host: str, port: int) -> OpenStream:
+        """Raise `HttpError` unless that is a service of a known peer."""
+
+    def is_own(self, request: http.Request) -> bool: ...
+
+    async def page(self, request: http.Request) -> tuple[str, bytes]:
+        """Give its media type and its content."""
+
+    def forget(self, client: "Client") -> None: ...
+
+
+class Client:
+    """Owns a socket, and the stream of its present request, until a tunnel takes both.
+
+    Each plain HTTP request gets a stream of its own, so a kept connection may change hosts, and
+    costs no peer anything meanwhile. A request stays in `_input` until it has its stream or its
+    page. So a reload may cut off any wait, and the next program reads the request again.
+    """
+
+    def __init__(self, sock: socket.socket, owner: ClientOwner) -> None:
+        sock.setblocking(False)
+        self.sock, self._owner, self._loop = sock, owner, asyncio.get_running_loop()
+        self._phase = Phase.WAITING
+        self._input, self._output = bytearray(), bytearray()
+        self._is_socks = self._input_ended = self._output_ended = self._is_over = False
+        self._is_reading = self._is_writing = self._is_idle = False
+        self._upstream: _Upstream | None = None
+        self._exchange: Exchange | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._receiver = local.Receiver()
+        self._timer, self._deadline = Timer(self._expire), inf
+        self._allow(TIME_LIMIT)
+        self._loop.call_soon(self.advance)
+
+    @property
+    def transport(self) -> StreamTransport | None:
+        return self._upstream.transport if self._upstream else None
+
+    def abort(self) -> None:
+        self._end(reset=True)
+
+    # Reloading
+
+    def save(self, channel: int | None) -> SavedClient:
+        return SavedClient(
+            self.sock.fileno(),
+            channel,
+            self._phase,
+            self._is_socks,
+            Chunks((self._input,)),
+            Chunks((self._output,)),
+            Chunks((self._upstream.received,) if self._upstream else ()),
+            self._exchange.save() if self._exchange else None,
+        )
+
+    def restore(self, saved: SavedClient, stream: LiveStream | None) -> None:
+        self._phase, self._is_socks = Phase(saved.phase), saved.is_socks
+        self._input, self._output, received = (
+            bytearray().join(each.chunks) for each in (saved.input, saved.output, saved.received)
+        )
+        self._exchange = Exchange.restore(saved.exchange) if saved.exchange else None
+        self._is_idle = self._phase is Phase.WAITING and not self._input
+        self._allow(IDLE_LIMIT if self._is_idle else TIME_LIMIT)
+        if stream:
+            upstream = _Upstream(self, received)
+            stream.transport.start(lambda: upstream)
+            self._use(upstream, self._phase)
+
+    # Taking requests
+
+    def _take_request(self) -> None:
+        if self._is_idle and self._input:
+            self._is_idle = False
+            self._allow(TIME_LIMIT)
+        if not self._is_socks and self._input[:1] == bytes([socks.VERSION]):
+            if answer := socks.take_greeting(self._input):
+                self._is_socks = True
+                self._output += answer
+                if answer == socks.NO_METHOD:
+                    self._close()
+                    return
+        elif not self._is_socks:
+            if self._input.startswith((b"\r", b"\n")):  # Old programs add that to a body.
+                self._input = self._input.lstrip(b"\r\n")
+            if request := http.Request.read(self._input):
+                self._start(self._serve(request))
+        if self._is_socks and (tunnel := socks.Request.read(self._input)):
+            self._start(self._open_tunnel(tunnel.host, tunnel.port, tunnel.size))
+        if self._input_ended and not self._task:
+            self._close()
+
+    async def _serve(self, request: http.Request) -> None:
+        exchange = request.exchange
+        if self._owner.is_own(request):
+            kind, content = await self._owner.page(request)
+            keeps_alive = exchange.keeps_alive and exchange.request.is_complete
+            del self._input[: request.size]
+            self._output += http.own_response(
+                HTTPStatus.OK, kind, content, method=request.method, keeps_alive=keeps_alive
+            )
+            self._wait_for_request() if keeps_alive else self._close()
+            return
+        try:
+            address = Address.parse(request.authority, 80)
+        except ValueError as error:
+            raise HttpError(HTTPStatus.BAD_REQUEST, str(error)) from None
+        if request.method == "CONNECT":
+            await self._open_tunnel(address.host, address.port, request.size)
+        else:
+            upstream = await self._open(address.host, address.port, request.size)
+            self._exchange = exchange
+            self._use(upstream, Phase.EXCHANGING)
+            upstream.transport.write(request.for_server())
+
+    async def _open_tunnel(self, host: str, port: int, size: int) -> None:
+        self._use(await self._open(host, port, size), Phase.OPENING_TUNNEL)
+
+    async def _open(self, host: str, port: int, size: int) -> "_Upstream":
+        open = await self._owner.opener(host, port)
+        await open(upstream := _Upstream(self, bytearray()), wait=False)
+        del self._input[:size]
+        return upstream
+
+    def _use(self, upstream: "_Upstream", phase: Phase) -> None:
+        self._upstream, self._phase = upstream, phase
+        self._allow(inf)
+        if phase is Phase.OPENING_TUNNEL:
+            self._start(self._answer_tunnel(upstream.transport.stream))
+
+    async def _answer_tunnel(self, stream: LiveStream) -> None:
+        if error := await stream.answer():
+            raise error
+        self._output += Code.SUCCEEDED.reply if self._is_socks else http.CONNECTED
+        self._phase = Phase.TUNNELLING
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        async def run() -> None:
+            try:
+                await work
+            except (HttpError, OSError) as error:
+                self._refuse(error)
+            if self._task is task:
+                self._task = None
+            self.advance()
+
+        self._allow(inf)
+        self._task = task = self._owner.tasks.start(run())
+        task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
+
+    # An exchange
+
+    def _pass_request(self, exchange: Exchange, transport: StreamTransport) -> None:
+        try:
+            data = b"" if transport.writing_paused else exchange.request.take(self._input)
+        except ValueError as error:
+            raise HttpError(HTTPStatus.BAD_REQUEST, f"this request is refused: {error}") from None
+        if data:
+            transport.write(data)
+        if self._input_ended and not (exchange.request.is_complete or transport.writing_paused):
+            raise HttpError(HTTPStatus.BAD_REQUEST, "this request ends in the middle of its body")
+
+    def _pass_response(self, exchange: Exchange, upstream: "_Upstream") -> None:
+        received, stream = upstream.received, upstream.transport.stream
+        try:
+            while not exchange.response and (head := exchange.take_response_head(received)):
+                self._output += head[1]
+                if head[0] == HTTPStatus.SWITCHING_PROTOCOLS:
+                    self._phase, self._exchange = Phase.TUNNELLING, None
+                    return
+            if response := exchange.response:
+                self._output += response.take(received)
+        except ValueError as error:
+            text = f"{stream.service!r} on {stream.peer_name} does not answer in HTTP: {error}"
+            raise HttpError(HTTPStatus.BAD_GATEWAY, text) from None
+        if response and (response.is_complete or (response.left is None and upstream.has_ended)):
+            self._finish(exchange, upstream.transport)
+        elif upstream.has_ended or upstream.is_lost:
+            text = f"{stream.service!r} on {stream.peer_name} closed without a whole response"
+            raise stream.error or HttpError(HTTPStatus.BAD_GATEWAY, text)
+
+    def _finish(self, exchange: Exchange, transport: StreamTransport) -> None:
+        self._upstream = self._exchange = None
+        if not exchange.request.is_complete:  # Half an upload must not look whole.
+            transport.abort()
+            self._close()
+            return
+        transport.close()
+        self._wait_for_request() if exchange.keeps_alive else self._close()
+
+    def _wait_for_request(self) -> None:
+        self._phase, self._is_idle = Phase.WAITING, True
+        self._allow(inf)
+
+    # The socket
+
+    def advance(self) -> None:
+        """Do all that the buffers allow, and wait for just what can happen next."""
+        if self._is_over:
+            return
+        try:
+            if self._phase is Phase.EXCHANGING:
+                assert self._exchange and self._upstream
+                self._pass_request(self._exchange, self._upstream.transport)
+                self._pass_response(self._exchange, self._upstream)
+            self._send()
+            if self._phase is Phase.WAITING and not (self._task or self._output or self._is_over):
+                self._take_request()
+        except (HttpError, SocksError, OSError) as error:
+            self._refuse(error)
+        self._send()
+        if not (self._is_over or self._output):
+            self._on_output_sent()
+        if not self._is_over:
+            is_full = len(self._input) >= http.MAX_HEAD
+            self._watch(read=not (self._input_ended or is_full), write=bool(self._output))
+
+    def _on_output_sent(self) -> None:
+        if self._phase is Phase.TUNNELLING:
+            assert self._upstream
+            upstream, self._upstream = self._upstream, None
+            self._leave()
+            bridge = self._owner.bridges.new()
+            bridge.take_over(self.sock, upstream.transport, self._input, upstream.received)
+        elif self._phase is Phase.CLOSING and self._input_ended:
+            self._end(reset=False)
+        elif self._phase is Phase.CLOSING and not self._output_ended:
+            # Closing beside unread input would bring a reset, and destroy our last words.
+            self._output_ended = True
+            self._allow(TIME_LIMIT)
+            with contextlib.suppress(OSError):
+                self.sock.shutdown(socket.SHUT_WR)
+        elif self._is_idle and self._deadline == inf:
+            self._allow(IDLE_LIMIT)
+        elif self._phase is Phase.EXCHANGING and self._input_ended and self._deadline == inf:
+            self._allow(TIME_LIMIT)
+
+    def _receive(self) -> None:
+        try:
+            data = self._receiver.receive(self.sock)
+        except BlockingIOError:
+            return
+        except OSError:
+            self.abort()
+            return
+        self._input_ended = not data
+        if self._phase is not Phase.CLOSING:
+            self._input += data
+        self.advance()
+
+    def _send(self) -> None:
+        if self._output and not self._is_over:
+            try:
+                del self._output[: self.sock.send(self._output)]
+            except BlockingIOError:
+                pass
+            except OSError:
+                self.abort()
+            if self._phase is Phase.EXCHANGING:
+                self._allow(inf)
+
+    def _watch(self, *, read: bool, write: bool) -> None:
+        loop, descriptor = self._loop, self.sock.fileno()
+        if read != self._is_reading:
+            loop.add_reader(descriptor, self._receive) if read else loop.remove_reader(descriptor)
+        if write != self._is_writing:
+            loop.add_writer(descriptor, self.advance) if write else loop.remove_writer(descriptor)
+        self._is_reading, self._is_writing = read, write
+        if transport := self.transport:
+            wants_more = self._phase is Phase.EXCHANGING and not write
+            transport.resume_reading() if wants_more else transport.pause_reading()
+
+    # Ending
+
+    def _allow(self, seconds: float) -> None:
+        self._deadline = self._loop.time() + seconds
+        self._timer.set(self._deadline)
+
+    def _expire(self) -> None:
+        if self._loop.time() < self._deadline:
+            self._timer.set(self._deadline)
+        elif self._phase is Phase.WAITING and self._input:
+            text = f"this request's head took over {TIME_LIMIT:g} s"
+            self._refuse(HttpError(HTTPStatus.REQUEST_TIMEOUT, text))
+            self.advance()
+        else:
+            self._end(reset=self._phase is Phase.EXCHANGING or bool(self._output))
+
+    def _refuse(self, error: Exception) -> None:
+        cause, status = printable(describe(error), 1000), _status_of(error)
+        if self._owner.log_limiter.allows(cause):
+            log.warning("request failed", cause=cause)
+        if self._exchange and self._exchange.response:  # Half a response must not look whole.
+            self.abort()
+            return
+        if isinstance(error, SocksError):
+            self._output += error.code.reply
+        elif self._is_socks:
+            self._output += _SOCKS_CODES.get(status, Code.FAILURE).reply
+        else:
+            page = f"mobistream gateway: {cause}\n".encode()
+            self._output += http.own_response(status, "text/plain", page)
+        self._close()
+
+    def _close(self) -> None:
+        self._drop_stream()
+        self._phase, self._is_idle = Phase.CLOSING, False
+        self._input.clear()
+        self._allow(inf)
+
+    def _end(self, *, reset: bool) -> None:
+        if not self._is_over:
+            self._drop_stream()
+            self._leave()
+            tcp.reset_on_close(self.sock, reset)
+            self.sock.close()
+
+    def _drop_stream(self) -> None:
+        transport, self._upstream, self._exchange = self.transport, None, None
+        if transport:
+            transport.abort()
+
+    def _leave(self) -> None:
+        self._is_over = True
+        self._watch(read=False, write=False)
+        self._timer.cancel()
+        if self._task and self._task is not asyncio.current_task():
+            self._task.cancel()
+        self._owner.forget(self)
+
+
+class _Upstream(OwnProtocol):
+    """The protocol of one request's stream. It keeps what has come, and wakes its client."""
+
+    transport: StreamTransport
+
+    def __init__(self, client: Client, received: bytearray) -> None:
+        self.received = received
+        self.has_ended = self.is_lost = False
+        self._client = client
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(StreamTransport, transport)
+        self.transport.set_write_buffer_limits(HIGH_WATER)
+        self.transport.core.confirms = True  # A bridge may take over.
+        self.transport.pause_reading()
+
+    def data_received(self, data: bytes) -> None:
+        self.received += data
+        self._client.advance()
+
+    def eof_received(self) -> bool:
+        self.has_ended = True
+        self._client.advance()
+        return True
+
+    def resume_writing(self) -> None:
+        self._client.advance()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_lost = True
+        self._client.advance()
+
+
+def _status_of(error: Exception) -> HTTPStatus:
+    if isinstance(error, HttpError):
+        return error.status
+    if isinstance(error, PeerRefused) and error.reason is Reason.NOT_ALLOWED:
+        return HTTPStatus.FORBIDDEN
+    return HTTPStatus.GATEWAY_TIMEOUT if isinstance(error, TimeoutError) else HTTPStatus.BAD_GATEWAY

@@ -101,6 +101,7 @@ class Request:
 class Reply:
     id: int
     idle: bool  # The sender awaits nothing of us, so its last data needs no sign of life.
+    heard_ms: int | None = None  # On a paced link, the request came then by the sender's clock.
 
 
 @message

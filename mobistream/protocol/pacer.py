@@ -47,7 +47,10 @@ class Pacer:
         checkpoints.largest_step = FIRST_SAMPLE
         self._paced_at = self._round_began = now
         self._freed = self._buffer.cursor
-        self._received = deque([(checkpoints.received, now)], CYCLE + 1)  # Each round adds one.
+        self._began = now
+        self.heard_ms = 0  # The peer's latest request came so long after we began.
+        self._ways_back = deque[float](maxlen=CYCLE + 2)  # Each includes the clocks' difference.
+        self._reverse_queues = deque([0.0], CYCLE)
         # A reply tells of bytes that were sent in the round before, so we keep that round's facts.
         self._last_duration = 0.0
         self._was_limited = self._is_limited = False
@@ -65,10 +68,20 @@ class Pacer:
             self._is_limited, self._first_burst_at = True, min(self._first_burst_at, now)
         self.deadline = self._paced_at + burst / self._rate if cursor >= self._allowed else inf
 
-    def on_reply(self, covered: int, round_trip: float, now: float) -> None:
-        """Our request, which `covered` so many bytes, has had its reply. That ends a round."""
+    def on_request(self, now: float) -> None:
+        self.heard_ms = round(1000 * (now - self._began))
+
+    def on_reply(self, covered: int, round_trip: float, heard_ms: int | None, now: float) -> None:
+        """Our request, which `covered` so many bytes, has had its reply. That ends a round.
+
+        The reply may have waited behind the peer's own bulk. That is no queue of ours, so we count
+        as if it had come as quickly as the quickest of late.
+        """
+        if heard_ms is not None:
+            self._ways_back.append(way_back := now - heard_ms / 1000)
+            self._reverse_queues.append(waited := min(way_back - min(self._ways_back), round_trip))
+            round_trip, now = round_trip - waited, now - waited
         round_trip, duration = max(round_trip, SHORTEST_ROUND_TRIP), now - self._round_began
-        self._received.append((self._checkpoints.received, now))
         # Bytes that waited for a lost packet arrive together, faster than they were sent.
         rate = (self._buffer.freed - self._freed) / max(duration, self._last_duration, round_trip)
         if self._checkpoints.largest_step == FIRST_SAMPLE and self._is_limited:
@@ -78,7 +91,7 @@ class Pacer:
         elif covered <= DRAINED:
             self._on_drained(round_trip)
         self._round_began, self._freed = now, self._buffer.freed
-        self._last_duration = min(duration, 2 * round_trip)  # Any more was spent idle.
+        self._last_duration = min(duration, 2 * (round_trip + self._reverse_queues[-1]))  # Any more was spent idle.
         self._was_limited, self._is_limited = self._is_limited, False
 
     def _on_first_burst(self, covered: int, now: float) -> None:
@@ -95,8 +108,6 @@ class Pacer:
         # A very late reply may only show a lost packet, so it counts for less.
         queue = sum(min(each - empty, empty + target) for each in (self._latest, round_trip)) / 2
         self._latest = round_trip
-        # We steer by any queue, but only our own may lower our estimate of the rate.
-        round_trip = max(round_trip - self._reverse_queue, empty)
         self._late_rounds = self._late_rounds + 1 if round_trip > 2 * (empty + target) else 0
         is_faster = rate > GROWTH * max(self._rates)
         is_limited = self._was_limited or self._is_limited
@@ -128,7 +139,7 @@ class Pacer:
         fastest, least = max(self._rates), self._least_round if self._is_starting else 0
         self._rate = max(gain * fastest, least / self._empty, SMALLEST_BURST)
         # A byte waits for the checkpoint under way, and then for its own.
-        round_trip = self._empty + self._target + self._reverse_queue
+        round_trip = self._empty + self._target + max(self._reverse_queues)
         unfreed = 2 * max(gain, 1 + PROBE) * fastest * round_trip
         self._most_unfreed = max(int(unfreed) + 2 * SMALLEST_BURST, int(2 * least))
         if self._late_rounds == LATE_ROUNDS:
@@ -138,14 +149,6 @@ class Pacer:
     def _empty(self) -> float:
         """The round trip of the empty path."""
         return min(self._round_trips)
-
-    @property
-    def _reverse_queue(self) -> float:
-        """How long a reply may wait behind the peer's own bulk: the time of two of its bursts."""
-        (before, began), (received, ended) = self._received[0], self._received[-1]
-        rate = (received - before) / max(ended - began, SHORTEST_ROUND_TRIP)
-        is_bulk = received - before > 2 * SMALLEST_BURST and rate > SMALLEST_BURST
-        return 2 * _burst_at(rate) / rate if is_bulk else 0.0
 
     @property
     def _target(self) -> float:

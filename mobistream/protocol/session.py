@@ -416,7 +416,8 @@ class Session(Generic[LinkT]):
         checkpoints = self._checkpoints
         if checkpoints.owes_reply and room:
             checkpoints.owes_reply = False
-            frames.append(f.Reply(checkpoints.acked.id, idle=self.is_settled))
+            heard_ms = self._pacer.heard_ms if self._pacer else None
+            frames.append(f.Reply(checkpoints.acked.id, self.is_settled, heard_ms))
         if checkpoints.is_due(self.buffer.cursor, self._window.step):
             self._liveness.asked(now)
             frames.append(checkpoints.request(now))
@@ -492,13 +493,14 @@ class Session(Generic[LinkT]):
             case f.Request(checkpoint):
                 checkpoints.on_request(checkpoint)
                 if self._pacer:
+                    self._pacer.on_request(now)
                     # Its next request frees our bytes too, and ours could cost it a round.
                     checkpoints.postpone(now + self.round_trip.timeout)
                 self._on_commit(now)
-            case f.Reply(checkpoint_id, idle):
+            case f.Reply(checkpoint_id, idle, heard_ms):
                 freed, round_trip = self.buffer.freed, now - checkpoints.requested_at
                 checkpoints.on_reply(checkpoint_id)
-                self._on_reply(self.buffer.freed - freed, round_trip, now)
+                self._on_reply(self.buffer.freed - freed, round_trip, heard_ms, now)
                 self._liveness.replied(round_trip, idle=idle)
                 self._on_commit(now)
             case _:
@@ -525,10 +527,10 @@ class Session(Generic[LinkT]):
                 name = type(frame).__name__ if frame else "empty data"
                 raise ProtocolError(f"{name} in the middle of a link")
 
-    def _on_reply(self, covered: int, round_trip: float, now: float) -> None:
+    def _on_reply(self, covered: int, round_trip: float, heard_ms: int | None, now: float) -> None:
         is_queued = shows_hidden_queue(covered, round_trip, self.round_trip.lowest)
         if self._pacer:
-            self._pacer.on_reply(covered, round_trip, now)
+            self._pacer.on_reply(covered, round_trip, heard_ms, now)
         elif is_queued and self._was_queued:
             self._pace(self.round_trip.lowest, now)
         self._was_queued = is_queued

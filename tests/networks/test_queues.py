@@ -131,7 +131,7 @@ async def beside_an_upload(scene, upward):
 
 async def test_the_queue_of_an_upload_does_not_stop_downloads(scene):
     share, echo = await beside_an_upload(scene(4 * MEGABIT), Hop(MEGABIT))
-    assert share > 0.9 and echo < 1.5
+    assert share > 0.9 and echo < 1
 
 
 @slow
@@ -140,7 +140,7 @@ async def test_nor_does_that_of_a_very_slow_one(scene):
     hops = [Hop(0.256 * MEGABIT, delay / 1000) for delay in range(40, 70, 5)]
     results = [await beside_an_upload(scene(4 * MEGABIT), hop) for hop in hops]
     shares, echoes = zip(*results, strict=True)
-    assert statistics.mean(shares) > 0.9 and statistics.median(echoes) < 1.5
+    assert statistics.mean(shares) > 0.9 and statistics.median(echoes) < 1
 
 
 async def test_the_first_burst_tells_a_fast_path_to_start_fast(scene):

@@ -163,7 +163,8 @@ async def _serve(
         for service, target in targets.items():
             await endpoint.expose(target, service, allow=functools.partial(allows, service))
         problems = {each: await _start_forward(endpoint, each, stack) for each in config.forwards}
-        ignored = [*_unused(config, targets), *filter(None, problems.values())]
+        ignored = [f"a forward for now, as it {each}" for each in problems.values() if each]
+        ignored += _unused(config, targets)
         await stack.enter_async_context(reloader.serving(endpoint, ignored))
 
         def on_access_change() -> None:
@@ -180,7 +181,7 @@ async def _serve(
         tasks = await stack.enter_async_context(contextlib.aclosing(Tasks()))
         tasks.start(reloader.follow_fleet(endpoint, fleet))
         for forward in filter(problems.get, problems):
-            log.warning("cannot start", cause=problems[forward])
+            log.warning("cannot forward yet", service=forward.service, cause=problems[forward])
             tasks.start(_keep_trying(endpoint, forward, listeners))
         await access.grants.follow(on_access_change)
 
@@ -201,7 +202,7 @@ async def _start_forward(
     try:
         announce(await stack.enter_async_context(listening), forward.peer, forward.service)
     except OSError as error:
-        return f"the forward to {forward.service}, for now: {error.strerror}"
+        return str(error.strerror)
     return ""
 
 

@@ -91,7 +91,9 @@ class Pacer:
         elif covered <= DRAINED:
             self._on_drained(round_trip)
         self._round_began, self._freed = now, self._buffer.freed
-        self._last_duration = min(duration, 2 * (round_trip + self._reverse_queues[-1]))  # Any more was spent idle.
+        self._last_duration = min(
+            duration, 2 * (round_trip + self._reverse_queues[-1])
+        )  # Any more was spent idle.
         self._was_limited, self._is_limited = self._is_limited, False
 
     def _on_first_burst(self, covered: int, now: float) -> None:

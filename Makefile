@@ -30,6 +30,8 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.nameserver
 	$(BIN)/python -m benchmarks.roster
 	$(BIN)/python -m benchmarks.reload
+	$(BIN)/python -m benchmarks.gateway speed
+	$(BIN)/python -m benchmarks.gateway memory
 
 compose-test:
 	.ci/compose-test

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from mobistream import Identity
 from tests.netns.fleet import Pair
 from tests.netns.lab import Lab
 from tests.netns.namespace import wait_for
-from tests.netns.programs import PIPES, Site
+from tests.netns.programs import PIPES, OpenSsh, Site
 
 MBIT = 125_000
 ROUND_TRIP, SECONDS = 0.1, 20
@@ -170,7 +171,7 @@ def finding():
         site.serve_echo()
 
         def afresh():
-            subprocess.run(["rm", "-rf", site.folder / "laptop/cache"], check=True)
+            shutil.rmtree(site.folder / "laptop/cache", ignore_errors=True)
             return first_echo(site)
 
         afresh()
@@ -190,6 +191,38 @@ def finding():
         started = time.monotonic()
         pair.wait_for(path="direct")
         print_row("From the relay to a punched link", f"{time.monotonic() - started:.2f}")
+
+
+def log_in(ssh, *arguments):
+    started = time.monotonic()
+    with ssh.start(*arguments, "true") as login:
+        assert login.wait() == 0
+        return time.monotonic() - started
+
+
+@main.command()
+def login():
+    """`ssh robot true` in a fleet, beside plain ssh over as long a path."""
+    print_heading("Path", "Plain ssh", "The first time", "Later")
+    for is_relayed in False, True:
+        with Lab(round_trip=ROUND_TRIP * (1 + is_relayed)) as lab:
+            (ssh := OpenSsh(Site(lab))).listen(22)
+            plain = statistics.median(log_in(ssh, "robot.test") for _ in range(5))
+        with Lab(round_trip=ROUND_TRIP) as lab:
+            site = Site(lab, robot_nat=is_relayed, nat=is_relayed)
+            site.found_fleet()
+            site.serve("ssh=22")
+            (ssh := OpenSsh(site)).listen(22)
+            log_in(ssh, "robot")
+
+            def afresh(site=site, ssh=ssh):
+                shutil.rmtree(site.folder / "laptop/cache")
+                return log_in(ssh, "robot")
+
+            first = statistics.median(afresh() for _ in range(5))
+            later = statistics.median(log_in(ssh, "robot") for _ in range(5))
+        cells = (f"{each:.2f} s, {each / plain:.2f}" for each in (first, later))
+        print_row("Relayed" if is_relayed else "Direct", f"{plain:.2f} s", *cells)
 
 
 if __name__ == "__main__":

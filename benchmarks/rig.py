@@ -62,41 +62,41 @@ class Rig(contextlib.ExitStack):
     def serve(self, port):
         """Offer a local port with `mobistream serve`, and give the peer to dial."""
         own_id = subprocess.check_output([MOBISTREAM, "id"], env=self.env, text=True).strip()
-        listen = f"{LOOPBACK}:{_free_port()}"
+        listen = f"{LOOPBACK}:{free_port()}"
         options = f"--allow={own_id}", f"--listen={listen}", f"bench={port}"
         serving = self.start(MOBISTREAM, "serve", *options, stderr=subprocess.DEVNULL, **PIPES)
         serving.stdout.readline()
         return f"{own_id}@{listen}"
 
     def through_mobistream(self, port):
-        local = _free_port()
+        local = free_port()
         command = MOBISTREAM, "forward", self.serve(port), f"{local}=bench"
         self.start(*command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        return _once_listening(local)
+        return once_listening(local)
 
     def through_ssh(self, port):
-        local = _free_port()
+        local = free_port()
         self.start(*self.ssh, "-N", "-L", f"{LOOPBACK}:{local}:{LOOPBACK}:{port}")
-        return _once_listening(local)
+        return once_listening(local)
 
     def proxy(self):
         """The URL of a tinyproxy."""
-        config, port = self.folder / "tinyproxy.conf", _free_port()
+        config, port = self.folder / "tinyproxy.conf", free_port()
         config.write_text(f"Listen {LOOPBACK}\nPort {port}\nLogLevel Critical\n")
         self.start("tinyproxy", "-d", "-c", config)
-        return "{}:{}".format(*_once_listening(port))
+        return "{}:{}".format(*once_listening(port))
 
     @functools.cached_property
     def ssh(self):
         """The command, with OpenSSH's default cipher, and an sshd and keys of our own."""
-        key, server = self.folder / "ssh_key", _free_port()
+        key, server = self.folder / "ssh_key", free_port()
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
         settings = {"AuthorizedKeysFile": f"{key}.pub", "StrictModes": "no", "PidFile": "none"}
         settings |= {"ListenAddress": f"{LOOPBACK}:{server}", "PasswordAuthentication": "no"}
         self.start(SSHD, "-D", "-f", os.devnull, "-h", key, *_ssh_options(settings))
-        _once_listening(server)
+        once_listening(server)
         settings = {"StrictHostKeyChecking": "no", "UserKnownHostsFile": os.devnull, "Port": server}
         login = f"{getpass.getuser()}@{LOOPBACK}"
         return "ssh", "-q", "-F", os.devnull, "-i", key, *_ssh_options(settings), login
@@ -106,12 +106,12 @@ def _ssh_options(settings):
     return [f"-o{name}={value}" for name, value in settings.items()]
 
 
-def _free_port():
+def free_port():
     with socket.create_server((LOOPBACK, 0)) as sock:
         return sock.getsockname()[1]
 
 
-def _once_listening(port):
+def once_listening(port):
     def is_listening():
         with socket.socket() as sock:
             return sock.connect_ex((LOOPBACK, port)) == 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mobistream.discovery.messages import AS_ENDPOINT
 from mobistream.protocol.frames import SESSION
-from tests.fuzz import fleet, frames, lan, line, mux, proxy_protocol, session, text
+from tests.fuzz import fleet, frames, gateway, lan, line, mux, proxy_protocol, session, text
 
 
 class Target(NamedTuple):
@@ -27,6 +27,7 @@ TARGETS = {
         encoded(AS_ENDPOINT, ([message] for message in frames.MESSAGES)),
     ),
     "lan": Target(lan.check_packet, lan.SEEDS),
+    "gateway": Target(gateway.check_gateway, gateway.SEEDS),
     "line": Target(line.check_line, line.SEEDS),
     "proxy": Target(proxy_protocol.check_header, proxy_protocol.SEEDS),
     "entry": Target(fleet.check_entry, fleet.ENTRIES),

@@ -54,10 +54,10 @@ class Site(support.Site):
         while not any(each.name == name and each.services for each in await robot.members()):
             await asyncio.sleep(0.01)
 
-    async def gateway(self, **options):
+    async def gateway(self, port=0, **options):
         """Give its port."""
         self.desk = await self.enter(ReloadableEndpoint(home=self.home("desk").path, **options))
-        self.running = Gateway(self.desk, Address(LOOPBACK, 0))
+        self.running = Gateway(self.desk, Address(LOOPBACK, port))
         return (await self.enter(self.running.listening(any_user=False))).port
 
     async def script(self, service, handler):

@@ -7,6 +7,7 @@ import pytest
 from mobistream.gateway import pages
 from mobistream.ids import Contact
 from tests.gateway.site import Connection, get, page
+from tests.internals import drivers_of
 
 pytestmark = pytest.mark.one_loop
 
@@ -31,7 +32,7 @@ async def test_the_list_has_each_member_and_costs_none_of_them_anything(site):
     assert (members["rover-7"]["online"], members["rover-10"]["online"]) == (True, False)
     assert members["rover-7"]["version"] and members["rover-7"]["group"] == "robots"
     assert not (fleet["problem"] or fleet["links"])
-    assert not any(robot._runtime.table.drivers for robot in site.robots.values())
+    assert not any(drivers_of(robot) for robot in site.robots.values())
     await get(gateway, "http://rover-7.fleet/")
     ((id, link),) = (await listed(gateway))[0]["links"].items()
     assert (id, link["path"]) == (site.id("rover-7"), "direct") and link["round_trip"] > 0

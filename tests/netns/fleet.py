@@ -41,8 +41,8 @@ class Fleet:
             "MOBISTREAM_ADVERTISE": f":{outside}" if outside else "",
         }
 
-    def start_nameserver(self):
-        command = [sys.executable, "-m", "nameserver.main"]
+    def start_nameserver(self, *options):
+        command = [sys.executable, "-m", "nameserver.main", *options]
         command += [f"--allow={id}" for id in self.ids.values()]
         logs = None if self.verbose else subprocess.DEVNULL
         self.nameserver = self.host.start(*command, env=self.environment(self.host), stderr=logs)

@@ -47,15 +47,29 @@ def from_guide(start):
 class Site:
     """A laptop that knows a robot by its nickname, through a nameserver."""
 
-    def __init__(self, lab, **laptop_network):
+    def __init__(self, lab, *, robot_nat=False, **laptop_network):
         self.folder = lab.folder
-        self.laptop, self.robot = lab.host("laptop", **laptop_network), lab.host("robot")
+        self.laptop = lab.host("laptop", **laptop_network)
+        self.robot = lab.host("robot", nat=robot_nat)
         self.fleet = Fleet(lab, self.laptop, self.robot)
         (self.folder / "laptop/config").write_text(f"peer robot {self.fleet.ids[self.robot]}\n")
 
     def start(self, host, *command, **options):
         path = f"{Path(sys.executable).parent}:{PATH}"
         return host.start(*command, env=self.fleet.environment(host) | {"PATH": path}, **options)
+
+    def found_fleet(self):
+        """From now on, the robot goes by a member's name."""
+
+        def run(host, *words):
+            with self.start(host, "mobistream", *words, stderr=subprocess.DEVNULL, **PIPES) as done:
+                return done.stdout.read().decode().strip()
+
+        (self.folder / "laptop/config").unlink()
+        self.fleet.kill_nameserver()
+        self.fleet.start_nameserver(f"--admin={self.fleet.ids[self.laptop]}")
+        run(self.laptop, "fleet", "create", self.fleet.contact, "--name=laptop")
+        run(self.robot, "join", run(self.laptop, "fleet", "invite", "robots"), "--name=robot")
 
     def serve(self, *offers):
         allow = f"--allow={self.fleet.ids[self.laptop]}"

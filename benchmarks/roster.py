@@ -1,5 +1,7 @@
 """A fleet of thousands: joins, a removal, and what its roster adds to starts and commands."""
 
+import contextlib
+import http.client
 import socket
 import statistics
 import subprocess
@@ -7,12 +9,13 @@ import threading
 import time
 
 import click
+import psutil
 import uvloop
 
 from benchmarks.common import print_heading, print_load, print_row
 from benchmarks.members import Members
 from benchmarks.nameserver import Daemon, fleet_process
-from benchmarks.rig import LOOPBACK, MOBISTREAM, PIPES, Rig
+from benchmarks.rig import LOOPBACK, MOBISTREAM, PIPES, Rig, free_port, once_listening
 from mobistream.cli.dialling import dialling
 from mobistream.config import Home
 from mobistream.fleet.admin import Admin, own_roster
@@ -46,6 +49,22 @@ class Machine:
 
     def listing(self):
         return statistics.median(self.seconds("fleet", "list") for _ in range(3))
+
+    def gateway_list(self):
+        def fetch():
+            started = time.monotonic()
+            with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as connection:
+                connection.request("GET", "/members")
+                connection.getresponse().read()
+            return time.monotonic() - started
+
+        command = [MOBISTREAM, "gateway", str(port := free_port())]
+        with subprocess.Popen(command, env=self._env, stderr=subprocess.DEVNULL) as gateway:
+            once_listening(port)
+            first, later = fetch(), statistics.median(fetch() for _ in range(RUNS))
+            memory = psutil.Process(gateway.pid).memory_info().rss
+            gateway.terminate()
+        return f"{first:.2f} s and {later:.3f} s, in {memory / 1e6:.0f} MB", ""
 
     def first_byte(self, peer):
         """The seconds from starting `connect` until the service's greeting."""
@@ -117,6 +136,8 @@ def measure(store, count):
         print_row(f"`join`, which saves {size / 1e6:.1f} MB", *beside_small(seconds, small_join))
         admin.run("fleet", "grants")  # so that it has the roster
         print_row("`fleet list`", *beside_small(admin.listing(), small_list))
+
+        print_row("The gateway's list, at first and then", *admin.gateway_list())
 
         seconds = admin.seconds("fleet", "grant", "admins", "admins")
         print_row("The first edit, which accepts all the joins", *beside_small(seconds, small_edit))

@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import enum
+import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from math import inf
@@ -268,7 +269,7 @@ class LiveStream(Stream):
     def _on_over(self) -> None:
         self._last_period = self._period
         self._final_state = State.LOST if self.error else State.CLOSED
-        if self._first_period:
+        if self._first_period and log.logger.isEnabledFor(logging.INFO):
             self._log_ending()
         self._owner.on_over(self)
         if self._error:

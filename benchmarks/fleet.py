@@ -4,6 +4,7 @@ Times are `time.monotonic()`, which all processes of a machine share.
 """
 
 import asyncio
+import functools
 import gc
 import itertools
 import random
@@ -42,9 +43,10 @@ class ThinHost(Host):
 
 
 class Member(Directory):
-    def __init__(self, id, links, nameserver):
-        super().__init__(links, [nameserver], heartbeat=None)
-        self.id, self.links = id, links
+    def __init__(self, id, links, nameserver, follower=None):
+        super().__init__(links, heartbeat=None, consents=lambda id: False)
+        self.use([nameserver], follower)
+        self.id, self.links, self.follower = id, links, follower
         self.published_at = {}  # by count of moves
 
     def publication(self, client):
@@ -86,7 +88,7 @@ class Fleet:
     async def join(self, count):
         """Attach new endpoints, each with a key and an address of its own. Give their ids."""
         for number in range(count):
-            id, links = self._links()
+            id, links = self._links(on_event=functools.partial(self._tell, len(self._members)))
             await links.migrate(next(self._addresses))
             await links.start([next(self._addresses)])
             self._members.append(member := Member(id, links, self._nameserver))
@@ -147,9 +149,13 @@ class Fleet:
         await self.settle()
         return [((each.id, count), at, each.published_at[count]) for each, count, at in moves]
 
-    def _links(self, identity=None):
+    def _tell(self, place, event):
+        if place < len(self._members):
+            self._members[place].on_network_event(event)
+
+    def _links(self, identity=None, on_event=lambda event: None):
         identity = identity or Identity.generate()
-        links = LinkManager(ThinHost(), identity)
+        links = LinkManager(ThinHost(), identity, on_event=on_event)
         self._buffer = self._buffer or links.tls_context.receive_buffer
         links.tls_context.receive_buffer = self._buffer
         links.tls_context.rate_limiter.rate = 1e9  # or our own pace, for answers, would be measured

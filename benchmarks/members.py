@@ -31,6 +31,9 @@ class Counter:
         self.is_current = not frame.more
         self.last = frame if len(frame.entries) == 1 else None
 
+    def on_unreachable(self, client):
+        pass
+
     def on_denied(self, client, denied):
         pass
 
@@ -79,8 +82,8 @@ class Members(Fleet):
         return links
 
     async def _attach(self, identity, token, cursor):
-        member = Member(identity.id, await self._started(identity), self._nameserver)
-        member.follower = Counter(token.fleet, cursor)
+        links, counter = await self._started(identity), Counter(token.fleet, cursor)
+        member = Member(identity.id, links, self._nameserver, counter)
         self._members.append(member)
         member.offer(["ssh"])
         await until(lambda: member.follower.is_current)

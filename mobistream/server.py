@@ -11,7 +11,7 @@ from mobistream.bridge.bridges import Bridges
 from mobistream.discovery.directory import Directory
 from mobistream.fleet.roster import Roster
 from mobistream.links.manager import LinkManager
-from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
+from mobistream.protocol.mux_frames import MAX_SERVICES, check_service, find_service
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.settings import Settings
@@ -149,9 +149,9 @@ class Services:
 
     def server_for(self, peer_id: str, service: str) -> Server | Loss:
         """The server that takes a new stream, or else the refusal."""
-        settings, server = self._settings, self.servers.get(service)
-        if server is None:
+        if not (server := self.servers.get(service) or self._spelled_otherwise(service)):
             return Loss(Reason.NO_SERVICE, False, repr(service))
+        settings = self._settings
         if not server.allows(peer_id):
             self._log_refusal(peer_id, service=service)
             return self._refusal(peer_id, service)
@@ -162,6 +162,9 @@ class Services:
         if not self._bridges.has_descriptors():
             return Loss(Reason.BUSY, False, "it has too few file descriptors left")
         return server
+
+    def _spelled_otherwise(self, service: str) -> Server | None:
+        return self.servers.get(find_service(service, self.servers) or "")
 
     def serves_any_to(self, peer_id: str) -> bool:
         if any(server.allows(peer_id) for server in self.servers.values()):

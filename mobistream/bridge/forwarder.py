@@ -43,11 +43,13 @@ class Forwarder:
     async def listening(self, place: Place, *, any_user: bool) -> AsyncIterator[tuple[str, int]]:
         """Give the host and port, or for a Unix socket the path and 0."""
         with await local.listen(place) as self._listener:
-            if isinstance(place, str) and any_user:
-                os.chmod(place, 0o666)
-            self._checks_users = not any_user and _can_tell_users(self._listener)
-            if self._checks_users:
-                local.keep_users_known(self._listener)
+            # A listener from before a reload may have been set up the other way.
+            if isinstance(place, str):
+                os.chmod(place, 0o666 if any_user else 0o600)
+            self._sees_users = _can_tell_users(self._listener)
+            self._checks_users = self._sees_users and not any_user
+            if self._sees_users:
+                local.keep_users_known(self._listener, wanted=self._checks_users)
             host, port = (place, 0) if isinstance(place, str) else self._listener.getsockname()[:2]
             self.address = str(Address(host, port)) if port else host
             self._loop.add_reader(self._listener.fileno(), self._accept_all)
@@ -77,7 +79,7 @@ class Forwarder:
             if self._checks_users and not self._is_ours(sock):
                 sock.close()
             else:
-                self._on_client(sock, self._checks_users and local.release_fin(sock))
+                self._on_client(sock, self._sees_users and local.release_fin(sock))
 
     def _pause(self, cause: str) -> None:
         if not self.problem and self._log_limiter.allows(cause):

@@ -18,6 +18,7 @@ from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.handshake import milliseconds
 from mobistream.protocol.liveness import DEFAULT_HEARTBEAT
+from mobistream.protocol.mux_frames import find_service
 from mobistream.version import VERSION
 
 HEARTBEATS_TO_EXPIRY = 4
@@ -127,7 +128,7 @@ class Directory:
                 return None
             if not records:
                 return "it has no record of the peer, which is offline or uses another"
-            if not any(service in record.services for record in records):
+            if not any(find_service(service, record.services) for record in records):
                 return f"the peer is online, but does not serve {service!r}"
             return None
 

@@ -79,17 +79,16 @@ def unknown_to_outdated(roster: Roster) -> list[str]:
     return [feature for feature, is_present in features.items() if is_present]
 
 
-def latest_sighting(presences: Iterable[Presence]) -> Sighting | None:
-    sightings = filter(None, (each.sighting for each in presences))
-    return max(sightings, key=lambda sighting: sighting.at, default=None)
+def sightings_of(presences: Iterable[Presence]) -> list[Sighting]:
+    """The latest comes first."""
+    return sorted(filter(None, (each.sighting for each in presences)), key=lambda each: -each.at)
 
 
 def _info(roster: Roster, member: Member, presences: Sequence[Presence], is_us: bool) -> MemberInfo:
-    latest = latest_sighting(presences)
+    latest = next(iter(sightings := sightings_of(presences)), None)
     online = any(each.online for each in presences) if presences else None
     last_seen = datetime.fromtimestamp(min(latest.at, LATEST_TIME), UTC) if latest else None
     version = printable(latest.version, 40) if latest else ""
-    sightings = sorted(filter(None, (each.sighting for each in presences)), key=lambda s: -s.at)
     receipts = [each.receipt for each in sightings if each.receipt]
     # A new command on a device that still serves with the old release says nothing of that.
     heard, saved = _heard(roster, member.id, [] if _is_old(version) else receipts)

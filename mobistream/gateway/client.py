@@ -10,7 +10,7 @@ from math import inf
 from typing import Any, Protocol, cast
 
 from mobistream import log
-from mobistream.bridge.bridge import HIGH_WATER
+from mobistream.bridge.bridge import HIGH_WATER, POLL_INTERVAL
 from mobistream.bridge.bridges import Bridges, OpenStream
 from mobistream.errors import PeerRefused, describe
 from mobistream.gateway import http, socks
@@ -25,8 +25,8 @@ from mobistream.system import local, tcp
 from mobistream.tasks import Tasks, Timer
 from mobistream.transport import OwnProtocol, StreamTransport
 
-# A request's head may take so many seconds. So long we also wait for a client to read our last
-# words, and for a response to a client that has ended its output, and has probably gone.
+# A request's head may take so many seconds. So long we also wait for a client to close after our
+# last words, and for a response to a client that has ended its output, and has probably gone.
 TIME_LIMIT = 10.0
 IDLE_LIMIT = 120.0
 _SOCKS_CODES = {
@@ -80,8 +80,8 @@ class Client:
         self._exchange: Exchange | None = None
         self._task: asyncio.Task[None] | None = None
         self._receiver = local.Receiver()
-        self._timer, self._deadline = Timer(self._expire), inf
-        self._allow(TIME_LIMIT)
+        self._timer = Timer(self._expire)
+        self._since = self._loop.time()  # Its present wait began then.
         self._loop.call_soon(self.advance)
 
     @property
@@ -112,7 +112,6 @@ class Client:
         )
         self._exchange = Exchange.restore(saved.exchange) if saved.exchange else None
         self._is_idle = self._phase is Phase.WAITING and not self._input
-        self._allow(IDLE_LIMIT if self._is_idle else TIME_LIMIT)
         if stream:
             upstream = _Upstream(self, received)
             stream.transport.start(lambda: upstream)
@@ -122,8 +121,7 @@ class Client:
 
     def _take_request(self) -> None:
         if self._is_idle and self._input:
-            self._is_idle = False
-            self._allow(TIME_LIMIT)
+            self._is_idle, self._since = False, self._loop.time()
         if not self._is_socks and self._input[:1] == bytes([socks.VERSION]):
             if answer := socks.take_greeting(self._input):
                 self._is_socks = True
@@ -175,7 +173,6 @@ class Client:
 
     def _use(self, upstream: "_Upstream", phase: Phase) -> None:
         self._upstream, self._phase = upstream, phase
-        self._allow(inf)
         if phase is Phase.OPENING_TUNNEL:
             self._start(self._answer_tunnel(upstream.transport.stream))
 
@@ -195,7 +192,6 @@ class Client:
                 self._task = None
             self.advance()
 
-        self._allow(inf)
         self._task = task = self._owner.tasks.start(run())
         task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
 
@@ -241,7 +237,7 @@ class Client:
 
     def _wait_for_request(self) -> None:
         self._phase, self._is_idle = Phase.WAITING, True
-        self._allow(inf)
+        self._since = self._loop.time()
 
     # The socket
 
@@ -265,6 +261,8 @@ class Client:
         if not self._is_over:
             is_full = len(self._input) >= http.MAX_HEAD
             self._watch(read=not (self._input_ended or is_full), write=bool(self._output))
+            poll_at = inf if self._is_reading else self._loop.time() + POLL_INTERVAL
+            self._timer.set(min(self._deadline, poll_at))
 
     def _on_output_sent(self) -> None:
         if self._phase is Phase.TUNNELLING:
@@ -277,14 +275,9 @@ class Client:
             self._end(reset=False)
         elif self._phase is Phase.CLOSING and not self._output_ended:
             # Closing beside unread input would bring a reset, and destroy our last words.
-            self._output_ended = True
-            self._allow(TIME_LIMIT)
+            self._output_ended, self._since = True, self._loop.time()
             with contextlib.suppress(OSError):
                 self.sock.shutdown(socket.SHUT_WR)
-        elif self._is_idle and self._deadline == inf:
-            self._allow(IDLE_LIMIT)
-        elif self._phase is Phase.EXCHANGING and self._input_ended and self._deadline == inf:
-            self._allow(TIME_LIMIT)
 
     def _receive(self) -> None:
         try:
@@ -294,7 +287,8 @@ class Client:
         except OSError:
             self.abort()
             return
-        self._input_ended = not data
+        if not data:
+            self._input_ended, self._since = True, self._loop.time()
         if self._phase is not Phase.CLOSING:
             self._input += data
         self.advance()
@@ -307,8 +301,7 @@ class Client:
                 pass
             except OSError:
                 self.abort()
-            if self._phase is Phase.EXCHANGING:
-                self._allow(inf)
+            self._since = self._loop.time()
 
     def _watch(self, *, read: bool, write: bool) -> None:
         loop, descriptor = self._loop, self.sock.fileno()
@@ -323,19 +316,23 @@ class Client:
 
     # Ending
 
-    def _allow(self, seconds: float) -> None:
-        self._deadline = self._loop.time() + seconds
-        self._timer.set(self._deadline)
+    @property
+    def _deadline(self) -> float:
+        """There is none while the client is slow to read, or waits for a peer."""
+        is_our_turn = self._upstream and not (self._exchange and self._input_ended)
+        if self._output or self._task or is_our_turn:
+            return inf
+        return self._since + (IDLE_LIMIT if self._is_idle else TIME_LIMIT)
 
     def _expire(self) -> None:
-        if self._loop.time() < self._deadline:
-            self._timer.set(self._deadline)
-        elif self._phase is Phase.WAITING and self._input:
+        if self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.abort()
+        elif self._loop.time() >= self._deadline and self._phase is Phase.WAITING and self._input:
             text = f"this request's head took over {TIME_LIMIT:g} s"
             self._refuse(HttpError(HTTPStatus.REQUEST_TIMEOUT, text))
-            self.advance()
-        else:
-            self._end(reset=self._phase is Phase.EXCHANGING or bool(self._output))
+        elif self._loop.time() >= self._deadline:
+            self._end(reset=self._phase is Phase.EXCHANGING)
+        self.advance()
 
     def _refuse(self, error: Exception) -> None:
         cause, status = printable(describe(error), 1000), _status_of(error)
@@ -357,7 +354,6 @@ class Client:
         self._drop_stream()
         self._phase, self._is_idle = Phase.CLOSING, False
         self._input.clear()
-        self._allow(inf)
 
     def _end(self, *, reset: bool) -> None:
         if not self._is_over:

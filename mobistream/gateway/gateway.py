@@ -66,7 +66,7 @@ class Gateway:
         service, peer = self._split(found[1])
         service = service or SERVICE_AT.get(port, str(port))
         try:
-            return await self._endpoint.opener(peer, self._pages.spelled(peer, service))
+            return await self._endpoint.opener(peer, service)
         except ValueError as error:
             raise HttpError(HTTPStatus.NOT_FOUND, str(error)) from None
 

@@ -12,10 +12,11 @@ from http import HTTPStatus
 
 import h11
 
-from mobistream.protocol.codec import printable
+from mobistream.protocol.codec import MAX_INT, printable
 from mobistream.saved import SavedBody, SavedExchange
 
 MAX_HEAD, MAX_LINE = 64 << 10, 8 << 10
+MAX_HEADS = 100
 CONNECTED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization"}
 _FRAMING = {b"content-length", b"transfer-encoding"}
@@ -54,8 +55,9 @@ class Body:
     def of(cls, head: h11.Request | h11.Response, otherwise: int | None) -> "Body":
         headers = dict(head.headers)
         if b"transfer-encoding" not in headers:
-            length = headers.get(b"content-length")
-            return cls(otherwise if length is None else int(length))
+            if int(length := headers.get(b"content-length", 0)) > MAX_INT:
+                raise ValueError("its Content-Length is too large")
+            return cls(int(length) if b"content-length" in headers else otherwise)
         if b"content-length" in headers:  # Programs disagree on where such a message ends.
             raise ValueError("it has both a Content-Length and a Transfer-Encoding")
         return cls(0, Line.SIZE)
@@ -108,6 +110,7 @@ class Exchange:
     keeps_alive: bool  # The client's connection may carry another exchange afterwards.
     request: Body
     response: Body | None = None  # It has one once the final head has passed.
+    _heads: int = 0
 
     def save(self) -> SavedExchange:
         request, response = self.request.save(), self.response.save() if self.response else None
@@ -131,6 +134,9 @@ class Exchange:
         if not isinstance(head, h11.Response | h11.InformationalResponse):
             return None
         del data[:size]
+        self._heads += 1
+        if self._heads > MAX_HEADS:
+            raise ValueError(f"it has sent over {MAX_HEADS} interim responses")
         option = b"upgrade" * (head.status_code == HTTPStatus.SWITCHING_PROTOCOLS)
         if isinstance(head, h11.Response):
             has_body = self.method != "HEAD" and head.status_code not in _NO_BODY

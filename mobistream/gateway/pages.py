@@ -11,7 +11,7 @@ from math import inf
 
 from mobistream.config import FLEET_SUFFIX
 from mobistream.discovery.messages import Sighting
-from mobistream.fleet.listing import latest_sighting, natural_order
+from mobistream.fleet.listing import natural_order, sightings_of
 from mobistream.gateway.http import HttpError, Request
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import printable
@@ -62,14 +62,6 @@ class Pages:
         self._asked_at, self._due_at = -inf, -inf
         self._listed: tuple[list[Row], str] | None = None
         endpoint.on_roster_change(self._forget_list)
-        self._ask_if_due()
-
-    def spelled(self, peer: str, service: str) -> str:
-        """A host name has no letter case, but a service's name does."""
-        with contextlib.suppress(ValueError, KeyError):
-            if service not in (known := self._sightings[self._config.contact(peer).id].services):
-                return {each.lower(): each for each in known}[service]
-        return service
 
     async def get(self, request: Request) -> tuple[str, bytes]:
         path = request.path.partition("?")[0]
@@ -160,7 +152,7 @@ class Pages:
             presences = await self._membership.census()
         self._online = {id: any(each.online for each in said) for id, said in presences.items()}
         for id, said in presences.items():
-            if sighting := latest_sighting(said):
-                self._sightings[id] = sighting
+            if sightings := sightings_of(said):
+                self._sightings[id] = sightings[0]
         self._due_at = self._loop.time() + max(SHORTEST_GAP, len(presences) / MEMBERS_A_SECOND)
         self._census = self._listed = None

@@ -26,6 +26,7 @@ from mobistream.protocol.addresses import (
     candidates,
 )
 from mobistream.protocol.frames import SESSION
+from mobistream.protocol.mux_frames import find_service
 from mobistream.protocol.rates import TokenBucket
 from mobistream.saved import SavedCandidates
 from mobistream.serial.lines import Lines
@@ -75,7 +76,8 @@ class Candidates:
         self._needed_relay = not target.instance and needed_relay(self._host, target.id)
         # A new program need not wait for its nameservers to ask them for a relay.
         is_unknown = not (target.instance or target.address or target.line or self._cached)
-        self.early_relays = self._directory.early_relays() * (is_unknown or self._needed_relay)
+        is_likely = is_unknown or self._needed_relay
+        self._early_relays = self._directory.early_relays() if is_likely else []
         self._told: tuple[Address, ...] = ()  # The peer itself told us these.
         self._told_moves = -1
 
@@ -114,7 +116,8 @@ class Candidates:
         """Is our instance known to serve that name, at any address that is given?"""
         listed = self.listed.services if self.listed else ()
         is_there = target.address in (*self._given, None) and target.line in (None, self._line)
-        return is_there and (target.service in self.services or target.service in listed)
+        service = target.service or ""
+        return is_there and (service in self.services or bool(find_service(service, listed)))
 
     def note_service(self, service: str, *, served: bool) -> None:
         if served != (service in self.services):
@@ -128,6 +131,10 @@ class Candidates:
             self._reached = route.plain
         self._remember()
 
+    def end_early_relays(self) -> None:
+        """One has been denied, or a link has come, so relays now go by the records."""
+        self._early_relays = []
+
     def told(self, update: AddressUpdate, source: Address | None) -> None:
         if update.moves >= self._told_moves:
             self._told, self._told_moves = update.seen_from(source), update.moves
@@ -139,7 +146,8 @@ class Candidates:
         others = [
             record
             for record in (records.values() if self.services else ())
-            if record.instance != instance and not self.services.isdisjoint(record.services)
+            if record.instance != instance
+            if any(find_service(service, record.services) for service in self.services)
         ]
         self.others = sorted(others, key=lambda record: not record.attached)[:MAX_OTHER_INSTANCES]
 
@@ -166,7 +174,7 @@ class Candidates:
         other_delay = SUCCESSOR_DELAY if instance else 0.0
         lag = CACHE_DELAY if self._given else 0.0
         routes = {Route(each, found=Found.CACHE): lag for each in self._cached}
-        routes |= dict.fromkeys(self.early_relays, lag)
+        routes |= dict.fromkeys(self._early_relays, lag)
         for record in self.others if with_others else ():
             routes |= self._routes_to(record, other_delay)
         for address, answerer in self.lan.found.items() if self.lan else ():
@@ -183,7 +191,7 @@ class Candidates:
 
     def _routes_to(self, record: Record, delay: float) -> dict[Route, float]:
         direct = {Route(address, found=Found.NAMESERVER): delay for address in record.addresses}
-        early = [route.named for route in self.early_relays]
+        early = [route.named for route in self._early_relays]
         every = self._directory.relays(self._target.id, record.instance)
         relays = [route for route in every if route.named not in early]
         may_go_direct = (direct or self._given or self._told) and not self._needed_relay
@@ -295,7 +303,7 @@ class Finder(Goal):
             return await follow(route, self.target.id, self._links, self._lines)
         except RelayDenied as error:
             if route.instance == ONLY_SERVER:
-                self.candidates.early_relays = []
+                self.candidates.end_early_relays()
             self._relay_is_off |= error.code == Code.NOT_RELAYING
             raise
 

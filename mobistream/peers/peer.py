@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from math import inf
 from typing import Protocol
 
 from mobistream import log
@@ -202,9 +201,8 @@ class Opener(Finder):
         budget = ways.budgets_by_target.get(target, ways.links.dial_slots, self._loop.time())
         super().__init__(target, peer.name, ways, budget=budget)
         self._peer = peer
-        self._unanswered: set[LiveStream] = set()
-        # These are the unanswered streams that are on no session, and since when.
-        self._waiting: dict[LiveStream, float] = {}
+        self._unanswered: dict[LiveStream, float] = {}  # Each has the time when it came to us.
+        self._waiting: dict[LiveStream, None] = {}  # These of them are on no session.
         self._expected = 0
         self._found: dict[Route, Driver] = {}
         self._refusers: set[Driver] = set()
@@ -216,7 +214,7 @@ class Opener(Finder):
         self._search_timer = Timer(self._end_search)
         self._has_warned = False
         self._waits = owner.waits_for_peers
-        self._gives_up_alone = (owner.settings.open_timeout or inf) <= OPEN_TIMEOUT
+        self._gives_up_alone = owner.settings.open_timeout == OPEN_TIMEOUT or not self._waits
 
     def expect(self, streams: int) -> bool:
         """Return whether it is still needed."""
@@ -225,9 +223,7 @@ class Opener(Finder):
         return self.is_waiting
 
     def add(self, stream: LiveStream) -> None:
-        self._unanswered.add(stream)
-        self._waiting[stream] = (now := self._loop.time())
-        self._search_timer.set(now + SEARCH_TIMEOUT)
+        now = self._keep(stream)
         self.dialler.retry_now()
         self._directory.retry_now()
         if self._refusers or self._resting:
@@ -236,8 +232,7 @@ class Opener(Finder):
         self.place()
 
     def take_back(self, stream: LiveStream, driver: Driver, loss: Loss) -> None:
-        self._unanswered.add(stream)
-        self._waiting[stream] = now = self._loop.time()
+        now = self._keep(stream)
         if loss.reason is Reason.NO_SERVICE:
             self.refusal = str(loss)
             self._refusers.add(driver)
@@ -251,7 +246,7 @@ class Opener(Finder):
 
     def remove(self, stream: LiveStream) -> bool:
         """Return whether any other is left."""
-        self._unanswered.discard(stream)
+        self._unanswered.pop(stream, None)
         self._waiting.pop(stream, None)
         if stream.core.accepted:
             self.refusal = ""
@@ -300,8 +295,13 @@ class Opener(Finder):
     def use(self, link: Link, route: Route) -> None:
         driver = self._found[route] = self._peer.session_on(link, route, self.target)
         self._refusers.discard(driver)
-        self.candidates.early_relays = []
+        self.candidates.end_early_relays()
         self.place()
+
+    def _keep(self, stream: LiveStream) -> float:
+        self._waiting[stream], now = None, self._loop.time()
+        self._search_timer.set(self._unanswered.setdefault(stream, now) + SEARCH_TIMEOUT)
+        return now
 
     @property
     def _wants_link(self) -> bool:
@@ -313,12 +313,12 @@ class Opener(Finder):
 
     @property
     def _is_in_sight(self) -> bool:
+        """A peer that has shown itself is worth the whole `open_timeout`."""
         lan, fits = self.candidates.lan, self._peer.fitting(self.target)
         return bool((lan and lan.found) or self.dialler.has_connected or fits)
 
     @property
     def _is_hopeless(self) -> bool:
-        """A peer that has shown itself is worth the whole `open_timeout`."""
         if self._is_alone and self._gives_up_alone and not self._is_in_sight:
             return True
         if self._waits or any(record.attached for record in self.candidates.others):
@@ -331,9 +331,9 @@ class Opener(Finder):
         if is_unheard and not (self._is_in_sight or self._has_warned):
             self._has_warned = True
             log.warning("waiting for peer", peer=self._name, cause=self.report())
-        for stream, since in list(self._waiting.items()) if self._is_hopeless else ():
-            if self._loop.time() < since + SEARCH_TIMEOUT:
-                self._search_timer.set(since + SEARCH_TIMEOUT)
+        for stream in list(self._waiting) if self._is_hopeless else ():
+            if self._loop.time() < (due := self._unanswered[stream] + SEARCH_TIMEOUT):
+                self._search_timer.set(due)
             else:
                 cure = f": {HOW_TO_FIND}" * (self._is_alone and not self.refusal)
                 stream.time_out(SEARCH_TIMEOUT, self.report() + cure)

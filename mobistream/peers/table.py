@@ -265,7 +265,7 @@ class Table:
     def _accept(self, driver: Driver, request: Requested, server: Server) -> None:
         peer, open = self.peers[driver.peer_id], request.open
         window = peer.window(self._services.first_window(peer.id))
-        stream = self.add_stream(peer, StreamState(open.id, open.service, False, window))
+        stream = self.add_stream(peer, StreamState(open.id, server.service, False, window))
         self._services.admit(stream, server.allows, server)
         stream.driver = driver
         driver.connection.accept(request, stream.core)

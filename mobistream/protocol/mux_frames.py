@@ -5,6 +5,7 @@ A frame is as on a link, with four more bytes of header: the number of its strea
 
 import re
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from mobistream.protocol.codec import (
@@ -32,6 +33,13 @@ def check_service(name: str) -> str:
             "starting with a letter or digit"
         )
     return name
+
+
+def find_service(name: str, services: Collection[str]) -> str | None:
+    """Failing an exact match, letter case is ignored, as a gateway's host names have none."""
+    if name in services:
+        return name
+    return next((each for each in services if each.lower() == name.lower()), None)
 
 
 @message

@@ -43,7 +43,7 @@ class Pacer:
         self._rates = deque([0.0], 2 * CYCLE)
         self._rate, self._most_unfreed = FIRST_BURST / self._latest, 2 * FIRST_BURST
         self._least_round: float = FIRST_BURST  # A round may send this much while we start.
-        self._first_burst_at = inf
+        self._first_burst_at, self._has_sampled = inf, False
         checkpoints.largest_step = FIRST_SAMPLE
         self._paced_at = self._round_began = now
         self._freed = self._buffer.cursor
@@ -84,7 +84,7 @@ class Pacer:
         round_trip, duration = max(round_trip, SHORTEST_ROUND_TRIP), now - self._round_began
         # Bytes that waited for a lost packet arrive together, faster than they were sent.
         rate = (self._buffer.freed - self._freed) / max(duration, self._last_duration, round_trip)
-        if self._checkpoints.largest_step == FIRST_SAMPLE and self._is_limited:
+        if self._is_limited and not self._has_sampled:
             self._on_first_burst(covered, now)
         if self._late_rounds < LATE_ROUNDS:
             self._on_round(rate, round_trip)
@@ -98,10 +98,11 @@ class Pacer:
 
     def _on_first_burst(self, covered: int, now: float) -> None:
         """A burst shows the path's rate at once. From here on, each round trip has a checkpoint."""
-        spread = max(now - self._first_burst_at - self._empty, 0) + TARGET_SECONDS
-        path_holds = covered / spread * self._empty
-        self._least_round = min(max(path_holds, FIRST_BURST), LARGEST_SECOND_ROUND)
-        self._checkpoints.largest_step = DRAINED
+        self._has_sampled, self._checkpoints.largest_step = True, DRAINED
+        if covered >= FIRST_SAMPLE:  # Otherwise it was asked for before the burst.
+            spread = max(now - self._first_burst_at - self._empty, 0) + TARGET_SECONDS
+            path_holds = covered / spread * self._empty
+            self._least_round = min(max(path_holds, FIRST_BURST), LARGEST_SECOND_ROUND)
 
     def _on_round(self, rate: float, round_trip: float) -> None:
         self._rounds += 1

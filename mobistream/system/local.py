@@ -210,9 +210,13 @@ class _Client(NamedTuple):
     inode: int
 
 
-def keep_users_known(listener: socket.socket) -> None:
-    """Do what this kernel allows for clients that close before they are accepted."""
-    if _remembers_closed():
+def keep_users_known(listener: socket.socket, *, wanted: bool = True) -> None:
+    """Do, or undo, what this kernel allows for clients that close before they are accepted."""
+    if not wanted:
+        listener.listen(BACKLOG)
+        with contextlib.suppress(OSError):
+            listener.setsockopt(socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
+    elif _remembers_closed():
         code = array.array("B", b"".join(struct.pack("HBBI", *line) for line in _DROP_FINS))
         program = struct.pack("HP", len(_DROP_FINS), code.buffer_info()[0])
         try:

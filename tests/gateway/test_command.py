@@ -163,6 +163,25 @@ async def test_serve_runs_and_reloads_the_config_s_forwards():
     assert ended["duration"] > seconds_between(*reloaded_in)
 
 
+async def test_a_reload_changes_whom_a_forward_admits():
+    port, path = free_port(), Home().path.with_name("local.sock")
+    async with serving_peer() as peer:
+        await run("forwards", "add", peer.contact, f"{port}=test")
+        await run("forwards", "add", peer.contact, f"{path}=test", "--any-user")
+        with Command("serve", "--json-logs") as serve:
+            await serve.logged("serving")
+            await run("forwards", "add", peer.contact, f"{port}=test", "--any-user")
+            await run("forwards", "add", peer.contact, f"{path}=test")
+            await run("reload")
+            assert path.stat().st_mode & 0o777 == 0o600
+            _, writer = await asyncio.open_connection("127.0.0.1", port)
+            reader, far = await peer.accept()
+            writer.close()
+            assert await reader.read() == b""
+            far.close()
+            await far.wait_closed()
+
+
 def seconds_between(earlier, later):
     return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds()
 

@@ -13,6 +13,7 @@ from mobistream.gateway import client, http
 from mobistream.ids import Contact
 from mobistream.peers import peer
 from mobistream.system import local
+from mobistream.system.tcp import reset_on_close
 from tests.cli.processes import until
 from tests.gateway.site import Connection, digest_of, get
 from tests.loopback import OnlyTo
@@ -37,7 +38,6 @@ def answering(*pieces, close=True):
 async def test_a_name_leads_to_its_service_by_each_kind_of_proxy(site, caplog):
     site.home("desk").add_peer("my.robot", Contact(site.id("rover-8")))
     gateway = await site.gateway()
-    await get(gateway, "/members", host="localhost")
     caplog.set_level("INFO", "mobistream")
     for host, port, name, service in [
         ("rover-7.fleet", 80, "rover-7", "web"),
@@ -55,7 +55,7 @@ async def test_a_name_leads_to_its_service_by_each_kind_of_proxy(site, caplog):
             assert await connect.tunnel(f"{host}:{port}") == 200
             assert await socks.get("/") == await connect.get("/") == (200, name.encode())
         opened = [each.msg for each in caplog.records if "stream opened" in each.message]
-        assert {each.fields["service"] for each in opened} == {service}
+        assert {each.fields["service"] for each in opened} == {service, service.lower()}
 
 
 async def test_a_kept_connection_changes_host_and_holds_no_stream_meanwhile(site, gateway):
@@ -154,6 +154,7 @@ async def test_what_cannot_be_reached_gets_a_prompt_answer_with_its_cause(site, 
         check("typo.rover-7.fleet", 504, 4, "does not serve"),
         check("secret.rover-7.fleet", 403, 2, "no grant for secret"),
     )
+    await check("another.rover-7.fleet", 504, 4, "does not serve")  # This one has a session.
 
 
 async def test_it_is_a_proxy_to_nothing_else(site, gateway):
@@ -231,6 +232,18 @@ async def test_a_request_ends_at_its_server_once_its_client_has_gone(site, gatew
     await until(lambda: not (robot.streams or list(site.running)))
 
 
+async def test_a_client_that_is_killed_in_a_stalled_upload_is_noticed(site, gateway, monkeypatch):
+    monkeypatch.setattr(client, "POLL_INTERVAL", 0.05)
+    await site.script("deaf", lambda reader, writer: held.append(writer))
+    held = []
+    async with Connection(gateway) as connection:
+        connection.send("http://deaf.rover-7.fleet/", "Content-Length: 99999999", method="PUT")
+        connection.writer.write(bytes(20_000_000))
+        await until(lambda: held and not any(each._is_reading for each in site.running))
+        reset_on_close(connection.writer.get_extra_info("socket"))
+    await until(lambda: not (site.desk.streams or list(site.running)))
+
+
 async def test_a_server_s_faults_are_named_and_half_a_response_never_looks_whole(site, gateway):
     async def aborting(reader, writer):
         writer.write(b"HTTP/1.0 200 OK\r\n\r\nhalf")
@@ -241,6 +254,8 @@ async def test_a_server_s_faults_are_named_and_half_a_response_never_looks_whole
     await site.script("mute", answering())
     await site.script("shell", answering(b"SSH-2.0-\x1b[2J<b>\r\n\r\n"))
     await site.script("huge", answering(b"HTTP/1.1 200 OK\r\nX: " + b"x" * 99_999, close=False))
+    await site.script("long", answering(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % 2**64))
+    await site.script("chatty", answering(b"HTTP/1.1 102 Soon\r\n\r\n" * 999, close=False))
     await site.script("unasked", answering(b"HTTP/1.1 101 Yes\r\n\r\n"))
     await site.script("short", answering(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf"))
     await site.script("aborting", aborting)
@@ -249,6 +264,8 @@ async def test_a_server_s_faults_are_named_and_half_a_response_never_looks_whole
         ("mute", b"closed without a whole response"),
         ("shell", b"does not answer in HTTP"),
         ("huge", b"over 65536 bytes"),
+        ("long", b"Content-Length is too large"),
+        ("chatty", b"over 100 interim responses"),
         ("unasked", b"does not answer in HTTP"),
     ]:
         status, text = await get(gateway, f"http://{service}.rover-7.fleet/")

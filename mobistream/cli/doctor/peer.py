@@ -37,6 +37,7 @@ from mobistream.protocol import mux_frames as mux
 from mobistream.protocol.addresses import LineAddress, candidates
 from mobistream.protocol.checkpoints import START
 from mobistream.protocol.codec import ProtocolError, VersionMismatch, printable
+from mobistream.protocol.mux_frames import find_service
 from mobistream.protocol.reasons import Loss, Reason
 
 HANDSHAKE_TIME, TARGET_TIME, LAN_TIME = 2.5, 0.5, 1.0
@@ -185,7 +186,7 @@ def _check_records(
         cure = "it is offline or between networks: wait, or run `mobistream doctor` there"
         report(warn("record", "the peer has lost its link to the nameserver", cure))
     offered = ", ".join(sorted({name for record in records for name in record.services}))
-    servers = [r for r in records if (service in r.services if service else r.services)]
+    servers = [r for r in records if (find_service(service, r.services) if service else r.services)]
     if not servers:
         outcome = f"it serves {offered}, but not {service}" if offered else "it serves nothing"
         cure = f"on the peer, run `mobistream serve {service or 'SERVICE'}=TARGET`"

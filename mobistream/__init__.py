@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mobistream.protocol.reasons import Reason as Reason
     from mobistream.server import Server as Server
     from mobistream.settings import Settings as Settings
+    from mobistream.stream import DatagramStats as DatagramStats
     from mobistream.stream import State as State
     from mobistream.stream import Stats as Stats
     from mobistream.stream import Stream as Stream
@@ -28,6 +29,7 @@ else:
     _HOMES = {
         "ANYONE": "access",
         "ConfigError": "errors",
+        "DatagramStats": "stream",
         "Endpoint": "endpoint",
         "FLEET": "access",
         "Identity": "identity",

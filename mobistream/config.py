@@ -26,7 +26,7 @@ from mobistream.files import EntryFile, Fault, encode, entry_of, write_private
 from mobistream.identity import Identity
 from mobistream.ids import KEY_SIZE, Contact, id_of, short
 from mobistream.log import redacted
-from mobistream.protocol.addresses import LOOPBACK, Address
+from mobistream.protocol.addresses import LOOPBACK, Address, UdpAddress
 from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
 from mobistream.system import locks
 
@@ -39,7 +39,8 @@ _NICKNAME = re.compile(r"\w[\w.-]{0,31}")
 _SERVICE = re.compile(r"\S+\s+([^\s=]+)(?:\s*=\s*|\s+)(.+)")
 _FORWARD = re.compile(r"(?i)\S+\s+(\S+)\s+(.+?)(\s+(?:--)?any-user)?")
 
-DEFAULT_PORTS = {"tcp": None, "http": 80, "https": 443}
+UDP = "udp:"
+DEFAULT_PORTS = {"tcp": None, "udp": None, "http": 80, "https": 443}
 _QUOTED = re.compile(r"""(?s)(["'])(.*)\1""")
 _URL = re.compile(r"(?s)([a-zA-Z][a-zA-Z0-9+.-]*)://(.*)")
 _PATH = re.compile(r"(?s)(?!//[^/]*:)(?i:unix:(?://)?)?((?:\.{0,2}|~[\w.-]*)/.*)")
@@ -81,7 +82,11 @@ class Forward:
         name, at, where = peer.strip().partition("@")
         Contact.parse((_ANY_ID if is_nickname(without_suffix(name)) else name) + at + where)
         local, service = parse_route(route)
-        parse_target(local := plain_place(local))
+        if (
+            isinstance(place := parse_place(local := plain_place(local)), Address)
+            and not place.port
+        ):
+            raise ValueError("a forward in the config needs a port of its own, and not 0")
         return cls(peer.strip(), local, check_service(service), any_user)
 
     @property
@@ -225,9 +230,12 @@ def parse_route(text: str) -> tuple[str, str]:
 
 
 def parse_place(text: str) -> Address | str:
-    """Read `[HOST:]PORT`, which is on loopback unless it names a host, or a path with a `/`."""
+    """Read `[udp:][HOST:]PORT`, on loopback unless it names a host, or a path with a `/`."""
     if "/" in (text := plain_place(text)):
         return os.path.expanduser(text)
+    if text.startswith(UDP):
+        address = Address.parse_local(text.removeprefix(UDP), default_host=LOOPBACK)
+        return UdpAddress(address.host, address.port)
     return Address.parse_local(text, default_host=LOOPBACK)
 
 
@@ -239,7 +247,7 @@ def parse_target(text: str) -> Address | str:
 
 
 def plain_place(text: str) -> str:
-    """Give the `[HOST:]PORT` or path in `text`, without quotes, a URL's scheme or a `/tcp`."""
+    """Give the `[udp:][HOST:]PORT` or path in `text`, without quotes, a scheme or a `/tcp`."""
     text = text.strip()
     if quoted := _QUOTED.fullmatch(text):
         text = quoted[2].strip()
@@ -249,17 +257,19 @@ def plain_place(text: str) -> str:
     if url := _URL.fullmatch(text):
         scheme, address = url[1].lower(), url[2].removesuffix("/")
         if scheme not in DEFAULT_PORTS:
-            raise ValueError(f"{shown} is no TCP address: give [HOST:]PORT, or a socket's path")
+            raise ValueError(
+                f"{shown} is no TCP or UDP address: give [udp:][HOST:]PORT, or a socket's path"
+            )
         if not address or re.search("[/?#@]", address):
             raise ValueError(f"{shown} must have only HOST:PORT after {scheme}://")
-        return str(Address.parse_local(address, DEFAULT_PORTS[scheme], default_host=LOOPBACK))
+        parsed = Address.parse_local(address, DEFAULT_PORTS[scheme], default_host=LOOPBACK)
+        return UDP * (scheme == "udp") + str(parsed)
     if _BARE_PATH.fullmatch(text) and not _LIKE_AN_ADDRESS.fullmatch(text):
         return text
-    address, _, protocol = re.sub("(?i)^tcp:", "", text).partition("/")
-    if protocol.lower() == "udp" or address.lower().startswith("udp:"):
-        raise ValueError(f"{shown} is a UDP port, and only TCP and Unix sockets are carried")
-    if protocol.lower() in ("", "tcp") and re.fullmatch(r"[0-9]+|[^@]*:[^@]*", address):
-        return address
+    address, _, protocol = re.sub("(?i)^(tcp|udp): *", "", text).partition("/")
+    protocols = {protocol.lower(), *re.findall("^(tcp|udp):", text.lower())} - {""}
+    if protocols in (set(), {"tcp"}, {"udp"}) and re.fullmatch(r"[0-9]+|[^@]*:[^@]*", address):
+        return UDP * ("udp" in protocols) + address
     name = text if re.fullmatch(r"[\w.-]{1,40}", text) else "NAME"
     raise ValueError(f"{shown} is neither [HOST:]PORT nor a socket's path, such as ./{name}")
 

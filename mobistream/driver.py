@@ -48,6 +48,8 @@ DriverEvent = c.Event | LinkUp | LinkDown | Activity
 
 
 class DriverOwner(Protocol):
+    clock: Callable[[], float]
+
     def on_event(self, driver: "Driver", event: DriverEvent) -> None: ...
 
     def revoked(self, driver: "Driver") -> c.Revoked:
@@ -107,6 +109,15 @@ class Driver:
             if self.connection.events:
                 self.wake()
 
+    def sent_datagram(self, stream: StreamState) -> None:
+        self.connection.sent_datagram(stream)
+        if not self.period.connected:
+            self._owner.on_event(self, Activity.WROTE)
+        if self.eager:
+            self.eager = False
+            self._transmit()
+        self.wake()
+
     def changed(self, stream: StreamState) -> None:
         self.connection.changed(stream, self.loop.time())
         self.wake()
@@ -156,6 +167,8 @@ class Driver:
 
     def on_frames(self, link: Link, frames: list[Any]) -> None:
         connection, self.eager = self.connection, True
+        if connection.flows:
+            connection.flows.clock = self._owner.clock()
         connection.received(link, frames, self.loop.time())
         if self.standby and self.is_unwatched:
             self._owner.on_event(self, Activity.TRAFFIC)
@@ -212,13 +225,17 @@ class Driver:
 
     def _transmit(self) -> None:
         connection, session, self._owes_run = self.connection, self.session, False
+        if flows := connection.flows:
+            flows.clock = self._owner.clock()
         while (link := session.links.sending) and (
             frames := connection.transmit(self.loop.time(), link.room)
         ):
             link.send(frames)
             if self.is_unwatched:
                 self._owner.on_event(self, Activity.TRAFFIC)
-            if not (session.buffer.unsent or connection.mux.has_output):
+            if not (
+                session.buffer.unsent or connection.mux.has_output or (flows and flows.has_output)
+            ):
                 break
         if session.phase is not Phase.CLOSED:
             self._timer.set(connection.deadline)

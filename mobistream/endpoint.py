@@ -13,9 +13,10 @@ from typing import Self, TypeVar
 
 from mobistream import log
 from mobistream.access import Allow, predicate_of
-from mobistream.bridge.bridges import OpenStream
-from mobistream.bridge.forwarder import Forwarder
+from mobistream.bridge.forwarder import Forwarder, OpenStream
+from mobistream.bridge.udp import UdpForwarder
 from mobistream.config import Config, Home, is_nickname, parse_place, parse_target
+from mobistream.datagrams import Adapter
 from mobistream.errors import PeerRefused, PeerUnreachable
 from mobistream.fleet.listing import MemberInfo
 from mobistream.fleet.storage import add_members
@@ -27,7 +28,7 @@ from mobistream.links.manager import LinkManager
 from mobistream.links.monitor import Advertised, NetworkEvent, advertised_in_environment
 from mobistream.peers.finder import Target
 from mobistream.peers.peer import HOW_TO_FIND
-from mobistream.protocol.addresses import Address, LineAddress, names_line
+from mobistream.protocol.addresses import Address, LineAddress, UdpAddress, names_line
 from mobistream.protocol.mux_frames import check_service
 from mobistream.protocol.reasons import Reason
 from mobistream.reader import DEFAULT_LIMIT, Handler, HandlerReader, Reader, Writer
@@ -41,6 +42,7 @@ from mobistream.system.host import Host
 from mobistream.system.proxy import ProxySettings
 
 P = TypeVar("P", bound=asyncio.BaseProtocol)
+D = TypeVar("D", bound=asyncio.DatagramProtocol)
 
 
 class Default(enum.Enum):
@@ -166,6 +168,44 @@ class Endpoint:
     async def create_server(
         self, protocol_factory: Callable[[], asyncio.BaseProtocol], service: str, *, allow: Allow
     ) -> Server:
+        return await self._serve(protocol_factory, service, allow)
+
+    async def create_datagram_endpoint(
+        self,
+        protocol_factory: Callable[[], D],
+        peer: str,
+        service: str,
+        *,
+        max_age: float | None = None,
+    ) -> tuple[asyncio.DatagramTransport, D]:
+        """Open a flow of datagrams, of which each is dropped rather than be `max_age` late."""
+        open = await self._opener(peer, service, self._max_age(max_age))
+        await open(adapter := Adapter(protocol := protocol_factory(), self._host.clock))
+        return adapter.transport, protocol
+
+    async def create_datagram_server(
+        self,
+        protocol_factory: Callable[[], asyncio.DatagramProtocol],
+        service: str,
+        *,
+        allow: Allow,
+        max_age: float | None = None,
+    ) -> Server:
+        """Make a protocol for each flow that an allowed peer opens."""
+        return await self._serve(
+            lambda: Adapter(protocol_factory(), self._host.clock),
+            service,
+            allow,
+            self._max_age(max_age),
+        )
+
+    async def _serve(
+        self,
+        protocol_factory: Callable[[], asyncio.BaseProtocol],
+        service: str,
+        allow: Allow,
+        max_age: float | None = None,
+    ) -> Server:
         runtime = self._running()
         for peer in allow if isinstance(allow, list | tuple | set | frozenset) else ():
             await self._hear_of(peer)
@@ -175,7 +215,7 @@ class Endpoint:
                 runtime.membership.roster.allows, target=self.id, service=service
             )
         allows = predicate_of(allow, self.config.contact, granted)
-        return runtime.services.add(service, protocol_factory, allows)
+        return runtime.services.add(service, protocol_factory, allows, max_age)
 
     async def open_socket(self, peer: str, service: str) -> socket.socket:
         """Open a stream as a real, blocking TCP socket. A loss shows on it as a reset."""
@@ -198,15 +238,22 @@ class Endpoint:
 
         `listen` is `[HOST:]PORT` or a Unix socket's path; by default a free port on loopback.
         There, only this user and root may connect, unless `any_user` is set.
-        Leaving stops the listening, and the connections go on.
+        Leaving stops the listening, and the connections go on. With `udp:` before the address,
+        each sender gets a flow of datagrams, which ends on leaving.
         """
-        open = await self._opener(peer, service)
+        open = await self._opener(peer, service, self._max_age_at(listen))
         async with self._forward(open, peer, service, listen, any_user) as address:
             yield address
 
     async def expose(self, target: str, service: str, *, allow: Allow) -> Server:
-        """Join each stream to a new connection to `target`: `[HOST:]PORT` or a socket's path."""
+        """Join each stream to a new connection to `target`: `[HOST:]PORT` or a socket's path.
+
+        With `udp:` before the address, it serves datagrams.
+        """
         bridges, place = self._running().bridges, parse_target(target)
+        if isinstance(place, UdpAddress):
+            factory = functools.partial(self._running().udp_bridges.to_target, place)
+            return await self.create_datagram_server(factory, service, allow=allow)
         return await self.create_server(lambda: bridges.to_target(place), service, allow=allow)
 
     async def members(self) -> list[MemberInfo]:
@@ -283,12 +330,21 @@ class Endpoint:
     def _forward(
         self, open: OpenStream, peer: str, service: str, listen: str, any_user: bool
     ) -> contextlib.AbstractAsyncContextManager[tuple[str, int]]:
-        runtime = self._running()
+        runtime, place = self._running(), parse_place(listen)
+        if isinstance(place, UdpAddress):
+            udp_forwarder = UdpForwarder(service, runtime.udp_bridges, open)
+            return runtime.forwarding(udp_forwarder, place, any_user)
         on_client = functools.partial(runtime.bridges.forward, open, peer, service)
         forwarder = Forwarder(service, runtime.bridges.check_room, on_client)
-        return runtime.forwarding(forwarder, parse_place(listen), any_user)
+        return runtime.forwarding(forwarder, place, any_user)
 
-    async def _opener(self, peer: str, service: str) -> OpenStream:
+    def _max_age_at(self, listen: str) -> float | None:
+        return self.settings.max_age if isinstance(parse_place(listen), UdpAddress) else None
+
+    def _max_age(self, given: float | None) -> float:
+        return self.settings.max_age if given is None else Settings(max_age=given).max_age
+
+    async def _opener(self, peer: str, service: str, max_age: float | None = None) -> OpenStream:
         """Check the arguments now. A member's name is looked up again for each stream."""
         runtime, service = self._running(), check_service(service)
         if runtime.membership:
@@ -304,7 +360,8 @@ class Endpoint:
             line = contact.line and await runtime.lines.open(contact.line, required=is_only_way)
             if self._runtime is not runtime:
                 raise PeerUnreachable(f"could not reach {peer}: this endpoint was left meanwhile")
-            stream = runtime.table.open(Target(contact.id, None, service, contact.address, line))
+            target = Target(contact.id, None, service, contact.address, line)
+            stream = runtime.table.open(target, max_age)
             try:
                 if wait and (error := await stream.answer()):
                     raise error

@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 
 from mobistream.bridge.bridges import Bridges
-from mobistream.bridge.forwarder import Forwarder
+from mobistream.bridge.forwarder import Listener
+from mobistream.bridge.udp import UdpBridges
 from mobistream.config import Config
 from mobistream.discovery.directory import Directory
 from mobistream.discovery.lan import Lan
@@ -46,7 +47,8 @@ class Runtime:
         self.links, self.lines = links, lines
         self.handlers = Tasks()
         self.bridges = Bridges(links.host)
-        self.forwarders: list[Forwarder] = []
+        self.udp_bridges = UdpBridges(links.host.clock)
+        self.forwarders: list[Listener] = []
         self.roster_subscribers: list[Callable[[], None]] = []
         self._own_id, self._config, self._linger = identity.id, config, settings.linger
         self._loop = asyncio.get_running_loop()
@@ -76,7 +78,7 @@ class Runtime:
 
     @contextlib.asynccontextmanager
     async def forwarding(
-        self, forwarder: Forwarder, place: Place, any_user: bool
+        self, forwarder: Listener, place: Place, any_user: bool
     ) -> AsyncIterator[tuple[str, int]]:
         """Listen, and have `status` show it."""
         async with forwarder.listening(place, any_user=any_user) as address:
@@ -138,6 +140,7 @@ class Runtime:
         await self.links.aclose()
         await self.lines.aclose()
         await self.bridges.aclose()
+        await self.udp_bridges.aclose()
         await self.handlers.aclose()
 
     async def _deliver(self) -> None:

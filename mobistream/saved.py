@@ -85,6 +85,14 @@ class SavedBridge:
 
 
 @message
+class SavedUdpBridge:
+    descriptor: int | None  # A sender's has none, and nor has one that connects to its target.
+    channel: int
+    place: str  # This is the target, or the forward's address.
+    sender: Address | None
+
+
+@message
 class SavedBody:
     left: int | None
     line: str | None
@@ -128,12 +136,16 @@ class SavedState:
     bridges: tuple[SavedBridge, ...]
     descriptors: tuple[Descriptor, ...]
     clients: tuple[SavedClient, ...] = ()
+    udp_bridges: tuple[SavedUdpBridge, ...] = ()
+
+    @property
+    def locals(self) -> list[SavedBridge | SavedClient | SavedUdpBridge]:
+        return [*self.bridges, *self.clients, *self.udp_bridges]
 
     @property
     def sockets(self) -> list[int]:
         """The descriptors of its local connections."""
-        bridged = [each.descriptor for each in self.bridges if each.descriptor is not None]
-        return bridged + [each.descriptor for each in self.clients]
+        return [each.descriptor for each in self.locals if each.descriptor is not None]
 
     def outline(self) -> bytes:
         """Encoded with every buffer empty, which is enough to show that a program can read it."""

@@ -11,7 +11,7 @@ from mobistream.bridge.bridges import Bridges
 from mobistream.discovery.directory import Directory
 from mobistream.fleet.roster import Roster
 from mobistream.links.manager import LinkManager
-from mobistream.protocol.mux_frames import MAX_SERVICES, check_service, find_service
+from mobistream.protocol.mux_frames import MAX_SERVICES, Open, OpenFlow, check_service, find_service
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.settings import Settings
@@ -32,8 +32,10 @@ class Server(asyncio.AbstractServer):
         service: str,
         factory: Callable[[], asyncio.BaseProtocol],
         allows: Allows,
+        max_age: float | None,
         on_close: Callable[["Server"], None],
     ) -> None:
+        self.max_age = max_age  # Only a server of datagrams has one.
         self.service = service
         self.factory = factory
         # As in asyncio, callbacks run in the context of whoever started the server.
@@ -112,7 +114,11 @@ class Services:
     # Names
 
     def add(
-        self, service: str, factory: Callable[[], asyncio.BaseProtocol], allows: Allows
+        self,
+        service: str,
+        factory: Callable[[], asyncio.BaseProtocol],
+        allows: Allows,
+        max_age: float | None,
     ) -> Server:
         """On one machine, an identity serves a name only once."""
         check_service(service)
@@ -124,7 +130,7 @@ class Services:
                 f"address in use: this identity already serves {service!r} on this machine",
             )
         self._claims[service] = release
-        self.servers[service] = server = Server(service, factory, allows, self._remove)
+        self.servers[service] = server = Server(service, factory, allows, max_age, self._remove)
         self._directory.offer(self.servers)
         return server
 
@@ -147,14 +153,19 @@ class Services:
 
     # Access
 
-    def server_for(self, peer_id: str, service: str) -> Server | Loss:
+    def server_for(self, peer_id: str, open: Open) -> Server | Loss:
         """The server that takes a new stream, or else the refusal."""
+        service = open.service
         if not (server := self.servers.get(service) or self._spelled_otherwise(service)):
             return Loss(Reason.NO_SERVICE, False, repr(service))
         settings = self._settings
         if not server.allows(peer_id):
             self._log_refusal(peer_id, service=service)
             return self._refusal(peer_id, service)
+        if (is_flow := isinstance(open, OpenFlow)) == (server.max_age is None):
+            # A peer without datagrams knows no better reason.
+            kinds = "streams, not datagrams" if is_flow else "datagrams, not streams"
+            return Loss(Reason.PROTOCOL_ERROR, False, f"that service carries {kinds}")
         if len(self._admitted) >= settings.max_streams:
             return Loss(Reason.BUSY, by_peer=False)
         if self._places_by_peer.get(peer_id, 0) >= settings.max_streams_per_peer:

@@ -37,6 +37,9 @@ class Settings:
     lan: bool = True
     """Ask the LAN for a peer that can't be found, and answer those who ask it for us."""
 
+    max_age: float = 0.5
+    """How much later than usual a datagram may arrive. The shorter of the two ends' wins."""
+
     window: int = 128 * KIB
     """What a stream buffers in each direction at first."""
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from mobistream.bridge.forwarder import Forwarder
+from mobistream.bridge.forwarder import Listener
 from mobistream.discovery.client import Client
 from mobistream.ids import short
 from mobistream.log import redacted
@@ -23,7 +23,7 @@ class Status:
 
     table: Table
     services: Services
-    forwarders: list[Forwarder]
+    forwarders: list[Listener]
 
     async def answer(self, request: Message) -> Message:
         if "end" in request:
@@ -77,10 +77,11 @@ class Status:
             "received": stats.received,
             "unacked": stats.unacked,
             "resumes": stats.resumes,
+            "datagrams": stats.datagrams and asdict(stats.datagrams),
         }
 
 
-def _forward(forwarder: Forwarder) -> Message:
+def _forward(forwarder: Listener) -> Message:
     return {
         "local": forwarder.address,
         "service": forwarder.service,

@@ -15,6 +15,7 @@ from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost
 from mobistream.links.routes import Found, Path
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.saved import FlowCounts
 from mobistream.protocol.stream import StreamState
 from mobistream.tasks import Waiters
 from mobistream.transport import StreamTransport
@@ -29,6 +30,17 @@ class State(enum.StrEnum):
     RESUMING = "resuming"
     CLOSED = "closed"
     LOST = "lost"
+
+
+@dataclass(frozen=True, slots=True)
+class DatagramStats:
+    """docs/reference/api.md says what each field means."""
+
+    sent: int
+    delivered: int
+    dropped: int
+    received: int
+    missed: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +60,7 @@ class Stats:
     proxy: str | None
     standby: str | None
     found: Found | None
+    datagrams: DatagramStats | None = None
 
 
 class Stream(abc.ABC):
@@ -123,10 +136,11 @@ class LiveStream(Stream):
         core, driver = self.core, self.driver
         link = driver.link if driver and self._first_period and not self._final_state else None
         standby = driver and driver.standby
+        counts = core.flow.counts if core.flow else None
         return Stats(
-            sent=core.written,
+            sent=counts.bytes_sent if counts else core.written,
             unacked=self.undelivered,
-            received=core.received,
+            received=counts.bytes_received if counts else core.received,
             resumes=self.resumes,
             checkpoint=driver.session.checkpoint_id if driver else 0,
             round_trip=driver.session.round_trip.smoothed if driver else 0.0,
@@ -137,6 +151,7 @@ class LiveStream(Stream):
             proxy=link.proxy if link else None,
             standby=standby.carrier.interface if standby else None,
             found=link.found if link else None,
+            datagrams=_stats_of(counts) if counts else None,
         )
 
     def changes(self) -> AsyncIterator[State]:
@@ -268,6 +283,8 @@ class LiveStream(Stream):
 
     def _on_over(self) -> None:
         self._last_period = self._period
+        if self.core.flow:
+            self.core.flow.end()
         self._final_state = State.LOST if self.error else State.CLOSED
         if self._first_period and log.logger.isEnabledFor(logging.INFO):
             self._log_ending()
@@ -279,6 +296,8 @@ class LiveStream(Stream):
         core, loss = self.core, self.core.loss
         about = {"peer": self.peer_name, "service": self.service, "duration": round(self.age, 3)}
         about |= {"sent": core.sent, "received": core.received}
+        if counts := core.flow and core.flow.counts:
+            about |= {"sent": counts.bytes_sent, "received": counts.bytes_received}
         if self._final_state is State.CLOSED:
             log.info("stream closed", **about)
         elif loss == Loss(Reason.SHUTDOWN, by_peer=True) and not self.undelivered:
@@ -312,6 +331,11 @@ class LiveStream(Stream):
         if answered or not (count := core.sent - core.delivered):
             return ""
         return f"; {count:,} unacknowledged byte{'s' * (count > 1)} may have arrived"
+
+
+def _stats_of(counts: FlowCounts) -> DatagramStats:
+    dropped, missed = counts.discarded + counts.dropped_there, counts.missed + counts.lost
+    return DatagramStats(counts.sent, counts.delivered, dropped, counts.received, missed)
 
 
 def _state_in(period: Period | None) -> State:

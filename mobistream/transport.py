@@ -27,6 +27,9 @@ class OwnProtocol(asyncio.Protocol):
     def before_close(self) -> None:
         """What has not been delivered when this returns is thrown away."""
 
+    def on_datagrams(self) -> None:
+        """Its stream is a flow, and datagrams may have come or left."""
+
     def may_miss_a_loss(self) -> bool:
         """Could the application behind it fail to hear that its bytes were lost?"""
         return False
@@ -287,6 +290,8 @@ class StreamTransport(asyncio.Transport):
     def catch_up(self) -> None:
         """Make each call that the protocol is owed."""
         core = self.core
+        if core.flow and not self._said_lost:
+            self._call(self._own.on_datagrams)
         if core.unread or self._leftover or (core.heard_eof and not self.gave_eof):
             self.deliver()
         if core.abandoned:

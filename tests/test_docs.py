@@ -63,6 +63,7 @@ async def status(request):
 async def robot():
     async with loopback.endpoint() as robot:
         await robot.start_server(echo, "echo", allow=ANYONE)
+        await robot.create_datagram_server(asyncio.DatagramProtocol, "drive", allow=ANYONE)
         await robot.create_server(http := web.Server(status), "http", allow=ANYONE)
         yield robot
         http.pre_shutdown()

@@ -26,7 +26,7 @@ def command(example, *arguments):
 
 
 @contextlib.contextmanager
-def serving(example, home, *arguments, port=0):
+def serving(example, home, *arguments, port=0, output=None):
     with subprocess.Popen(
         command(example, *arguments, Home().identity().id),
         env=os.environ | {"MOBISTREAM_HOME": str(home), "MOBISTREAM_LISTEN": f"127.0.0.1:{port}"},
@@ -37,6 +37,8 @@ def serving(example, home, *arguments, port=0):
         try:
             ready = re.match(r"serving as (\w+) on port (\d+)", server.stdout.readline())
             assert ready, server.stderr.read()
+            if output is not None:
+                output.append(server.stdout)
             yield f"{ready[1]}@127.0.0.1:{ready[2]}"
         finally:
             server.kill()
@@ -50,6 +52,15 @@ def test_each_client_gets_its_whole_answer_across_a_move(server, tmp_path):
         for client in clients:
             done = subprocess.run(command(client, peer), capture_output=True, text=True, timeout=60)
             assert (client, done.returncode, done.stderr, done.stdout) == (client, 0, "", answer)
+
+
+def test_the_robot_stops_when_commands_cease(tmp_path):
+    with serving("robot", tmp_path, output=(output := [])) as peer:
+        done = subprocess.run(
+            command("robot_driver", peer), capture_output=True, text=True, timeout=60
+        )
+        assert (done.returncode, done.stderr) == (0, "") and "sent=20" in done.stdout
+        assert [output[0].readline() for _ in range(2)] == ["driving at 1.5 m/s\n", "stopped\n"]
 
 
 def test_the_banks_snapshots_add_up_and_their_naive_polls_do_not():
@@ -108,6 +119,6 @@ def test_the_uploader_loses_and_repeats_no_reading_when_either_end_is_killed(tmp
 
 def test_every_example_is_run():
     run = {name for server, (clients, _) in CLIENTS.items() for name in [server, *clients]}
-    assert run | {"bank", "spool_uploader", "spool_collector"} == {
+    assert run | {"bank", "robot", "robot_driver", "spool_uploader", "spool_collector"} == {
         path.stem for path in EXAMPLES.glob("*.py")
     }

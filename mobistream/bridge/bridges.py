@@ -8,10 +8,10 @@ import os
 import socket
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Protocol
 
 from mobistream import log
 from mobistream.bridge.bridge import Bridge
+from mobistream.bridge.forwarder import OpenStream
 from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.reasons import Reason
@@ -21,13 +21,6 @@ from mobistream.system import local
 from mobistream.system.host import Host
 from mobistream.system.local import Place
 from mobistream.tasks import Tasks
-
-
-class OpenStream(Protocol):
-    def __call__(
-        self, protocol: asyncio.BaseProtocol, *, wait: bool = True
-    ) -> Awaitable[LiveStream]: ...
-
 
 TARGET_TIMEOUT = 30.0
 # On leaving: more than the kernel holds between a program and us, and how long it may take to come.

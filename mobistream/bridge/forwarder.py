@@ -1,14 +1,17 @@
 """A local address whose clients act with our identity."""
 
+import abc
 import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Protocol
 
 from mobistream import log
 from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
+from mobistream.stream import LiveStream
 from mobistream.system import local
 from mobistream.system.host import BACKLOG
 from mobistream.system.local import Place
@@ -17,7 +20,49 @@ from mobistream.tasks import Timer
 RETRY_ACCEPT_AFTER = 0.25
 
 
-class Forwarder:
+class OpenStream(Protocol):
+    def __call__(
+        self, protocol: asyncio.BaseProtocol, *, wait: bool = True
+    ) -> Awaitable[LiveStream]: ...
+
+
+class Listener(abc.ABC):
+    """What TCP and UDP forwards share: whom they admit, and what `status` shows of them."""
+
+    def __init__(self, service: str) -> None:
+        self.service = service
+        self.address = ""
+        self.problem: str | None = None  # It says why clients wait, until none is left waiting.
+        self.other_users = self.unknown_users = 0  # These count the refused clients.
+        self._loop = asyncio.get_running_loop()
+        self._log_limiter = log.LogLimiter(self._loop.time)
+
+    @abc.abstractmethod
+    def listening(
+        self, place: Place, *, any_user: bool
+    ) -> contextlib.AbstractAsyncContextManager[tuple[str, int]]:
+        """Give the host and port, or for a Unix socket the path and 0."""
+
+    def _admits(self, user: int | None, cause: str = "it closed before its user was known") -> bool:
+        """Whoever connects acts with our identity, so others are refused."""
+        if user in (0, os.geteuid()):
+            return True
+        if user is None:
+            self.unknown_users += 1
+        else:
+            self.other_users += 1
+            cause = f"it is user {user}'s"
+        if self._log_limiter.allows(cause):
+            log.warning("local connection refused", cause=cause, to_allow="--any-user")
+        return False
+
+    def _note_problem(self, cause: str) -> None:
+        if not self.problem and self._log_limiter.allows(cause):
+            log.warning("cannot accept", address=self.address, cause=cause)
+        self.problem = cause
+
+
+class Forwarder(Listener):
     """Accepts a client while there are descriptors for it, checks its user, and hands it on.
 
     While `check_room` raises, clients wait in the kernel's queue, which takes none of our
@@ -30,18 +75,12 @@ class Forwarder:
         check_room: Callable[[], None],
         on_client: Callable[[socket.socket, bool], object],
     ) -> None:
-        self.service = service
-        self.address = ""
-        self.problem: str | None = None  # It says why clients wait, until none is left waiting.
-        self.other_users = self.unknown_users = 0  # These count the refused clients.
+        super().__init__(service)
         self._check_room, self._on_client = check_room, on_client
-        self._loop = asyncio.get_running_loop()
         self._retry = Timer(self._resume)
-        self._log_limiter = log.LogLimiter(self._loop.time)
 
     @contextlib.asynccontextmanager
     async def listening(self, place: Place, *, any_user: bool) -> AsyncIterator[tuple[str, int]]:
-        """Give the host and port, or for a Unix socket the path and 0."""
         with await local.listen(place) as self._listener:
             # A listener from before a reload may have been set up the other way.
             if isinstance(place, str):
@@ -82,9 +121,7 @@ class Forwarder:
                 self._on_client(sock, self._sees_users and local.release_fin(sock))
 
     def _pause(self, cause: str) -> None:
-        if not self.problem and self._log_limiter.allows(cause):
-            log.warning("cannot accept", address=self.address, cause=cause)
-        self.problem = cause
+        self._note_problem(cause)
         self._loop.remove_reader(self._listener.fileno())
         self._retry.set(self._loop.time() + RETRY_ACCEPT_AFTER)
 
@@ -93,21 +130,10 @@ class Forwarder:
         self._accept_all()
 
     def _is_ours(self, sock: socket.socket) -> bool:
-        """Whoever connects acts with our identity, so others are refused."""
         try:
-            user, cause = local.user_of(sock), "it closed before its user was known"
+            return self._admits(local.user_of(sock))
         except OSError as error:
-            user, cause = None, f"its user can't be told: {describe(error)}"
-        if user in (0, os.geteuid()):
-            return True
-        if user is None:
-            self.unknown_users += 1
-        else:
-            self.other_users += 1
-            cause = f"it is user {user}'s"
-        if self._log_limiter.allows(cause):
-            log.warning("local connection refused", cause=cause, to_allow="--any-user")
-        return False
+            return self._admits(None, f"its user can't be told: {describe(error)}")
 
 
 def _can_tell_users(listener: socket.socket) -> bool:

@@ -194,8 +194,8 @@ def list_forwards() -> None:
 @forwards_command.command("remove")
 @click.argument("local")
 def remove_forward(local: str) -> None:
-    """Stop listening at LOCAL. Its open streams go on."""
-    Home().remove_forward(local)
+    """Stop listening at LOCAL, which may be given as LOCAL=SERVICE. Its open streams go on."""
+    Home().remove_forward(local.rpartition("=")[0] or local)
     _check_config()
     _mention_reload()
 

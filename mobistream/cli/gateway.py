@@ -8,7 +8,7 @@ import click
 
 from mobistream import log
 from mobistream.cli.options import Options, any_user_option, warn_if_public, with_options
-from mobistream.config import parse_place
+from mobistream.config import Home
 from mobistream.fleet.storage import own_fleet
 from mobistream.gateway.gateway import PORT, Gateway, is_at
 from mobistream.process import run_daemon
@@ -39,8 +39,7 @@ def command(options: Options, local: str, any_user: bool, saved_state: str | Non
 
     LOCAL is [HOST:]PORT, by default 127.0.0.1:7480. On loopback, only you and root may connect.
     """
-    if not isinstance(place := parse_place(local), Address):
-        raise ValueError(f"{local!r} is a path, and a proxy needs [HOST:]PORT")
+    place = Address.parse_local(local, default_host=LOOPBACK)
     if options.proxy and _leads_to(options.proxy, place):
         raise ValueError("--proxy names this gateway itself")
     for name in VARIABLES:
@@ -67,4 +66,5 @@ async def _run(options: Options, place: Address, any_user: bool, reloader: Reloa
         async with gateway.listening(any_user=any_user) as address, reloader.serving(endpoint):
             log.info("gateway ready", page=f"http://{address}/")
             warn_if_public(address)
+            gateway.tasks.start(gateway.follow_nicknames(Home()))
             await reloader.follow_fleet(endpoint, fleet)

@@ -128,6 +128,13 @@ _OPTIONS = [
         "[default: 15s]",
     ),
     click.option(
+        "--max-age",
+        type=Duration(forever=False),
+        default="0.5s",
+        show_default=True,
+        help="How much later than usual a datagram may arrive. The shorter of the two ends' wins.",
+    ),
+    click.option(
         "--linger",
         type=Duration(zero=True),
         default="1s",
@@ -152,6 +159,7 @@ class Options:
     patience: float
     heartbeat: float | None
     open_timeout: float
+    max_age: float
     linger: float
     json_logs: bool
     verbose: bool
@@ -164,6 +172,7 @@ class Options:
         settings = Settings(
             patience=self.patience,
             heartbeat=self.heartbeat,
+            max_age=self.max_age,
             standby=self.standby,
             lan=not self.no_lan,
             open_timeout=None if math.isinf(self.open_timeout) else self.open_timeout,

@@ -18,6 +18,7 @@ from mobistream.cli.forward import announce
 from mobistream.cli.options import Options, name_option, with_options
 from mobistream.config import (
     FLEET_SUFFIX,
+    UDP,
     Config,
     Forward,
     Home,
@@ -30,7 +31,7 @@ from mobistream.fleet.storage import add_members, own_fleet
 from mobistream.ids import PEER_PORT, Contact
 from mobistream.log import redacted
 from mobistream.process import run, run_daemon
-from mobistream.protocol.addresses import Address, LineAddress
+from mobistream.protocol.addresses import Address, LineAddress, UdpAddress
 from mobistream.protocol.mux_frames import check_service
 from mobistream.reload.endpoint import ReloadableEndpoint
 from mobistream.reload.reloader import OPTION, Reloader
@@ -42,7 +43,7 @@ EXAMPLES = """\b
 Examples:
   mobistream serve ssh=22    # in a fleet, whose grants say who may
   mobistream serve           # the same, after `mobistream service add ssh 22`
-  mobistream serve --allow laptop ssh=22
+  mobistream serve --allow laptop ssh=22 drive=udp:14550
   mobistream serve --allow ssh=laptop --allow web=base ssh=22 web=8080
   mobistream serve --allow-file fleet db=/run/postgresql/.s.PGSQL.5432
 """
@@ -84,9 +85,9 @@ def command(
 ) -> None:
     """Offer local servers to the peers that you, or the fleet's grants, allow.
 
-    TARGET is [HOST:]PORT, on loopback unless it names a host, or the path of a Unix socket. Without
-    any, it offers those of `mobistream service list`. Peers dial port 7401, unless --listen says
-    otherwise. It prints what to run on the other side. It also runs the forwards of
+    TARGET is [udp:][HOST:]PORT, on loopback unless it names a host, or a Unix socket's path.
+    Without any, it offers those of `mobistream service list`. Peers dial port 7401, unless --listen
+    says otherwise. It prints what to run on the other side. It also runs the forwards of
     `mobistream forwards list`.
     """
     reloader = Reloader(saved_state)
@@ -200,7 +201,9 @@ async def _start_forward(
         forward.peer, forward.service, forward.local, any_user=forward.any_user
     )
     try:
-        announce(await stack.enter_async_context(listening), forward.peer, forward.service)
+        announce(
+            forward.local, await stack.enter_async_context(listening), forward.peer, forward.service
+        )
     except OSError as error:
         return str(error.strerror)
     return ""
@@ -247,8 +250,9 @@ def _client_commands(endpoint: Endpoint, targets: Mapping[str, str]) -> Iterator
         else:
             route = f"{_local_for(service, target)}={service}"
             yield "  " + shlex.join(["mobistream", "forward", *options, peer, route])
-            yield "or, for stdin and stdout:"
-            yield "  " + connect
+            if not route.startswith(UDP):
+                yield "or, for stdin and stdout:"
+                yield "  " + connect
     if line:
         yield f"In place of {line.device}, name the device at that end of the line."
     if others and not nameservers:
@@ -269,7 +273,9 @@ def _addresses(endpoint: Endpoint) -> list[Address]:
 def _local_for(service: str, target: str) -> str:
     """Suggest a port that resembles the target's, needs no root, and is unlikely to be taken."""
     place = parse_place(target)
-    return str(20000 + place.port % 10000) if isinstance(place, Address) else f"./{service}.sock"
+    if isinstance(place, str):
+        return f"./{service}.sock"
+    return UDP * isinstance(place, UdpAddress) + str(20000 + place.port % 10000)
 
 
 def _login(host: str) -> str:

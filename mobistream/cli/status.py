@@ -212,7 +212,12 @@ def _row(stream: Message, digits: int) -> tuple[str, ...]:
 def _notes(streams: list[Message]) -> list[str]:
     """List each peer's problem or link once, as its streams usually share it."""
     notes = ((_peer(each), each["problem"] or _link(each)) for each in streams)
-    return list(dict.fromkeys(f"  {peer}: {note}" for peer, note in notes if note))
+    counts = "{sent} datagrams sent, {delivered} delivered, {dropped} dropped; {received} received"
+    return list(dict.fromkeys(f"  {peer}: {note}" for peer, note in notes if note)) + [
+        f"  {_peer(each)} {each['service']}: {counts.format_map(each['datagrams'])}"
+        for each in streams
+        if each.get("datagrams")
+    ]
 
 
 def _link(stream: Message) -> str:

@@ -109,12 +109,12 @@ class Directory:
         ]
 
     def early_relays(self) -> list[Route]:
-        """The routes that need no record, to the nameservers that we have only begun to dial."""
+        """The routes that need no record. They may be in vain, so only a first search has them."""
         is_starting = asyncio.get_running_loop().time() < self._started_at + HANDSHAKE_TIMEOUT
         return [
             Route(client.addresses[0], client.id, m.ONLY_SERVER, found=Found.NAMESERVER)
             for client in self.clients
-            if is_starting and not client.route
+            if is_starting and not self._watchers
         ]
 
     def report(self, id: str, service: str | None, *, only_answers: bool = False) -> list[str]:
@@ -128,6 +128,8 @@ class Directory:
                 return None
             if not records:
                 return "it has no record of the peer, which is offline or uses another"
+            if not any(record.attached for record in records):
+                return None if only_answers else "it has lost the peer, which is probably offline"
             if not any(find_service(service, record.services) for record in records):
                 return f"the peer is online, but does not serve {service!r}"
             return None

@@ -11,7 +11,8 @@ from typing import Any, Protocol, cast
 
 from mobistream import log
 from mobistream.bridge.bridge import HIGH_WATER, POLL_INTERVAL
-from mobistream.bridge.bridges import Bridges, OpenStream
+from mobistream.bridge.bridges import Bridges
+from mobistream.bridge.forwarder import OpenStream
 from mobistream.errors import PeerRefused, describe
 from mobistream.gateway import http, socks
 from mobistream.gateway.http import Exchange, HttpError

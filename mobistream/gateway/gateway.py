@@ -8,9 +8,8 @@ from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
 
 from mobistream import log
-from mobistream.bridge.bridges import OpenStream
-from mobistream.bridge.forwarder import Forwarder
-from mobistream.config import FLEET_SUFFIX
+from mobistream.bridge.forwarder import Forwarder, OpenStream
+from mobistream.config import FLEET_SUFFIX, Home
 from mobistream.gateway.client import Client
 from mobistream.gateway.http import HttpError, Request
 from mobistream.gateway.pages import Pages
@@ -21,6 +20,7 @@ from mobistream.stream import LiveStream
 from mobistream.tasks import Tasks
 
 PORT = 7480
+NICKNAMES_EVERY = 0.5
 SERVICE_AT = {80: "web", 22: "ssh"}
 _FLEET_NAME = re.compile(rf"([\w.-]+){re.escape(FLEET_SUFFIX)}\.?")
 
@@ -48,6 +48,13 @@ class Gateway:
             for client in list(self._clients):
                 client.abort()
             await self.tasks.aclose()
+
+    async def follow_nicknames(self, home: Home) -> None:
+        while True:
+            await asyncio.sleep(NICKNAMES_EVERY)
+            if (peers := home.stored_config().peers) != self._endpoint.config.peers:
+                self._endpoint.config.peers = peers
+                self._pages.forget_list()
 
     # What the endpoint asks, for a reload
 

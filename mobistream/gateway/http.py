@@ -58,7 +58,9 @@ class Body:
             if int(length := headers.get(b"content-length", 0)) > MAX_INT:
                 raise ValueError("its Content-Length is too large")
             return cls(int(length) if b"content-length" in headers else otherwise)
-        if b"content-length" in headers:  # Programs disagree on where such a message ends.
+        if b"content-length" in headers and isinstance(
+            head, h11.Request
+        ):  # Servers disagree on where such a message ends.
             raise ValueError("it has both a Content-Length and a Transfer-Encoding")
         return cls(0, Line.SIZE)
 
@@ -130,7 +132,7 @@ class Exchange:
         try:
             head, size = _next_head(connection, data)
         except h11.RemoteProtocolError as error:
-            raise ValueError(printable(str(error))) from None
+            raise ValueError(_complaint(error)) from None
         if not isinstance(head, h11.Response | h11.InformationalResponse):
             return None
         del data[:size]
@@ -178,7 +180,7 @@ class Request:
             return cls(head, size) if isinstance(head, h11.Request) else None
         except (h11.RemoteProtocolError, ValueError) as error:
             status = HTTPStatus(getattr(error, "error_status_hint", HTTPStatus.BAD_REQUEST))
-            raise HttpError(status, f"this request is refused: {printable(str(error))}") from None
+            raise HttpError(status, f"this request is refused: {_complaint(error)}") from None
 
     def for_server(self) -> bytes:
         head = self._head
@@ -216,6 +218,11 @@ def _next_head(connection: h11.Connection, data: bytearray) -> tuple[object, int
     return head, len(start) - len(connection.trailing_data[0])
 
 
+def _complaint(error: Exception) -> str:
+    text = printable(re.sub(r"bytearray\(b(.*)\)", r"\1", str(error)))
+    return f"{text} (SOCKS and CONNECT pass any bytes)"
+
+
 def _options(head: h11.Request | h11.Response | h11.InformationalResponse) -> set[bytes]:
     lists = (value for name, value in head.headers if name in (b"connection", b"proxy-connection"))
     return {option.strip().lower() for each in lists for option in each.split(b",")}
@@ -223,6 +230,8 @@ def _options(head: h11.Request | h11.Response | h11.InformationalResponse) -> se
 
 def _end_to_end(head: h11.Request | h11.Response | h11.InformationalResponse) -> list[Header]:
     dropped = (_HOP_BY_HOP | _options(head)) - _FRAMING - {b"upgrade"}
+    if b"transfer-encoding" in dict(head.headers):
+        dropped.add(b"content-length")
     return [each for each in head.headers.raw_items() if each[0].lower() not in dropped]
 
 

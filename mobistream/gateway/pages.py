@@ -10,9 +10,9 @@ from importlib import resources
 from math import inf
 
 from mobistream.config import FLEET_SUFFIX
-from mobistream.discovery.messages import Sighting
-from mobistream.fleet.listing import natural_order, sightings_of
+from mobistream.fleet.listing import natural_order
 from mobistream.gateway.http import HttpError, Request
+from mobistream.gateway.sightings import LastSightings
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import printable
 from mobistream.protocol.session import Phase
@@ -57,11 +57,11 @@ class Pages:
         self._table, self._membership = endpoint.runtime.table, endpoint.runtime.membership
         self._loop = asyncio.get_running_loop()
         self._online: dict[str, bool] = {}
-        self._sightings: dict[str, Sighting] = {}  # They outlast a nameserver's outage or loss.
+        self._sightings = LastSightings(endpoint.id)
         self._census: asyncio.Task[None] | None = None
         self._asked_at, self._due_at = -inf, -inf
         self._listed: tuple[list[Row], str] | None = None
-        endpoint.on_roster_change(self._forget_list)
+        endpoint.on_roster_change(self.forget_list)
 
     async def get(self, request: Request) -> tuple[str, bytes]:
         path = request.path.partition("?")[0]
@@ -93,7 +93,9 @@ class Pages:
     async def _targets(self, service: str) -> list[object]:
         """An offline member stays listed, so that Prometheus shows it as down."""
         rows, _ = await self._list()
-        if not self._sightings and self._problem:  # After an error, Prometheus keeps its list.
+        if (
+            not self._sightings.by_id and self._problem
+        ):  # After an error, Prometheus keeps its list.
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, self._problem)
         return [
             {
@@ -132,13 +134,13 @@ class Pages:
             is_taken = (peer := config.nickname(member.name)) and peer.id != id
             host = (id if is_taken else member.name) + FLEET_SUFFIX
             row = Row(id, member.name, host, member.group, self._online.get(id))
-            if roster and (seen := self._sightings.get(id)):
+            if roster and (seen := self._sightings.by_id.get(id)):
                 services = (each for each in seen.services if roster.allows(self._own_id, id, each))
                 version = printable(seen.version, 40) or None
                 row = replace(row, last_seen=seen.at, version=version, services=tuple(services))
             yield row
 
-    def _forget_list(self) -> None:
+    def forget_list(self) -> None:
         self._listed = None
 
     def _ask_if_due(self) -> None:
@@ -151,8 +153,6 @@ class Pages:
         with contextlib.suppress(OSError):
             presences = await self._membership.census()
         self._online = {id: any(each.online for each in said) for id, said in presences.items()}
-        for id, said in presences.items():
-            if sightings := sightings_of(said):
-                self._sightings[id] = sightings[0]
+        self._sightings.update(presences)
         self._due_at = self._loop.time() + max(SHORTEST_GAP, len(presences) / MEMBERS_A_SECOND)
         self._census = self._listed = None

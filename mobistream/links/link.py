@@ -18,6 +18,7 @@ from mobistream.links.routes import Found, Path, Rank, Route
 from mobistream.links.tls import RECORD_SIZE, TlsContext, TlsError, WrongKey
 from mobistream.protocol.addresses import Address, parse_ip
 from mobistream.protocol.codec import Codec, Parser, ProtocolError
+from mobistream.protocol.frames import Datagram
 from mobistream.system import tcp
 from mobistream.tasks import Waiters
 
@@ -294,9 +295,8 @@ class Link(asyncio.BufferedProtocol):
             self.finish()
         else:
             if len(frames) > 1 or self._throttle.is_flooded:
-                self.charge(
-                    len(plaintext) - sum(len(each) for each in frames if type(each) is bytes)
-                )
+                data = (each.data if type(each) is Datagram else each for each in frames)
+                self.charge(len(plaintext) - sum(len(each) for each in data if type(each) is bytes))
             if self._owner:
                 self._owner.on_frames(self, frames)
             else:

@@ -274,7 +274,7 @@ class Finder(Goal):
         listings = self._directory.report(self.target.id, self.target.service)
         dials, lan = self.dialler.report(self._lines.problem), self.candidates.lan
         return "; ".join(
-            filter(None, [self.refusal, *dials, *listings, lan.problem if lan else ""])
+            filter(None, [self.refusal, *listings, *dials, lan.problem if lan else ""])
         )
 
     @property

@@ -115,7 +115,7 @@ class Peer:
     def open(self, target: Target, stream: LiveStream) -> None:
         if target not in self.openers:
             for driver in self.fitting(target):
-                if driver.connection.takes_streams:
+                if driver.connection.takes(stream.core):
                     self.send(stream, driver)
                     return
         self._opener(target).add(stream)
@@ -164,7 +164,7 @@ class Peer:
     def send(self, stream: LiveStream, driver: Driver) -> None:
         self.resumer(driver).candidates.note_service(stream.service, served=True)
         stream.driver = driver
-        driver.connection.open(stream.core)
+        driver.connection.open(stream.core, driver.loop.time())
         driver.wake()
 
     def session_on(self, link: Link, route: Route, target: Target) -> Driver:
@@ -204,6 +204,7 @@ class Opener(Finder):
         self._unanswered: dict[LiveStream, float] = {}  # Each has the time when it came to us.
         self._waiting: dict[LiveStream, None] = {}  # These of them are on no session.
         self._expected = 0
+        self._awaits_handshake = False  # Only flows wait, for a session that has its link.
         self._found: dict[Route, Driver] = {}
         self._refusers: set[Driver] = set()
         # It rests after an open has come back, so that retries don't spin.
@@ -262,10 +263,13 @@ class Opener(Finder):
             return
         found = self._found.items()
         self._found = {route: each for route, each in found if each.connection.takes_streams}
+        self._awaits_handshake = False
         for driver in [*self._peer.fitting(self.target), *self._found.values()]:
             if driver.connection.takes_streams and not (self._resting or driver in self._refusers):
                 for stream in list(self._waiting):
-                    self._send(stream, driver)
+                    if driver.connection.takes(stream.core):
+                        self._send(stream, driver)
+                self._awaits_handshake = bool(self._waiting)
                 break
         if self._wants_link:
             self._ask_lan()
@@ -305,7 +309,8 @@ class Opener(Finder):
 
     @property
     def _wants_link(self) -> bool:
-        return bool(self._waiting or (self._expected and not self._found))
+        is_waiting = self._waiting and not self._awaits_handshake
+        return bool(is_waiting or (self._expected and not self._found))
 
     @property
     def _is_alone(self) -> bool:
@@ -315,6 +320,9 @@ class Opener(Finder):
     def _is_in_sight(self) -> bool:
         """A peer that has shown itself is worth the whole `open_timeout`."""
         lan, fits = self.candidates.lan, self._peer.fitting(self.target)
+        if not self._waits:  # A session outlasts its peer's death by far.
+            lately = self._loop.time() - SEARCH_TIMEOUT * 2
+            fits = [each for each in fits if each.period.connected or each.period.since > lately]
         return bool((lan and lan.found) or self.dialler.has_connected or fits)
 
     @property

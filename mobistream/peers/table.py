@@ -17,11 +17,24 @@ from mobistream.peers.standby import hold_standby
 from mobistream.protocol.checkpoints import largest_window
 from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.connection import Accepted, Connection, Returned, Revoked, Use
+from mobistream.protocol.datagrams import Flow
 from mobistream.protocol.endings import Endings, Key
-from mobistream.protocol.frames import PUNCH, ROSTER, Close, Dead, Query, Resume, Standby, Start
+from mobistream.protocol.frames import (
+    DATAGRAMS,
+    PACING,
+    PUNCH,
+    ROSTER,
+    Close,
+    Dead,
+    Query,
+    Resume,
+    Standby,
+    Start,
+)
 from mobistream.protocol.handshake import Parameters
 from mobistream.protocol.mux import Requested
 from mobistream.protocol.reasons import Loss, Reason
+from mobistream.protocol.saved import FlowCounts
 from mobistream.protocol.session import Phase, Resumed
 from mobistream.protocol.stream import StreamState
 from mobistream.protocol.windows import Budget
@@ -47,6 +60,7 @@ class Table:
         exchange: Exchange | None,
     ) -> None:
         self.own_id, self.ways, self.settings, self.name_of = own_id, ways, settings, name_of
+        self.clock: Callable[[], float] = ways.links.host.clock
         self.budget = Budget(settings.window_budget)
         # If not, an open fails early once nobody that could take it is in sight.
         self.waits_for_peers = True
@@ -147,7 +161,10 @@ class Table:
         self, peer: Peer, instance: bytes, id: bytes, wrap: int, *, initiator: bool
     ) -> Driver:
         """The caller goes on to give it a link, or to restore it."""
-        settings, known = self.settings, (PUNCH, ROSTER) if self._exchange else (PUNCH,)
+        settings, known = (
+            self.settings,
+            (PUNCH, PACING, DATAGRAMS, *[ROSTER] * bool(self._exchange)),
+        )
         parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat, known)
         # A checkpoint frees bytes a round trip later than a stream's reader can.
         window = peer.window(2 * settings.window, largest_window(wrap))
@@ -214,10 +231,13 @@ class Table:
         stream = self.streams[core] = LiveStream(core, peer.id, peer.name, self)
         return stream
 
-    def open(self, target: Target) -> LiveStream:
+    def open(self, target: Target, max_age: float | None = None) -> LiveStream:
+        """With a `max_age`, it is a flow of datagrams."""
         assert target.service
         peer, id = self.peer(target.id), self._links.host.token()
-        core = StreamState(id, target.service, True, peer.window(self.settings.window))
+        core = StreamState(
+            id, target.service, True, peer.window(self.settings.window), _flow(max_age)
+        )
         stream = self.add_stream(peer, core)
         self.await_answer(target, stream)
         peer.open(target, stream)
@@ -256,7 +276,7 @@ class Table:
         self.unseen_losses = list(dict.fromkeys([*unseen, error]))
 
     def _on_request(self, driver: Driver, request: Requested) -> None:
-        server = self._services.server_for(driver.peer_id, request.open.service)
+        server = self._services.server_for(driver.peer_id, request.open)
         if isinstance(server, Loss):
             driver.connection.refuse(request, server, self._loop.time())
         else:
@@ -265,10 +285,11 @@ class Table:
     def _accept(self, driver: Driver, request: Requested, server: Server) -> None:
         peer, open = self.peers[driver.peer_id], request.open
         window = peer.window(self._services.first_window(peer.id))
-        stream = self.add_stream(peer, StreamState(open.id, server.service, False, window))
+        core = StreamState(open.id, server.service, False, window, _flow(server.max_age))
+        stream = self.add_stream(peer, core)
         self._services.admit(stream, server.allows, server)
         stream.driver = driver
-        driver.connection.accept(request, stream.core)
+        driver.connection.accept(request, core, self._loop.time())
         stream.on_accepted()
         stream.transport.start(server.factory)
 
@@ -289,6 +310,10 @@ class Table:
 
 def never_raised(errors: list[OSError]) -> list[OSError]:
     return [error for error in errors if error.__traceback__ is None]
+
+
+def _flow(max_age: float | None) -> Flow | None:
+    return None if max_age is None else Flow(FlowCounts(float(max_age)))
 
 
 def _answer(link: Link, frame: Close | Dead) -> None:

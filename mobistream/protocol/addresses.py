@@ -91,6 +91,15 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class UdpAddress(Address):
+    """A local UDP port. It never equals the TCP port of the same number."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return f"udp:{Address.__str__(self)}"
+
+
 def _unambiguous(host: str) -> str:
     """Resolvers take any numbers for an IPv4 address: 127.0.0.010 is 127.0.0.8, and 10.1 works."""
     if not _NUMBERS.fullmatch(unicodedata.normalize("NFKC", host).lower()):

@@ -99,11 +99,18 @@ class Codec:
     """The messages of one protocol, by frame type."""
 
     def __init__(
-        self, hello: Hello, messages: Mapping[int, type], max_control: int = MAX_CONTROL
+        self,
+        hello: Hello,
+        messages: Mapping[int, type],
+        max_control: int = MAX_CONTROL,
+        limits: Mapping[type, int] | None = None,
     ) -> None:
+        """`limits` has the messages that may be larger than `max_control`."""
         self.hello = hello
-        self.max_control = max_control
         self.messages = {HELLO: Hello, **messages}
+        self.limits = {DATA: MAX_DATA} | {
+            kind: (limits or {}).get(each, max_control) for kind, each in self.messages.items()
+        }
         self._types = {message: kind for kind, message in self.messages.items()}
 
     def pieces(self, frames: Iterable[object]) -> list[Chunk]:
@@ -194,9 +201,8 @@ class Parser:
     def _check_header(self, kind: int, length: int) -> None:
         if self.greeted == (kind == HELLO):
             raise ProtocolError("hello must be the first frame, and only the first")
-        if kind != DATA and kind not in self.codec.messages:
+        if (limit := self.codec.limits.get(kind)) is None:
             raise ProtocolError(f"unknown frame type {kind}")
-        limit = MAX_DATA if kind == DATA else self.codec.max_control
         if length > limit:
             raise ProtocolError(f"oversized frame: {length} bytes, and the limit is {limit}")
 

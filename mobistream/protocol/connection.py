@@ -2,7 +2,7 @@
 
 The caller owns the links, the clock and the application. It gives any of these inputs:
 
-    about a stream     open, accept, refuse, changed
+    about a stream     open, accept, refuse, changed, sent_datagram
     about the session  revoke, announce, notify, proceed, close, stop_draining, give_up
     from the network   dialled, accepted, received, broke, probe
     from the clock     expire
@@ -28,6 +28,7 @@ from mobistream.protocol import frames as f
 from mobistream.protocol import session as s
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.codec import ProtocolError, message
+from mobistream.protocol.flows import FlowFrame, Flows
 from mobistream.protocol.handshake import LinkT, Parameters
 from mobistream.protocol.mux import Mux, Requested
 from mobistream.protocol.reasons import Loss, Reason
@@ -84,6 +85,7 @@ class Connection(Generic[LinkT]):
         self.mux = Mux(parameters.initiator)
         self.events: deque[Event] = deque()
         self.streams: dict[StreamState, None] = {}
+        self.flows: Flows | None = None  # It has these once either end has had a flow.
         # The peer is a stranger unless we started the session, or it has had a stream.
         self.trusted = parameters.initiator
         # While any flush waits, checkpoints are asked for at once.
@@ -108,16 +110,24 @@ class Connection(Generic[LinkT]):
         session = self.session
         return session.phase in s.PRESENT and not session.loss and self.mux.can_open
 
-    def open(self, stream: StreamState) -> None:
-        self._unanswered[stream] = False
-        self._add(stream)
-        self.mux.open(stream)
+    def takes(self, stream: StreamState) -> bool:
+        """A flow waits for a handshake, which says whether the peer has datagrams."""
+        return self.takes_streams and not (stream.flow and self.session.phase is Phase.RESUMING)
 
-    def accept(self, request: Requested, stream: StreamState) -> None:
+    def open(self, stream: StreamState, now: float) -> None:
+        if stream.flow and f.DATAGRAMS not in self.parameters.agreed:
+            stream.lose(Loss(Reason.VERSION, True, "it has no datagrams: upgrade it to 0.3.0"))
+            self.events.append(stream)
+            return
+        self._unanswered[stream] = False
+        self.mux.open(stream)
+        self._add(stream, now)
+
+    def accept(self, request: Requested, stream: StreamState, now: float) -> None:
         """None of its bytes are read until `proceed`, so its application can get ready."""
         self._is_answered = True
-        self._add(stream)
         self.mux.accept(request, stream)
+        self._add(stream, now)
 
     def refuse(self, request: Requested, loss: Loss, now: float) -> None:
         self._is_answered = True
@@ -125,6 +135,9 @@ class Connection(Generic[LinkT]):
             self.mux.refuse(request.number, loss, now)
         except ProtocolError as error:
             self._fail(error)
+
+    def sent_datagram(self, stream: StreamState) -> None:
+        self._flows().wrote(stream)
 
     def changed(self, stream: StreamState, now: float) -> None:
         """The application has read from a stream, or ended either of its directions."""
@@ -252,6 +265,8 @@ class Connection(Generic[LinkT]):
         if now >= session.deadline:
             session.expire(now)
         self.mux.expire(now, session.round_trip.latest)
+        if self.flows:
+            self.flows.deadline = inf  # The next `transmit` sets it again.
         if now >= self._idle_at:
             self._idle_at = now + IDLE_TIMEOUT
             if self._is_settled or (session.loss and session.phase in s.LINKED):
@@ -264,7 +279,8 @@ class Connection(Generic[LinkT]):
     def deadline(self) -> float:
         if self.session.phase is Phase.CLOSED:
             return inf
-        return min(self.session.deadline, self.mux.open_at, self.mux.release_at, self._idle_at)
+        mux, probe_at = self.mux, self.flows.deadline if self.flows else inf
+        return min(self.session.deadline, mux.open_at, mux.release_at, self._idle_at, probe_at)
 
     def transmit(self, now: float, link_room: int) -> list[f.Frame]:
         """Rules 13 and 16: the next frames for the session's link."""
@@ -274,10 +290,11 @@ class Connection(Generic[LinkT]):
             return []
         if has_cancels := bool(mux.cancels):
             self._take_cancels(now)
+        datagrams = flows.transmit(now, link_room) if (flows := self.flows) else []
         room = min(link_room, session.room)
         if room and not session.buffer.unsent and (chunks := mux.transmit(room)):
             session.write(chunks)
-        if self.flushes:
+        if self.flushes or (flows and flows.needs_checkpoint):
             session.flush()
         if session.checkpoint_is_due:
             only_acknowledgements = not mux.has_output
@@ -287,7 +304,7 @@ class Connection(Generic[LinkT]):
         if has_cancels or mux.news:
             self._advance(now)
         # The room is doubled so that headers and acknowledgements leave with their data.
-        return session.transmit(now, 2 * link_room)
+        return datagrams + session.transmit(now, 2 * link_room)
 
     # Reloading
 
@@ -299,7 +316,7 @@ class Connection(Generic[LinkT]):
         """This follows `session.restore`."""
         self.mux.restore(mux, streams, now)
         for stream in streams:
-            self._add(stream)
+            self._add(stream, now)
         self._unanswered = {stream: False for stream in streams if not stream.accepted}
         self._advance(now)
 
@@ -341,8 +358,13 @@ class Connection(Generic[LinkT]):
         if not self.streams and session.phase in s.ABSENT and self._is_useless:
             self.give_up(IDLE, now)
 
-    def _on_session_event(self, event: s.Cancelled | f.Notice | s.LinkEvent, now: float) -> None:
+    def _on_session_event(
+        self, event: s.Cancelled | FlowFrame | f.Notice | s.LinkEvent, now: float
+    ) -> None:
         match event:
+            case f.Datagram() | f.Probe() | f.Time():
+                self._flows().on_frame(event)
+                return
             case s.Cancelled(streams):
                 self.mux.cancel(streams)
                 return
@@ -353,6 +375,8 @@ class Connection(Generic[LinkT]):
                 self.awaited = event
             case s.Resumed():
                 self._announce()
+                if self.flows:
+                    self.flows.peer.on_new_link()
             case Phase.CLOSED if self.session.loss:
                 self.mux.close(self.session.loss)
                 self._tell_news(now)
@@ -374,6 +398,8 @@ class Connection(Generic[LinkT]):
                 is_behind_news = self._unanswered.pop(stream)
                 if stream.accepted:
                     self.events.append(Accepted(stream))
+                    if self.flows:
+                        self.flows.wrote(stream)
                 elif (loss := stream.loss) and self._may_reopen(stream, loss, is_behind_news):
                     stream.rewind()
                     self._remove(stream, now)
@@ -409,8 +435,14 @@ class Connection(Generic[LinkT]):
 
     # Having streams, and having none
 
-    def _add(self, stream: StreamState) -> None:
+    def _flows(self) -> Flows:
+        self.flows = self.flows or Flows(self.session, self.mux)
+        return self.flows
+
+    def _add(self, stream: StreamState, now: float) -> None:
         self.streams[stream] = None
+        if stream.flow:
+            self._flows().add(stream, stream.flow, now)
         if len(self.streams) > 1:
             return
         self._idle_at = inf
@@ -423,6 +455,8 @@ class Connection(Generic[LinkT]):
 
     def _remove(self, stream: StreamState, now: float) -> None:
         del self.streams[stream]
+        if stream.flow:
+            self._flows().remove(stream, now)
         if not self.streams:
             self._idle_at = now + IDLE_TIMEOUT
             self.events.append(Use.IDLE)

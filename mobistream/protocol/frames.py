@@ -11,6 +11,9 @@ MAX_QUERY = 200  # So many instances fit in one frame.
 DIGEST_SIZE = 16
 ROSTER = "roster"  # By this extension, a fleet's members pass its entries on.
 PUNCH = "punch"  # By this one, a relayed session tries hole punching.
+PACING = "pacing"  # By this one, a reply says when its request came.
+DATAGRAMS = "datagrams"
+MAX_DATAGRAM = 65_507  # This is UDP's limit over IPv4.
 
 
 def check_token(token: bytes) -> None:
@@ -101,7 +104,7 @@ class Request:
 class Reply:
     id: int
     idle: bool  # The sender awaits nothing of us, so its last data needs no sign of life.
-    heard_ms: int | None = None  # On a paced link, the request came then by the sender's clock.
+    heard_ms: int | None = None  # The request came then, by the sender's clock.
 
 
 @message
@@ -179,9 +182,36 @@ class Punch:
     address: Address
 
 
+@message
+class Datagram:
+    flow: int  # This is its stream's number.
+    sent_ms: int  # The application gave it then, by the sender's clock.
+    max_age_ms: int
+    data: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.data) > MAX_DATAGRAM:
+            raise ValueError(f"a datagram of {len(self.data)} bytes")
+
+
+@message
+class Probe:
+    """Asks for the peer's `Time`."""
+
+    clock_ms: int
+
+
+@message
+class Time:
+    probe_ms: int  # It repeats the probe's.
+    clock_ms: int
+
+
 RosterNotice = Summary | Entries | Next
-Notice = AddressUpdate | Query | Dead | Punch | RosterNotice  # A session passes these on unread.
-Frame = Chunk | Start | Resume | ResumeOk | Seek | Request | Reply | Close | Ping | Pong | Notice
+# A session passes these on unread.
+Notice = AddressUpdate | Query | Dead | Punch | Probe | Time | RosterNotice
+Handshake = Start | Resume | ResumeOk
+Frame = Chunk | Datagram | Handshake | Seek | Request | Reply | Close | Ping | Pong | Notice
 
 SESSION = Codec(
     Hello("mobistream", VERSION),
@@ -203,5 +233,9 @@ SESSION = Codec(
         16: Entries,
         17: Next,
         18: Punch,
+        19: Datagram,
+        20: Probe,
+        21: Time,
     },
+    limits={Datagram: MAX_DATAGRAM + 64},
 )

@@ -2,7 +2,7 @@
 
 The caller owns the pipe and the clock. It gives any of these inputs:
 
-    from the application   open, accept, refuse, wrote, changed
+    from the application   open, accept, refuse, wrote, changed, tally
     from the pipe          receive and then next_request, cancel, acknowledge, close
     from the clock         expire
 
@@ -114,6 +114,8 @@ class Mux:
                 self.news[stream] = None
             return
         if stream.stopped_at is not None and not stream.said_stop and not loss:
+            if stream.flow and stream.accepted:
+                self._control += m.encode(number, stream.flow.receipt())
             self._control += m.encode(number, m.Stop(stream.say_stop()))
         if loss and not loss.by_peer:
             if stream.is_under_way:
@@ -125,6 +127,9 @@ class Mux:
         if stream.owes_credit and stream.stopped_at is None and not stream.heard_eof:
             self._updates[stream] = None
         self.wrote(stream)
+
+    def tally(self, stream: StreamState, left: int) -> None:
+        self._control += m.encode(stream.number, m.Tally(left))
 
     # Inputs from the pipe
 
@@ -196,6 +201,14 @@ class Mux:
 
     # Outputs
 
+    def stream(self, number: int) -> StreamState | None:
+        """It is None once either end has given the stream up."""
+        return None if number in self._cancelled else self._streams.get(number)
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self._short or self._long)
+
     @property
     def has_output(self) -> bool:
         return bool(self._short or self._long or self._control or self._updates or self._releases)
@@ -236,7 +249,7 @@ class Mux:
         self._streams = {stream.number: stream for stream in streams}
         self._waiting = dict.fromkeys(map(self._streams.pop, saved.waiting))
         for stream in list(self._streams.values()):
-            if stream.received:
+            if stream.received or (stream.flow and stream.accepted):
                 self._unacknowledged[stream] = self._updates[stream] = None
             self._note_surplus(stream, now, 0.0)
             self.changed(stream)
@@ -277,7 +290,9 @@ class Mux:
     def _encode_updates(self) -> None:
         for stream in self._updates:
             self._unacknowledged.pop(stream, None)
-            if not stream.said_stop:
+            if stream.flow:
+                self._control += m.encode(stream.number, stream.flow.receipt())
+            elif not stream.said_stop:
                 credit = 0 if stream.heard_eof else stream.grant()
                 self._control += m.encode(stream.number, m.WindowUpdate(stream.received, credit))
         self._updates.clear()
@@ -288,7 +303,9 @@ class Mux:
             self._streams[stream.number] = stream
             self._unanswered.add(stream.number)
             stream.credit = stream.first_credit = FIRST_CREDIT
-            request = m.Open(stream.service, stream.grant(), stream.id)
+            request = (m.OpenFlow if stream.flow else m.Open)(
+                stream.service, stream.grant(), stream.id
+            )
             self._control += m.encode(stream.number, request)
             self.changed(stream)
 
@@ -320,6 +337,8 @@ class Mux:
         self.news[stream] = None
         if isinstance(frame, m.WindowUpdate):
             self._note_surplus(stream, now, round_trip)
+        if isinstance(frame, m.Tally):
+            self._unacknowledged[stream] = None
         if isinstance(frame, m.Reset) and stream.number in self._answered:
             self._count_waste(now)
         self.changed(stream)

@@ -54,6 +54,11 @@ class Open:
 
 
 @message
+class OpenFlow(Open):
+    """Opens a stream that carries datagrams, and no bytes."""
+
+
+@message
 class Accept:
     credit: int  # It adds to what every opener starts with.
 
@@ -98,7 +103,20 @@ class Reset:
     received: int
 
 
-Control = Open | Accept | Refuse | WindowUpdate | Release | Eof | Stop | Reset
+@message
+class Tally:
+    """So many of a flow's datagrams have left. The answer is a `Receipt`."""
+
+    left: int
+
+
+@message
+class Receipt:
+    delivered: int
+    dropped: int
+
+
+Control = Open | Accept | Refuse | WindowUpdate | Release | Eof | Stop | Reset | Tally | Receipt
 
 MESSAGES: dict[int, type] = {
     1: Open,
@@ -109,6 +127,9 @@ MESSAGES: dict[int, type] = {
     6: Eof,
     7: Stop,
     8: Reset,
+    9: Tally,
+    10: Receipt,
+    11: OpenFlow,
 }
 _TYPES = {message: kind for kind, message in MESSAGES.items()}
 

@@ -32,11 +32,14 @@ HIDDEN_QUEUE = 1.0  # No direct link has so many seconds of queue.
 
 
 class Pacer:
-    """Owns the rate of one link. Its session may send up to the position `limit`."""
+    """Owns the rate of one link. Its session may send up to the position `limit`.
+
+    Datagrams count too, so its own positions are those of the pipe plus the bytes beside it.
+    """
 
     def __init__(self, checkpoints: Checkpoints, round_trip: float, now: float) -> None:
         self._checkpoints, self._buffer = checkpoints, checkpoints.buffer
-        self.limit = self._allowed = self._buffer.cursor + FIRST_BURST
+        self.limit = self._reach = self._allowed = self._buffer.cursor + FIRST_BURST
         self.deadline = inf  # It is finite while the rate holds the session back.
         self._latest = max(round_trip, SHORTEST_ROUND_TRIP)
         self._round_trips = deque([self._latest], CYCLE + 2)
@@ -47,8 +50,9 @@ class Pacer:
         checkpoints.largest_step = FIRST_SAMPLE
         self._paced_at = self._round_began = now
         self._freed = self._buffer.cursor
-        self._began = now
-        self.heard_ms = 0  # The peer's latest request came so long after we began.
+        self._beside = self._beside_freed = 0
+        # Each count of bytes beside the pipe has arrived once the pipe is freed beyond there.
+        self._beside_at = deque[tuple[int, int]]()
         self._ways_back = deque[float](maxlen=CYCLE + 2)  # Each includes the clocks' difference.
         self._reverse_queues = deque([0.0], CYCLE)
         # A reply tells of bytes that were sent in the round before, so we keep that round's facts.
@@ -57,19 +61,39 @@ class Pacer:
         self._is_starting = True
         self._rounds = self._late_rounds = 0
 
+    @property
+    def burst(self) -> float:
+        return _burst_at(self._rate)
+
+    @property
+    def room_beside(self) -> int:
+        return self._reach - self._buffer.cursor
+
+    @property
+    def unfreed_beside(self) -> int:
+        return self._beside - self._beside_freed
+
+    def charge(self, count: int, now: float) -> None:
+        """So many bytes have left beside the pipe."""
+        self._beside += count
+        if self._beside_at and self._beside_at[-1][0] == self._buffer.cursor:
+            self._beside_at.pop()
+        self._beside_at.append((self._buffer.cursor, self._beside))
+        self.pace(now)
+
     def pace(self, now: float) -> None:
         """Bring `limit` up to date, after sending, after a commit, and at `deadline`."""
-        cursor, burst = self._buffer.cursor, _burst_at(self._rate)
+        cursor, burst = self._buffer.cursor + self._beside, _burst_at(self._rate)
         if (earned := self._rate * (now - self._paced_at)) >= burst:
             most = max(cursor + int(2 * burst), self._allowed)
             self._allowed, self._paced_at = min(self._allowed + int(earned), most), now
-        self.limit = min(self._allowed, self._buffer.freed + self._most_unfreed)
-        if cursor >= self.limit:
+        limit = min(self._allowed, self._total_freed() + self._most_unfreed)
+        if cursor >= limit:
             self._is_limited, self._first_burst_at = True, min(self._first_burst_at, now)
         self.deadline = self._paced_at + burst / self._rate if cursor >= self._allowed else inf
-
-    def on_request(self, now: float) -> None:
-        self.heard_ms = round(1000 * (now - self._began))
+        self.limit = self._reach = limit - self._beside
+        if self._beside_at:  # Only the pipe can bring their checkpoint, so it keeps some room.
+            self.limit = max(self.limit, self._buffer.freed + DRAINED)
 
     def on_reply(self, covered: int, round_trip: float, heard_ms: int | None, now: float) -> None:
         """Our request, which `covered` so many bytes, has had its reply. That ends a round.
@@ -83,18 +107,23 @@ class Pacer:
             round_trip, now = round_trip - waited, now - waited
         round_trip, duration = max(round_trip, SHORTEST_ROUND_TRIP), now - self._round_began
         # Bytes that waited for a lost packet arrive together, faster than they were sent.
-        rate = (self._buffer.freed - self._freed) / max(duration, self._last_duration, round_trip)
+        freed = self._total_freed()
+        rate = (freed - self._freed) / max(duration, self._last_duration, round_trip)
         if self._is_limited and not self._has_sampled:
             self._on_first_burst(covered, now)
         if self._late_rounds < LATE_ROUNDS:
             self._on_round(rate, round_trip)
         elif covered <= DRAINED:
             self._on_drained(round_trip)
-        self._round_began, self._freed = now, self._buffer.freed
-        self._last_duration = min(
-            duration, 2 * (round_trip + self._reverse_queues[-1])
-        )  # Any more was spent idle.
+        self._round_began, self._freed = now, freed
+        longest_busy = 2 * (round_trip + self._reverse_queues[-1])  # Any more was spent idle.
+        self._last_duration = min(duration, longest_busy)
         self._was_limited, self._is_limited = self._is_limited, False
+
+    def _total_freed(self) -> int:
+        while self._beside_at and self._beside_at[0][0] < self._buffer.freed:
+            _, self._beside_freed = self._beside_at.popleft()
+        return self._buffer.freed + self._beside_freed
 
     def _on_first_burst(self, covered: int, now: float) -> None:
         """A burst shows the path's rate at once. From here on, each round trip has a checkpoint."""

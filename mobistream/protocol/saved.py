@@ -4,6 +4,8 @@ Nothing about a link is here: the peer sees a reload as a link that broke. Times
 and relative. These fields are a stored format: see `mobistream/saved.py` before you change one.
 """
 
+from dataclasses import dataclass
+
 from mobistream.protocol.codec import Chunks, message
 from mobistream.protocol.frames import Checkpoint
 from mobistream.protocol.reasons import Loss, Reason
@@ -50,6 +52,28 @@ class SavedMux:
     partial_left: int
 
 
+@dataclass(slots=True)
+class FlowCounts:
+    """One end of a flow of datagrams, other than those that wait. It is also the live record."""
+
+    max_age: float
+    # Our application gave us these. Each has left, was discarded here, or waits.
+    sent: int = 0
+    left: int = 0
+    discarded: int = 0
+    # The peer has said this of those that left.
+    delivered: int = 0
+    dropped_there: int = 0
+    # The peer's have arrived, or were lost with a link.
+    arrived: int = 0
+    lost: int = 0
+    # Each that has arrived was received by our application, has missed its time, or waits.
+    received: int = 0
+    missed: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
 @message
 class SavedStream:
     window_floor: int
@@ -79,6 +103,7 @@ class SavedStream:
     confirms: bool
     stopped_at: int | None
     said_stop: bool
+    flow: FlowCounts | None = None
 
 
 @message

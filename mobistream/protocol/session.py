@@ -2,7 +2,7 @@
 
 The caller owns the links and the clock. It gives any of these inputs:
 
-    from above         write, flush, cancel, notify, close, give_up
+    from above         write, flush, cancel, notify, note_flows, close, give_up
     from the network   dialled, accepted, received, broke, probe
     from the clock     expire
 
@@ -90,7 +90,7 @@ class Interrupted:
 
 LinkEvent = Resumed | Dropped | Interrupted | Phase
 # Bytes are the peer's data.
-SessionEvent = bytes | Cancelled | f.Notice | LinkEvent
+SessionEvent = bytes | Cancelled | f.Datagram | f.Notice | LinkEvent
 
 
 class Session(Generic[LinkT]):
@@ -108,8 +108,9 @@ class Session(Generic[LinkT]):
         self.links = Links[LinkT](parameters.initiator)
         self.round_trip = RoundTrip()
         self._liveness = Liveness(parameters.idle_time, self.round_trip)
-        self._pacer: Pacer | None = None  # A link has one if something ends TCP in its middle.
-        self._dialled_split = self._was_queued = False
+        self.pacer: Pacer | None = None  # A link has one if it is split, or carries flows.
+        self._dialled_split = self._is_split = self._was_queued = self._has_flows = False
+        self._heard_ms: int | None = None  # The peer's latest request came then.
         self._notices = Notices()
         self._cancelled: dict[int, int] = {}  # Each stream's frames end at that position.
         self.events: deque[SessionEvent] = deque()
@@ -144,6 +145,12 @@ class Session(Generic[LinkT]):
     def notify(self, notice: f.Notice) -> None:
         """Send it on the present link."""
         self._notices.waiting[type(notice)] = notice
+
+    def note_flows(self, has_flows: bool, now: float) -> None:
+        """Datagrams go stale in any queue, even TCP's own, so a link that has them is paced."""
+        self._has_flows = has_flows
+        if not self._is_split:
+            self._pace(self.round_trip.lowest if has_flows else None, now)
 
     def close(self, loss: Loss, *, drain: bool = False, by: float = inf) -> None:
         """End the session, and try to tell the peer until `by` or the end of our patience."""
@@ -225,8 +232,8 @@ class Session(Generic[LinkT]):
         self._notices.expire(now)
         self._checkpoints.expire(now)
         self._liveness.expire(now)
-        if self._pacer:
-            self._pacer.pace(now)
+        if self.pacer:
+            self.pacer.pace(now)
         self._update(now)
 
     # Outputs
@@ -296,8 +303,8 @@ class Session(Generic[LinkT]):
             deadline = min(deadline, self._absent_since + self._parameters.patience)
         if self.links.current is None:
             return deadline
-        if self._pacer:
-            deadline = min(deadline, self._pacer.deadline)
+        if self.pacer:
+            deadline = min(deadline, self.pacer.deadline)
         return min(deadline, self._checkpoints.request_at, self._liveness.deadline)
 
     def transmit(self, now: float, room: int) -> list[f.Frame]:
@@ -383,7 +390,7 @@ class Session(Generic[LinkT]):
         limit = self.buffer.freed + self._window.size
         if self.links.current is None:
             return min(limit, self._early_limit)
-        return min(limit, self._pacer.limit) if self._pacer else limit
+        return min(limit, self.pacer.limit) if self.pacer else limit
 
     def _cancelled_ahead(self) -> tuple[int, ...]:
         return tuple(number for number, end in self._cancelled.items() if end > self.buffer.cursor)
@@ -407,8 +414,8 @@ class Session(Generic[LinkT]):
         reach = min(buffer.written, self._send_limit, buffer.cursor + min(room, MAX_DATA))
         if reach > buffer.cursor:
             frames += buffer.advance(reach)
-            if self._pacer:
-                self._pacer.pace(now)
+            if self.pacer:
+                self.pacer.pace(now)
         if self.links.current is None:
             self._sent_early = buffer.cursor
 
@@ -416,8 +423,7 @@ class Session(Generic[LinkT]):
         checkpoints = self._checkpoints
         if checkpoints.owes_reply and room:
             checkpoints.owes_reply = False
-            heard_ms = self._pacer.heard_ms if self._pacer else None
-            frames.append(f.Reply(checkpoints.acked.id, self.is_settled, heard_ms))
+            frames.append(f.Reply(checkpoints.acked.id, self.is_settled, self._heard_ms))
         if checkpoints.is_due(self.buffer.cursor, self._window.step):
             self._liveness.asked(now)
             frames.append(checkpoints.request(now))
@@ -461,7 +467,7 @@ class Session(Generic[LinkT]):
             return
         # The peer may count what we sent early, even if another link has carried us meanwhile.
         sent_early = self._sent_early if link == self.links.dialled else None
-        is_split = self._dialled_split if link == self.links.dialled else peer.split
+        self._is_split = self._dialled_split if link == self.links.dialled else peer.split
         self.links.take(link, peer.number)
         self.handshakes += 1
         self.events.append(Resumed(link))
@@ -473,7 +479,7 @@ class Session(Generic[LinkT]):
         self._checkpoints.forget_link()
         if self.state < Lifecycle.CLOSING:
             self._checkpoints.take_state(peer, at_least=sent_early or 0)
-            self._pace(round_trip if is_split else None, now)
+            self._pace(round_trip if self._is_split or self._has_flows else None, now)
             self._owes_seek = self.buffer.cursor != sent_early or bool(self._cancelled_ahead())
             self._on_commit(now)
         elif sent_early is None:
@@ -486,14 +492,18 @@ class Session(Generic[LinkT]):
                 self._liveness.receiving(now)
                 if (data := checkpoints.on_data(frame)) and self.state is Lifecycle.OPEN:
                     self.events.append(data)
+            case f.Datagram() if f.DATAGRAMS in self._parameters.agreed:
+                self._liveness.receiving(now)
+                if self.state is Lifecycle.OPEN:
+                    self.events.append(frame)
             case f.Close(reason, detail):
                 self.give_up(Loss.told(reason, detail))
             case _ if self.state >= Lifecycle.CLOSING:
                 self._liveness.owes_pong |= isinstance(frame, f.Ping)
             case f.Request(checkpoint):
                 checkpoints.on_request(checkpoint)
-                if self._pacer:
-                    self._pacer.on_request(now)
+                self._heard_ms = round(1000 * now) if f.PACING in self._parameters.agreed else None
+                if self.pacer:
                     # Its next request frees our bytes too, and ours could cost it a round.
                     checkpoints.postpone(now + self.round_trip.timeout)
                 self._on_commit(now)
@@ -523,22 +533,26 @@ class Session(Generic[LinkT]):
                 self.events.append(frame)
             case f.Punch() if f.PUNCH in self._parameters.extensions:
                 self.events.append(frame)
+            case f.Probe() | f.Time() if f.DATAGRAMS in self._parameters.agreed:
+                self.events.append(frame)
             case _:
                 name = type(frame).__name__ if frame else "empty data"
                 raise ProtocolError(f"{name} in the middle of a link")
 
     def _on_reply(self, covered: int, round_trip: float, heard_ms: int | None, now: float) -> None:
         is_queued = shows_hidden_queue(covered, round_trip, self.round_trip.lowest)
-        if self._pacer:
-            self._pacer.on_reply(covered, round_trip, heard_ms, now)
+        if self.pacer:
+            self.pacer.on_reply(covered, round_trip, heard_ms, now)
         elif is_queued and self._was_queued:
+            self._is_split = True
             self._pace(self.round_trip.lowest, now)
         self._was_queued = is_queued
 
     def _pace(self, round_trip: float | None, now: float) -> None:
-        self._checkpoints.largest_step = inf
-        self._pacer = None if round_trip is None else Pacer(self._checkpoints, round_trip, now)
-        self._was_queued = False
+        """An older peer's replies don't tell its own queue from ours, and would starve us."""
+        self.pacer, self._checkpoints.largest_step, self._was_queued = None, inf, False
+        if round_trip is not None and f.PACING in self._parameters.agreed:
+            self.pacer = Pacer(self._checkpoints, round_trip, now)
 
     def _on_commit(self, now: float) -> None:
         window, round_trip = self._window, self.round_trip.latest
@@ -547,8 +561,8 @@ class Session(Generic[LinkT]):
             self._cancelled = {each: end for each, end in self._cancelled.items() if end > freed}
         # A byte waits for the checkpoint under way, and then for its own.
         window.slide(self.buffer.freed, now, 2 * round_trip)
-        if self._pacer:
-            self._pacer.pace(now)
+        if self.pacer:
+            self.pacer.pace(now)
         if self._trim_at == inf and window.size > window.floor:
             self._trim_at, self._freed_at_trim = now + idle_time(round_trip), self.buffer.freed
 

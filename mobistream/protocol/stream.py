@@ -12,12 +12,13 @@ from typing import Any
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.buffers import append, pop
 from mobistream.protocol.codec import LARGE, MAX_INT, Chunk, Chunks, ProtocolError
+from mobistream.protocol.datagrams import Flow
 from mobistream.protocol.reasons import Loss
 from mobistream.protocol.saved import SavedStream
 from mobistream.protocol.windows import Window
 
 FIRST_CREDIT = 1 << 14  # An opener may send this much before it is accepted.
-_SAVED_AS_THEY_ARE = [each.name for each in fields(SavedStream)[5:]]
+_SAVED_AS_THEY_ARE = [each.name for each in fields(SavedStream)[5:-1]]
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +29,7 @@ class StreamState:
     service: str
     opener: bool
     window: Window
+    flow: Flow | None = None  # One that has this carries datagrams, and no bytes.
     number: int = 0
     accepted: bool = False
     loss: Loss | None = None
@@ -78,6 +80,7 @@ class StreamState:
         buffers = (Chunks(tuple(chunks)) for chunks in (self._unsent, self.unread, self._early))
         values: tuple[Any, ...] = (self.window.floor, self.window.size, *buffers)
         saved = SavedStream(*values, *(getattr(self, name) for name in _SAVED_AS_THEY_ARE))
+        saved = replace(saved, flow=self.flow.save()) if self.flow else saved
         if max(self.credit, self.first_credit) <= MAX_INT:
             return saved
         # A peer's grants can add up to more than the format holds, or than we could ever use.
@@ -87,6 +90,7 @@ class StreamState:
     @classmethod
     def restore(cls, saved: SavedStream, window: Window) -> "StreamState":
         stream = cls(window=window, **{name: getattr(saved, name) for name in _SAVED_AS_THEY_ARE})
+        stream.flow = Flow(saved.flow) if saved.flow else None
         stream._unsent += saved.unsent.chunks
         # In pieces, or a stalled reader would take it all at once and the peer get new credit.
         # They are views, as the allocator would keep the memory that a copy left behind.
@@ -179,8 +183,8 @@ class StreamState:
     # From the peer
 
     def on_data(self, data: bytes) -> None:
-        if self.heard_eof or not self.accepted:
-            raise ProtocolError("data after end of file, or before accept")
+        if self.heard_eof or self.flow or not self.accepted:
+            raise ProtocolError("data after end of file, before accept, or on a flow")
         self.received += len(data)
         if self.received > self.granted:
             raise ProtocolError("data beyond the credit given")
@@ -215,10 +219,14 @@ class StreamState:
                 if not self.heard_stop:
                     self._on_count(received, at_least=self.delivered)
                 self.lose(Loss.told(reason, detail))
+            case m.Tally() | m.Receipt() if self.flow:
+                self.flow.on_count(frame)
             case _:
                 raise ProtocolError(f"{type(frame).__name__} out of turn")
         # A peer that closed before our end of file has left, and waits for no confirmation.
-        if self.heard_eof and (not self.confirms or (self.heard_stop and not self.said_eof)):
+        is_awaited = self.confirms and (self.said_eof or not self.heard_stop)
+        # A flow first delivers its last datagrams, so that its last receipt counts them.
+        if self.heard_eof and not (is_awaited or self.flow):
             self._stop_at(self.received)
 
     def _note_ending(self) -> None:

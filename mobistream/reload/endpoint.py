@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from mobistream import saved as s
-from mobistream.bridge.bridges import OpenStream
+from mobistream.bridge.forwarder import OpenStream
 from mobistream.driver import Driver
 from mobistream.endpoint import Endpoint
 from mobistream.errors import PeerUnreachable
@@ -62,7 +62,7 @@ class ReloadableEndpoint(Endpoint):
         self, peer: str, service: str, listen: str, *, any_user: bool
     ) -> contextlib.AbstractAsyncContextManager[tuple[str, int]]:
         """Like `forward`, but `peer` need not be known until a client comes."""
-        open = functools.partial(self._open, peer, service)
+        open = functools.partial(self._open, peer, service, self._max_age_at(listen))
         return self._forward(open, peer, service, listen, any_user)
 
     def continue_from(self, saved: SavedState) -> None:
@@ -91,6 +91,8 @@ class ReloadableEndpoint(Endpoint):
         flush_pending(runtime.table)
         clients = list(self.clients or ())
         transports = [each.transport for each in runtime.bridges] + [c.transport for c in clients]
+        flows = {each: each.transport.inner for each in runtime.udp_bridges if each.transport}
+        transports += flows.values()
         joined = (transport.stream for transport in transports if transport)
         streams = list(dict.fromkeys([*runtime.table.streams.values(), *joined]))
         places: dict[object, int] = {each.transport: place for place, each in enumerate(streams)}
@@ -100,6 +102,7 @@ class ReloadableEndpoint(Endpoint):
             tuple(bridge.save(places.get(bridge.transport)) for bridge in runtime.bridges),
             handover.kept(),
             tuple(client.save(places.get(client.transport)) for client in clients),
+            tuple(bridge.save(places[transport]) for bridge, transport in flows.items()),
         )
 
     def restore(self, allows: Callable[[str, str], bool]) -> None:
@@ -112,16 +115,18 @@ class ReloadableEndpoint(Endpoint):
             streams = restore_runtime(runtime, saved.runtime, predicates)
             for bridge in saved.bridges:
                 stream = None if bridge.channel is None else streams[bridge.channel]
-                open = functools.partial(self._open, bridge.peer, bridge.service)
+                open = functools.partial(self._open, bridge.peer, bridge.service, None)
                 runtime.bridges.restore(bridge, stream, open)
             for client in saved.clients:
                 assert self.clients is not None
                 stream = None if client.channel is None else streams[client.channel]
                 self.clients.restore(client, stream)
+            for each in saved.udp_bridges:
+                runtime.udp_bridges.restore(each, streams[each.channel])
         except Exception:
             self._abandon(saved, streams)
             raise
-        joined = {each.channel for each in saved.bridges} | {each.channel for each in saved.clients}
+        joined = {each.channel for each in saved.locals}
         for place, stream in enumerate(streams):
             if place not in joined:  # Whatever read and wrote it has gone with the old program.
                 stream.transport.fail(Reason.ABORTED, "its program was reloaded")
@@ -133,6 +138,9 @@ class ReloadableEndpoint(Endpoint):
         for client in list(self.clients or ()):
             untaken.discard(client.sock.fileno())
             client.abort()
+        for udp_bridge in runtime.udp_bridges:
+            untaken.discard(udp_bridge.sock.fileno() if udp_bridge.sock else -1)
+            udp_bridge.close()
         for bridge in list(runtime.bridges):
             if bridge.sock:
                 untaken.discard(bridge.sock.fileno())
@@ -150,10 +158,16 @@ class ReloadableEndpoint(Endpoint):
             driver.run()
 
     async def _open(
-        self, peer: str, service: str, protocol: asyncio.BaseProtocol, *, wait: bool = True
+        self,
+        peer: str,
+        service: str,
+        max_age: float | None,
+        protocol: asyncio.BaseProtocol,
+        *,
+        wait: bool = True,
     ) -> LiveStream:
         try:
-            open = await self._opener(peer, service)
+            open = await self._opener(peer, service, max_age)
         except ValueError as error:
             raise PeerUnreachable(str(error)) from None
         return await open(protocol, wait=wait)

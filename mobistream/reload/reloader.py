@@ -85,7 +85,7 @@ class Reloader:
                 self._last_error = f"its streams are lost: {describe(error)}"
                 log.logger.exception("the streams could not be restored")
             else:
-                log.info("reloaded", version=VERSION, streams=len(saved.bridges))
+                log.info("reloaded", version=VERSION, streams=len(saved.locals))
             gc.enable()
             stop_signals.release()
 
@@ -109,6 +109,7 @@ class Reloader:
 
         await asyncio.sleep(0)  # In this turn, the endpoint takes its control socket.
         handover.close_untaken()
+        endpoint.runtime.udp_bridges.close_without_forward()
         async with contextlib.aclosing(self._tasks):
             with control.answering(TOPIC, answer):
                 yield

@@ -10,6 +10,7 @@ import random
 import socket
 import termios
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ SO_BINDTODEVICE = 25  # Only Linux has this option, and only there do we find up
 # These addresses are reserved for documentation, so only a default route leads there.
 FAR_AWAY = "198.51.100.1", "2001:db8::1"
 MAX_CACHE_FILE = 4096
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # On macOS, the latter does that.
 _NO_PORT = "it is no serial port: check the path"
 _DEVICE_FAULTS = {
     errno.ENOENT: "there is no such device: plug it in, or check the path",
@@ -78,6 +80,10 @@ class Host:
     def has_descriptors(self, promised: Callable[[], int]) -> bool:
         """Would a new stream leave enough file descriptors to resume the others?"""
         return self.descriptors.admit_stream(asyncio.get_running_loop().time(), promised)
+
+    def clock(self) -> float:
+        """Unlike the event loop's, it counts the time that the machine sleeps."""
+        return time.clock_gettime(_CLOCK)
 
     def token(self) -> bytes:
         return os.urandom(TOKEN_SIZE)
@@ -172,7 +178,7 @@ class Host:
 
     def recall(self, folder: str, name: str) -> list[str]:
         """What any of this user's programs has been told to `remember`."""
-        with contextlib.suppress(OSError), _cache_file(folder, name).open(errors="replace") as file:
+        with contextlib.suppress(OSError), cache_file(folder, name).open(errors="replace") as file:
             return file.read(MAX_CACHE_FILE).split()
         return []
 
@@ -181,7 +187,7 @@ class Host:
         if set(addresses) != set(self.recall(folder, name)):
             with contextlib.suppress(OSError):
                 content = "\n".join(addresses).encode()
-                write_private(_cache_file(folder, name), content, replace=True, durable=False)
+                write_private(cache_file(folder, name), content, replace=True, durable=False)
 
     def local_addresses(self) -> list[LocalAddress]:
         return interfaces.addresses()
@@ -263,6 +269,6 @@ def _send_promptly(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-def _cache_file(folder: str, name: str) -> Path:
+def cache_file(folder: str, name: str) -> Path:
     digest = hashlib.sha256(name.encode()).hexdigest()
     return platformdirs.user_cache_path("mobistream") / folder / digest

@@ -65,7 +65,7 @@ Place = Address | str  # A string is the path of a Unix socket.
 
 async def connect(place: Place) -> socket.socket:
     error: OSError = socket.gaierror(socket.EAI_NONAME, "no address")
-    for family, address in await _resolve(place):
+    for family, address in await resolve(place):
         try:
             with _new_socket(family, address) as sock:
                 if family == socket.AF_UNIX:
@@ -93,7 +93,7 @@ async def listen(place: Place) -> socket.socket:
         (sock := socket.socket(fileno=inherited)).setblocking(False)
         return handover.keep(label, sock)
     try:
-        family, address = (await _resolve(place))[0]
+        family, address = (await resolve(place))[0]
         with _new_socket(family, address) as sock:
             if isinstance(place, str):
                 _remove_if_stale(place)
@@ -167,7 +167,7 @@ def reset(sock: socket.socket) -> None:
     sock.close()
 
 
-async def _resolve(place: Place) -> list[tuple[socket.AddressFamily, str | SocketAddress]]:
+async def resolve(place: Place) -> list[tuple[socket.AddressFamily, str | SocketAddress]]:
     if isinstance(place, str):
         return [(socket.AF_UNIX, place)]
     ips = [place.host] if place.ip else await Host().resolve(place.host)
@@ -234,6 +234,22 @@ def user_of(sock: socket.socket) -> int | None:
     return client.uid if client.inode or client.uid or is_remembered else None
 
 
+def udp_user_of(sock: socket.socket, sender: Address) -> int | None:
+    """The uid of the local socket that has sent to ours, or None if that has closed."""
+    ours, theirs = sock.getsockname()[:2], (sender.host, sender.port)
+    with contextlib.suppress(OSError):
+        # For UDP, the kernel names the socket that would get a packet from us.
+        return _ask_netlink(sock.family, ours, theirs, socket.IPPROTO_UDP)[1].uid
+    with contextlib.suppress(OSError):
+        _ask_netlink(sock.family, theirs, ours, socket.IPPROTO_UDP)
+        return None  # Netlink finds our own socket, so the other is gone.
+    with contextlib.suppress(OSError):
+        users = {int(row[7]) for _, row in _proc_rows("udp") if int(row[1][-4:], 16) == sender.port}
+        # Several may have that port, at different addresses. Then any stranger counts.
+        return max(users, key=lambda user: user not in (0, os.geteuid()), default=None)
+    return None
+
+
 def release_fin(sock: socket.socket) -> bool:
     """Let an accepted socket receive its FIN. Say whether one was dropped, and nothing else.
 
@@ -253,7 +269,9 @@ def release_fin(sock: socket.socket) -> bool:
 def _client_of(sock: socket.socket) -> _Client | None:
     client, server = sock.getpeername()[:2], sock.getsockname()[:2]
     with contextlib.suppress(OSError):
-        return _ask_netlink(sock.family, client, server)
+        ports, found = _ask_netlink(sock.family, client, server)
+        # With other ports, the answer is about a listener on the client's port.
+        return found if ports == (client[1], server[1]) else None
     with contextlib.suppress(OSError):
         _ask_netlink(sock.family, server, client)
         return None  # Netlink finds our own end, so the other is gone.
@@ -265,19 +283,20 @@ def _remembers_closed() -> bool:
     return tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) >= (6, 17)
 
 
-def _ask_netlink(family: int, client: _Name, server: _Name) -> _Client | None:
+def _ask_netlink(
+    family: int, client: _Name, server: _Name, protocol: int = socket.IPPROTO_TCP
+) -> tuple[tuple[int, ...], _Client]:
     ports = struct.pack("!HH", client[1], server[1])
     ips = [socket.inet_pton(family, host) for host, _ in (client, server)]
     header = _REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST
-    query = family, socket.IPPROTO_TCP, _ALL_STATES, ports, *ips, _NO_COOKIE
+    query = family, protocol, _ALL_STATES, ports, *ips, _NO_COOKIE
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as netlink:
         netlink.send(_REQUEST.pack(*header, *query))
         answer = netlink.recv(4096)
     kind, state, found_ports, *rest = _ANSWER.unpack_from(answer)
-    if kind != _SOCK_DIAG_BY_FAMILY:  # The socket is gone, or the kernel lacks tcp_diag.
+    if kind != _SOCK_DIAG_BY_FAMILY:  # The socket is gone, or the kernel lacks its diag module.
         raise OSError
-    # With other ports, the answer is about a listener on the client's port.
-    return _Client(state, *rest) if found_ports == ports else None
+    return struct.unpack("!HH", found_ports), _Client(state, *rest)
 
 
 def _search_proc(family: int, client: _Name, server: _Name) -> _Client | None:
@@ -285,11 +304,17 @@ def _search_proc(family: int, client: _Name, server: _Name) -> _Client | None:
         return "".join(f"{word:08X}" for (word,) in struct.iter_unpack("=I", ip)) + f":{port:04X}"
 
     mapped = b"" if family == socket.AF_INET6 else bytes(10) + b"\xff\xff"
-    for table, prefix in ("tcp", b""), ("tcp6", mapped):
-        wanted = [
-            spelled(prefix + socket.inet_pton(family, h), port) for h, port in (client, server)
-        ]
-        for row in map(str.split, Path("/proc/net", table).read_text().splitlines()):
-            if row[1:3] == wanted:
-                return _Client(int(row[3], 16), int(row[4][:8], 16), int(row[7]), int(row[9]))
+    wanted = {
+        table: [spelled(prefix + socket.inet_pton(family, h), port) for h, port in (client, server)]
+        for table, prefix in (("tcp", b""), ("tcp6", mapped))
+    }
+    for table, row in _proc_rows("tcp"):
+        if row[1:3] == wanted[table]:
+            return _Client(int(row[3], 16), int(row[4][:8], 16), int(row[7]), int(row[9]))
     return None
+
+
+def _proc_rows(protocol: str) -> Iterator[tuple[str, list[str]]]:
+    for table in protocol, f"{protocol}6":
+        for line in Path("/proc/net", table).read_text().splitlines()[1:]:
+            yield table, line.split()

@@ -189,6 +189,9 @@ class Machine(Host):
         held = (each for each in self.local_addresses() if each.ip not in self.bridges)
         return [Uplink(each.interface, ":" in each.ip) for each in held]
 
+    def clock(self) -> float:
+        return asyncio.get_running_loop().time()
+
     def token(self) -> bytes:
         return self._random.randbytes(TOKEN_SIZE)
 

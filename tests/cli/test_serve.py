@@ -202,7 +202,7 @@ async def test_it_starts_without_its_nameserver_and_names_that_in_the_command():
 BAD_INPUT = {
     "not SERVICE=TARGET": ["serve", "22"],
     "mobistream service add": ["serve"],
-    "a UDP port": ["serve", "dns=53/udp"],
+    "neither [HOST:]PORT": ["serve", "dns=53/sctp"],
     "only HOST:PORT": ["forward", f"{ID}@127.0.0.1:1", "http://localhost:8080/api=web"],
     "two targets": ["serve", "ssh=22", "ssh=23"],
     "--allow names 'shh'": ["serve", "--allow", f"shh={ID}", "ssh=22"],

@@ -40,6 +40,7 @@ CONVERSATIONS = [  # we have opened streams 2 and 4
     on(2, m.Accept(5), b"abcd", m.WindowUpdate(1, MAX_INT), *[m.WindowUpdate(2, 1)] * 9, b"e"),
     on(4, m.Refuse(Reason.NO_SERVICE), b"late") + on(6, m.Accept(0), b"abcd", RESET),
     on(1, opening(Deed.CONFIRM, 1), b"ab", m.Eof()) + on(5, opening(Deed.REFUSE, 0), b"x", RESET),
+    on(1, m.OpenFlow("drive", 0, bytes(16)), m.Tally(1), m.Receipt(0, 0)),
     on(1, opening(Deed.CLOSE, 1), b"a", b"b") + on(3, opening(Deed.ABORT, 1), b"a", m.Stop(0)),
 ]
 

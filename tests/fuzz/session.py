@@ -62,15 +62,15 @@ def _give(session, frame, new_link, now):
 
 
 def _dial(session, link, now):
-    _check_parses([session.dialled(link, now, 0.1)])
+    check_parses([session.dialled(link, now, 0.1)])
     _transmit(session, now)
 
 
 def _transmit(session, now):
     while frames := session.transmit(now, room=3):
-        _check_parses(frames)
+        check_parses(frames)
 
 
-def _check_parses(frames):
+def check_parses(frames):
     parsed = parse(f.SESSION, [f.SESSION.encode([f.SESSION.hello, *frames])])
     assert isinstance(parsed, list) and b"" not in parsed

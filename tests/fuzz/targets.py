@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mobistream.discovery.messages import AS_ENDPOINT
 from mobistream.protocol.frames import SESSION
-from tests.fuzz import fleet, frames, gateway, lan, line, mux, proxy_protocol, session, text
+from tests.fuzz import fleet, flows, frames, gateway, lan, line, mux, proxy_protocol, session, text
 
 
 class Target(NamedTuple):
@@ -22,6 +22,7 @@ TARGETS = {
     "frames": Target(partial(frames.check_frames, SESSION), encoded(SESSION, frames.CONVERSATIONS)),
     "session": Target(session.check_session, encoded(SESSION, frames.CONVERSATIONS)),
     "mux": Target(mux.check_mux, [mux.encode(each) for each in mux.CONVERSATIONS]),
+    "flows": Target(flows.check_flows, encoded(SESSION, flows.CONVERSATIONS)),
     "nameserver": Target(
         partial(frames.check_frames, AS_ENDPOINT),
         encoded(AS_ENDPOINT, ([message] for message in frames.MESSAGES)),

@@ -146,3 +146,7 @@ def test_one_wrong_letter_makes_no_other_id(id, at, letter):
 def test_an_address_that_could_not_be_written_back_is_refused(text):
     with pytest.raises(ValueError, match="is no address"):
         Address.parse(text, 1)
+
+
+def test_the_seeds_for_flows_get_as_far_as_a_delivery():
+    assert list(map(TARGETS["flows"].check, TARGETS["flows"].seeds)) == [1, 1, 0]

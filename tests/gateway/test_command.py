@@ -105,13 +105,16 @@ async def test_a_tunnel_that_is_still_being_opened_outlasts_a_reload():
                     assert await connection.reader.readexactly(len(expected)) == expected
 
 
-async def test_it_never_dials_through_itself(monkeypatch):
+async def test_it_follows_new_nicknames_and_never_dials_through_itself(monkeypatch):
     port = free_port()
-    await run("peer", "add", "gone", f"{Identity.generate().id}@127.0.0.1:9")
     monkeypatch.setenv("https_proxy", f"http://localhost:{port}")
     monkeypatch.setenv("ALL_PROXY", f"socks5h://127.0.0.1:{port}")
     with Command("gateway", port, "--json-logs", "--open-timeout=0.6") as gateway:
-        status, text = await get(await port_of(gateway), "http://gone.fleet/")
+        await port_of(gateway)
+        await run("peer", "add", "gone", f"{Identity.generate().id}@127.0.0.1:9")
+        while b"gone" not in (await get(port, "/members", host="localhost"))[1]:
+            await asyncio.sleep(0.05)
+        status, text = await get(port, "http://gone.fleet/")
     assert status == 504 and b"refused" in text and b"through" not in text
     assert len(gateway.events("request failed")) == 1
     with Command("gateway", port, f"--proxy=127.0.0.1:{port}") as gateway:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from mobistream import Endpoint
 from mobistream.gateway import pages
 from mobistream.ids import Contact
 from tests.gateway.site import Connection, get, page
@@ -59,8 +60,14 @@ async def test_targets_follow_grants_and_outlast_a_robot_and_the_nameserver(
     assert [each["targets"] for each in await targets("secret")] == [["secret.rover-8.fleet"]]
     await site.robots["rover-8"].stop()
     assert await targets("metrics") == expected
+    await site.enter(Endpoint(home=site.home("rover-8").path))  # It serves nothing.
+    while not (await listed(gateway))[1]["rover-8"]["online"]:
+        pass
+    assert await targets("metrics") == expected
     await site.servers.aclose()
     monkeypatch.setattr(pages, "ANSWER_TIME", 0.1)
+    assert await targets("metrics") == expected
+    gateway = await site.gateway()  # Another has only the cache.
     assert await targets("metrics") == expected
 
 

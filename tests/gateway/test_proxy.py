@@ -14,7 +14,7 @@ from mobistream.ids import Contact
 from mobistream.peers import peer
 from mobistream.system import local
 from mobistream.system.tcp import reset_on_close
-from tests.cli.processes import until
+from tests.cli.processes import Command, until
 from tests.gateway.site import Connection, digest_of, get
 from tests.loopback import OnlyTo
 from tests.traffic import echo, payload
@@ -157,6 +157,20 @@ async def test_what_cannot_be_reached_gets_a_prompt_answer_with_its_cause(site, 
     await check("another.rover-7.fleet", 504, 4, "does not serve")  # This one has a session.
 
 
+async def test_a_robot_that_dies_in_use_is_soon_said_to_be_offline(site, monkeypatch):
+    monkeypatch.setattr(peer, "SEARCH_TIMEOUT", 0.2)
+    gateway = await site.gateway(settings=Settings(open_timeout=None))
+    monkeypatch.setenv("MOBISTREAM_HOME", str(site.home("rover-9").path))
+    await site.add("rover-9", "robots")
+    with Command("serve", "--json-logs", f"web={site.ports['rover-7']}") as serve:
+        await serve.logged("nameserver reached")
+        assert (await get(gateway, "http://rover-9.fleet/"))[0] == 200
+        await until(lambda: not site.desk.streams)
+    await asyncio.sleep(0.3)
+    status, text = await get(gateway, "http://rover-9.fleet/")
+    assert status == 504 and b"offline" in text
+
+
 async def test_it_is_a_proxy_to_nothing_else(site, gateway):
     port, id = site.ports["rover-7"], site.id("rover-7")
     for host in "127.0.0.1", "localhost", "rover-7", "fleet", "rover-7.fleet.test":
@@ -284,6 +298,9 @@ async def test_a_server_cannot_answer_the_request_that_follows_its_own(site, gat
 
 
 async def test_old_servers_and_clients_end_with_their_connection(site, gateway):
+    both = b"Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n"
+    await site.script("both", answering(b"HTTP/1.1 200 OK\r\n" + both))
+    assert await get(gateway, "http://both.rover-7.fleet/") == (200, b"ok")
     await site.script("old", answering(b"HTTP/1.0 200 OK\n\n", b"some ", b"text"))
     async with Connection(gateway) as connection:
         assert await connection.get("http://old.rover-7.fleet/") == (200, b"some text")

@@ -23,7 +23,7 @@ def refuse(codec, data, cause):
 @VOCABULARIES
 def test_an_oversized_frame_is_refused_before_any_room_is_made_for_it(codec):
     with holding_at_most(64 * KIB, even_briefly=True):
-        refuse(codec, HEADER.pack(10 << 24 | codec.max_control + 1), "oversized")
+        refuse(codec, HEADER.pack(10 << 24 | codec.limits[10] + 1), "oversized")
         refuse(codec, HEADER.pack(2**24 - 1), "oversized")
 
 
@@ -31,7 +31,7 @@ def test_an_oversized_frame_is_refused_before_any_room_is_made_for_it(codec):
 @pytest.mark.parametrize("claim", [MAX_ARRAY, MAX_CONTROL, 2**32 - 1])
 @pytest.mark.parametrize("kind", b"\xdd\xdf\xdb\xc6\xc9", ids=["array", "map", "str", "bin", "ext"])
 def test_nested_claims_of_great_length_take_little_memory(codec, claim, kind):
-    size = codec.max_control
+    size = codec.limits[10]
     frame = HEADER.pack(10 << 24 | size) + ((bytes([kind]) + claim.to_bytes(4)) * size)[:size]
     with holding_at_most(3 * MIB, even_briefly=True):
         refuse(codec, frame, "malformed")

@@ -7,6 +7,7 @@ import statistics
 import pytest
 
 from mobistream import ANYONE
+from mobistream.peers import table
 from mobistream.testing import network
 from mobistream.testing.pipe import PipeEnd
 from tests.needs import slow
@@ -114,7 +115,7 @@ async def test_it_follows_a_path_that_changes(scene, change, longest):
     assert share > 0.9 and echo < longest
 
 
-async def beside_an_upload(scene, upward):
+async def start_upload(scene, upward):
     async def discard(reader, _writer):
         while await reader.read(DEEP):
             pass
@@ -123,6 +124,10 @@ async def beside_an_upload(scene, upward):
     await scene.start()
     await scene.robot.start_server(discard, "upload", allow=ANYONE)
     scene.tasks.append(asyncio.create_task(pour(*await scene.open("upload"))))
+
+
+async def beside_an_upload(scene, upward):
+    await start_upload(scene, upward)
     await scene.measure(20)
     result = await scene.measure(20)
     scene.stop()
@@ -141,6 +146,14 @@ async def test_nor_does_that_of_a_very_slow_one(scene):
     results = [await beside_an_upload(scene(4 * MEGABIT), hop) for hop in hops]
     shares, echoes = zip(*results, strict=True)
     assert statistics.mean(shares) > 0.9 and statistics.median(echoes) < 1
+
+
+async def test_a_peer_whose_replies_have_no_time_is_not_paced(scene, monkeypatch):
+    """Its own upload is not paced either, and that queue would pass for ours."""
+    monkeypatch.setattr(table, "PACING", "unknown")
+    await start_upload(scene := scene(MEGABIT), Hop(MEGABIT))
+    await asyncio.sleep(60)
+    assert scene.received > 0.5 * 60 * MEGABIT
 
 
 async def test_the_first_burst_tells_a_fast_path_to_start_fast(scene):

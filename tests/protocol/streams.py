@@ -279,10 +279,10 @@ class FullEnd(Multiplexing, End):
         self.connection = LastingConnection(self.session._parameters, self.window, self.now)
         self.connection.session, self.connection.mux = self.session, self.mux
         while self._early:
-            self.connection.open(self._early.pop(0))
+            self.connection.open(self._early.pop(0), 0.0)
 
     def send_open(self, state):
-        (self.connection.open if self.connection else self._early.append)(state)
+        self.connection.open(state, 0.0) if self.connection else self._early.append(state)
 
     def drain(self):
         self.connection.close(SHUTDOWN, self.now)
@@ -300,7 +300,7 @@ class FullEnd(Multiplexing, End):
                 case Requested() if isinstance(answer := self.answer(event.open), Loss):
                     connection.refuse(event, answer, self.now)
                 case Requested():
-                    connection.accept(event, answer)
+                    connection.accept(event, answer, 0.0)
                 case Returned(state, loss):
                     state.lose(loss)  # until the test opens it again
                 case StreamState():

@@ -85,7 +85,7 @@ def raw(kind, fields):
     [
         (m.HEADER.pack(MAX_DATA + 1, 1), f"data frame with {MAX_DATA + 1} bytes"),
         (m.HEADER.pack(1 << 24 | MAX_CONTROL + 1, 3), f"type 1 with {MAX_CONTROL + 1} bytes"),
-        (raw(9, []), "frame of type 9"),
+        (raw(99, []), "frame of type 99"),
         (raw(1, ["../ssh", 1, bytes(16)]), "is no service name"),
         (raw(1, ["ssh\n", 1, bytes(16)]), "is no service name"),
         (raw(1, ["ssh", 1, b"short"]), "a token of 5 bytes"),

@@ -9,13 +9,16 @@ import pytest
 
 from mobistream.peers.resumer import Resumer
 from mobistream.protocol.checkpoints import Checkpoints
+from mobistream.protocol.clock import PeerClock
 from mobistream.protocol.mux_frames import MuxParser
 from mobistream.reader import Reader, Writer
 from mobistream.tasks import Timer
 from mobistream.testing import Machine
+from tests.verify.simulation.flows import FlowRun
+from tests.verify.simulation.machines import Computer
 from tests.verify.simulation.run import simulate
 
-SEEDS, BATCH = 450, 90
+SEEDS, BATCH, FLOW_SEEDS = 450, 90, 100
 A_WEEK = 24999
 
 
@@ -24,6 +27,27 @@ def test_every_stream_finishes_exactly_or_fails_with_cause(first):
     for seed in range(first, first + BATCH):
         if simulate(seed).failures:
             pytest.fail(simulate(seed, with_log=True).report(), pytrace=False)
+
+
+@pytest.mark.parametrize("first", range(0, FLOW_SEEDS, 50))
+def test_every_datagram_is_fresh_or_dropped_and_counted(first):
+    for seed in range(first, first + 50):
+        if simulate(seed, kind=FlowRun).failures:
+            pytest.fail(simulate(seed, with_log=True, kind=FlowRun).report(), pytrace=False)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug"),
+    [
+        (PeerClock, "lateness", lambda *_: 0.0),
+        (Computer, "clock", lambda self: self.program.time()),
+    ],
+    ids=["no judging by the receiver", "a clock that stops in sleep"],
+)
+def test_a_planted_bug_that_lets_old_datagrams_in_is_noticed(monkeypatch, owner, name, bug):
+    monkeypatch.setattr(owner, name, bug)
+    failures = (each for seed in range(SEEDS) for each in simulate(seed, kind=FlowRun).failures)
+    assert any("s old" in failure for failure in failures)
 
 
 @pytest.mark.parametrize("seed", [15337, 28269])

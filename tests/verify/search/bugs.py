@@ -239,7 +239,7 @@ MULTIPLEXER = {
     "bytes that come after a stop are acknowledged": Bug(
         "endings",
         "WindowUpdate out of turn",
-        ("mux", "            if not stream.said_stop:", "            if True:"),
+        ("mux", "elif not stream.said_stop:", "else:"),
     ),
     "only bytes that were read are acknowledged": Bug(
         "stalled",
@@ -249,7 +249,7 @@ MULTIPLEXER = {
     "a bridge answers end of file at once": Bug(
         "bridges",
         "confirmed for its application",
-        ("stream", "not self.confirms or", "True or"),
+        ("stream", "is_awaited = self.confirms and", "is_awaited = False and"),
     ),
     "a cancelled stream still gets its end of file": Bug(
         "cancelling",

@@ -96,7 +96,7 @@ class ConnectionRunner(Runner):
     def open(self, index):
         self._app = self._app._replace(told=False)
         self._note(index, exists=True)
-        self._connection.open(self._streams[index])
+        self._connection.open(self._streams[index], 0.0)
 
     def write(self, index):
         stream, start = self._streams[index], self._app.streams[index].written
@@ -212,7 +212,7 @@ class ConnectionRunner(Runner):
             case Requested(_, request):
                 require(not self._app.streams[request.id[0]].exists, "a stream was opened twice")
                 self._note(request.id[0], exists=True)
-                connection.accept(event, self._streams[request.id[0]])
+                connection.accept(event, self._streams[request.id[0]], 0.0)
             case Returned(stream, _) if connection.session.loss:
                 self._note(stream.id[0], returned=True)
             case Returned(stream, loss):

@@ -1,5 +1,6 @@
 """Run one seed and tell its story, or run many and sum them up."""
 
+import functools
 import gc
 import itertools
 import math
@@ -10,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import click
 
+from tests.verify.simulation.flows import FlowRun
 from tests.verify.simulation.run import simulate
 
 STORIES = 1
@@ -22,29 +24,31 @@ LISTED = 30
 @click.option("--minutes", default=1.0, show_default=True, help="How long to go on.")
 @click.option("--seeds", type=click.IntRange(1), help="Stop sooner, after this many.")
 @click.option("--jobs", type=click.IntRange(1), default=1, show_default=True, help="Processes.")
-def main(seed, first, minutes, seeds, jobs):
+@click.option("--flows", is_flag=True, help="Have flows of datagrams, and judge those.")
+def main(seed, first, minutes, seeds, jobs, flows):
+    kind = FlowRun if flows else None
     if seed is not None:
-        result = simulate(seed, with_log=True)
+        result = simulate(seed, with_log=True, kind=kind)
         print(result.report())
         sys.exit(bool(result.failures))
     started, last = time.monotonic(), first + seeds if seeds else sys.maxsize
     shares = [range(first + job, last, jobs) for job in range(jobs)]
     with ProcessPoolExecutor(jobs) as pool:
-        parts = list(pool.map(_run_for, shares, itertools.repeat(60 * minutes)))
+        parts = list(pool.map(functools.partial(_run_for, kind, 60 * minutes), shares))
     counts = sum((counts for counts, _ in parts), Counter())
     failures = dict(sorted(failure for _, failed in parts for failure in failed))
     for failed in list(failures)[:STORIES]:
-        print(simulate(failed, with_log=True).report(), end="\n\n")
+        print(simulate(failed, with_log=True, kind=kind).report(), end="\n\n")
     _summarise(counts, failures, time.monotonic() - started)
     sys.exit(bool(failures))
 
 
-def _run_for(seeds, seconds):
+def _run_for(kind, seconds, seeds):
     gc.freeze()  # or the collector would keep going through the imported modules
     gc.set_threshold(50_000)
     counts, failed, deadline = Counter(), [], time.monotonic() + seconds
     for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, seeds):
-        result = simulate(seed)
+        result = simulate(seed, kind=kind)
         counts.update(result.counts)
         counts["seeds", "in all"] += 1
         if result.failures:

@@ -61,6 +61,7 @@ async def delay_spike(node, seconds):
     lag = spread(node.run.dice, 0.05, 5)
     node.run.tell(f"{node.name}'s packets take {lag:.3f} s longer")
     with _raised(node.line, lag=lag):
+        node.run.most_lag = max(node.run.most_lag, node.line.lag)
         await asyncio.sleep(seconds)
     await asyncio.sleep(lag)  # for the last slow packets
 

@@ -19,6 +19,7 @@ class Line:
     mute: int = 0
     deaf: int = 0
     lag: float = 0.0
+    started_before: float = 0.0
 
 
 class Wire:
@@ -100,6 +101,10 @@ class Computer(Machine):
     def register(self, instance=None):
         self.instance, release = super().register(instance)
         return self.instance, release
+
+    def clock(self):
+        """It counts sleep, and each line's machine was started at another time."""
+        return self._run.loop.now + self.line.started_before
 
     def notify(self):
         self.program.call_soon(super().notify)

@@ -57,7 +57,7 @@ class Opening:
 class Node:
     def __init__(self, run, place, identity):
         self.run, self.place, self.identity, self.name = run, place, identity, place.name
-        self.line = Line()
+        self.line = Line(started_before=1e5 * ord(self.name[0]))
         self.lives = []
         self.busy = False  # restarting or asleep
         self.machine = Computer(run, f"{self.name}1", self.line, nat=place.nat)

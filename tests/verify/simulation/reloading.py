@@ -97,6 +97,9 @@ def _using_again(streams):
         restored.watched = state.watched  # by the program's transport
         if restored.loss == state.loss:
             restored.loss = state.loss  # the verdict tells a session's loss by its identity
+        if restored.flow:  # The program's transport holds that object too.
+            state.flow.__init__(restored.flow.counts)
+            restored.flow = state.flow
         for field in dataclasses.fields(state):
             setattr(state, field.name, getattr(restored, field.name))
         return state

@@ -41,9 +41,9 @@ class Result:
         return "\n".join([*self.story, "", f"Seed {self.seed} {verdict}.", *self.failures, replay])
 
 
-def simulate(seed, *, with_log=False):
+def simulate(seed, *, with_log=False, kind=None):
     """`with_log` adds the library's own log to the story, and changes nothing else."""
-    run = Run(seed)
+    run = (kind or Run)(seed)
     with contextlib.ExitStack() as stack:
         if not run.scenario.real_tls:
             stack.enter_context(in_place_of_tls())
@@ -63,6 +63,8 @@ def simulate(seed, *, with_log=False):
 
 
 class Run:
+    node_kind = EndpointNode
+
     def __init__(self, seed):
         self.dice = random.Random(f"simulation {seed}")
         self.scenario = scenario = pick_scenario(seed, self.dice)
@@ -71,6 +73,7 @@ class Run:
         self.story, self.failures, self.counts = scenario.describe(), [], Counter()
         self.ends, self.ends_by_id = [], defaultdict(list)
         self.revocations = []
+        self.most_lag = 0.0
         self.troubles = []  # when each fault began and ended, and at which node
         self.left_waiting = []
         self.flowing = asyncio.Event()  # a stream has opened
@@ -99,7 +102,7 @@ class Run:
         scenario = self.scenario
         identities = [*IDENTITIES[:2], IDENTITIES[0 if scenario.twins else 2]]
         self.endpoints = [
-            EndpointNode(self, *each) for each in zip(scenario.places, identities, strict=False)
+            self.node_kind(self, *each) for each in zip(scenario.places, identities, strict=False)
         ]
         place = Place("ns", nat=False, fixed=True, listen=None, settings=Settings())
         self.nameserver = scenario.nameserver and NameserverNode(self, place, IDENTITIES[-1])

@@ -1,0 +1,3 @@
+from tests.roaming.conftest import world
+
+__all__ = ["world"]

@@ -38,9 +38,10 @@ async def command(send):
 
 
 async def pour(_reader, writer):
-    while True:
-        writer.write(os.urandom(1 << 14))
-        await writer.drain()
+    with contextlib.suppress(ConnectionError):
+        while True:
+            writer.write(os.urandom(1 << 14))
+            await writer.drain()
 
 
 class End(asyncio.DatagramProtocol):

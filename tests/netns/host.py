@@ -13,11 +13,13 @@ GATEWAY = {4: "10.0.0.1", 6: "fe80::1"}
 PUBLIC = {4: ip_address("10.1.0.0"), 6: ip_address("fd00:1::")}
 PRIVATE = ip_address("192.168.0.0")
 
+# The kernel reports its own multicast groups for a second or two after an interface comes up.
 _METER_RULES = """
 table inet %(table)s {
     counter traffic {}
-    chain received { type filter hook prerouting priority raw; iif %(on)s counter name traffic; }
-    chain sent { type filter hook postrouting priority raw; oif %(on)s counter name traffic; }
+    chain count { icmpv6 type mld2-listener-report return; counter name traffic; }
+    chain received { type filter hook prerouting priority raw; iif %(on)s jump count; }
+    chain sent { type filter hook postrouting priority raw; oif %(on)s jump count; }
 }
 """
 _LOSS_RULES = """

@@ -40,7 +40,7 @@ class DatagramTransport(asyncio.DatagramTransport):
             raise ValueError(f"Invalid address: must be None or {stream.peer_id}")
         if len(data) > MAX_DATAGRAM:
             self._flow.counts.sent += 1
-            self._flow.counts.discarded += 1
+            self._flow.counts.dropped_unsent += 1
             text = f"a datagram of {len(data):,} bytes is over the limit of {MAX_DATAGRAM:,}"
             self._protocol.error_received(OSError(errno.EMSGSIZE, text))
         elif not (self.is_closing() or stream.core.abandoned):

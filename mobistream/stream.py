@@ -334,7 +334,8 @@ class LiveStream(Stream):
 
 
 def _stats_of(counts: FlowCounts) -> DatagramStats:
-    dropped, missed = counts.discarded + counts.dropped_there, counts.missed + counts.lost
+    dropped = counts.dropped_unsent + counts.dropped_there
+    missed = counts.dropped_on_arrival + counts.lost_in_transit
     return DatagramStats(counts.sent, counts.delivered, dropped, counts.received, missed)
 
 

@@ -45,7 +45,7 @@ class Listener(abc.ABC):
 
     def _admits(self, user: int | None, cause: str = "it closed before its user was known") -> bool:
         """Whoever connects acts with our identity, so others are refused."""
-        if user in (0, os.geteuid()):
+        if is_trusted(user):
             return True
         if user is None:
             self.unknown_users += 1
@@ -134,6 +134,10 @@ class Forwarder(Listener):
             return self._admits(local.user_of(sock))
         except OSError as error:
             return self._admits(None, f"its user can't be told: {describe(error)}")
+
+
+def is_trusted(user: int | None) -> bool:
+    return user in (0, os.geteuid())
 
 
 def _can_tell_users(listener: socket.socket) -> bool:

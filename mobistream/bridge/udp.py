@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
-from math import inf
 from typing import Any, cast
 
 from mobistream import log
-from mobistream.bridge.forwarder import Listener, OpenStream
+from mobistream.bridge.forwarder import Listener, OpenStream, is_trusted
 from mobistream.datagrams import Adapter, DatagramTransport
 from mobistream.errors import describe
 from mobistream.protocol.addresses import Address, UdpAddress
@@ -38,10 +38,11 @@ class UdpBridge(asyncio.DatagramProtocol):
         self.has_ended = False
         self._owner, self._loop = owner, asyncio.get_running_loop()
         self.answered_at = self._loop.time()
+        self._may_answer: Callable[[], bool] = lambda: True
         self._early = deque[tuple[bytes, float]](maxlen=MAX_EARLY)
 
-    def plug(self, sock: socket.socket) -> None:
-        self.sock = sock
+    def plug(self, sock: socket.socket, may_answer: Callable[[], bool] = lambda: True) -> None:
+        self.sock, self._may_answer = sock, may_answer
         if not self.sender:
             self._loop.add_reader(sock.fileno(), self._on_readable)
         if self.transport:
@@ -79,6 +80,8 @@ class UdpBridge(asyncio.DatagramProtocol):
 
     def datagram_received(self, data: bytes, addr: Any) -> None:
         assert self.sock
+        if not self._may_answer():
+            return
         self.answered_at = self._loop.time()
         try:
             if self.sender:
@@ -208,17 +211,10 @@ class UdpForwarder(Listener):
                     sender.bridge.pass_on(data, waited)
 
     def _admitted(self, source: Address, now: float) -> _Sender | None:
-        sender = self._senders.get(source)
-        if self._checks_users and not (sender and now < sender.checked_at + CHECK_USER_EVERY):
-            user = local.udp_user_of(self._sock, source)
-            # A known sender may have closed right behind its last datagram.
-            if not (sender and user is None) and not self._admits(user):
-                self._forget(source)
-                return None
-            if sender:
-                sender.checked_at = now
-        if sender:
-            return sender
+        if source in self._senders and (not self._checks_users or self._is_still_there(source)):
+            return self._senders[source]
+        if self._checks_users and not self._admits(local.udp_user_of(self._sock, source)):
+            return None
         if len(self._senders) >= MAX_SENDERS:
             self._note_problem(f"it has {MAX_SENDERS} senders already")
             return None
@@ -226,8 +222,17 @@ class UdpForwarder(Listener):
         self._bridges.tasks.start(self._request(bridge))
         return self._add(source, bridge)
 
+    def _is_still_there(self, source: Address) -> bool:
+        """Forget a sender if we can see that it has closed, or that another user has its port."""
+        sender, now = self._senders.get(source), self._loop.time()
+        if sender and self._sees_senders and now >= sender.checked_at + CHECK_USER_EVERY:
+            user, sender.checked_at = local.udp_user_of(self._sock, source), now
+            if user is None or (self._checks_users and not is_trusted(user)):
+                self._forget(source)
+        return source in self._senders
+
     def _add(self, source: Address, bridge: UdpBridge) -> _Sender:
-        bridge.plug(self._sock)
+        bridge.plug(self._sock, functools.partial(self._is_still_there, source))
         self._sweeps.set((now := self._loop.time()) + SWEEP_EVERY)
         return self._senders.setdefault(source, _Sender(bridge, now, now))
 
@@ -245,12 +250,9 @@ class UdpForwarder(Listener):
         """Answers keep a sender only while we can see that it is there to get them."""
         now = self._loop.time()
         for source, sender in list(self._senders.items()):
-            active_at, bridge = sender.heard_at, sender.bridge
-            if self._sees_senders and local.udp_user_of(self._sock, source) is None:
-                active_at = -inf
-            elif self._sees_senders:
-                active_at = max(active_at, bridge.answered_at)
-            if bridge.has_ended or now >= active_at + IDLE_LIMIT:
+            answered_at = sender.bridge.answered_at if self._sees_senders else sender.heard_at
+            is_idle = now >= max(sender.heard_at, answered_at) + IDLE_LIMIT
+            if is_idle or sender.bridge.has_ended or not self._is_still_there(source):
                 self._forget(source)
         if self._senders:
             self._sweeps.set(now + SWEEP_EVERY)

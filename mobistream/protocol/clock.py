@@ -1,72 +1,86 @@
 """Telling how late a datagram is, without a clock that both ends share.
 
-We send a `Probe`, and the peer answers with its `Time`. It read its clock after we had read ours,
-so the difference is a lower bound on how far our clock is ahead. No delay makes that bound wrong.
-A datagram's age by that bound includes a whole round trip. What exceeds the path's usual round trip
-is its lateness. All clocks here count sleep, and go on through a reload.
+Our clock, less the time in a frame of the peer's, is that frame's *transit*: its delay, plus the
+difference of the two clocks. A datagram is late by as much as its transit exceeds the usual one.
+Datagrams can't show what is usual, as an outage delays many in a row. So we ask for the peer's
+time, once after another, and an outage delays only one answer. All clocks here count sleep, and go
+on through a reload.
 """
 
 from collections import deque
 from math import inf
+from typing import NamedTuple
 
-from mobistream.protocol.frames import Probe, Time
+from mobistream.protocol.frames import TimeReply, TimeRequest
 
 DRIFT = 2e-4  # Quartz clocks differ by less than this.
+ROUNDING = 0.001
 REFRESH_AFTER = 120.0
-PROBE_GAP = 1.0  # While datagrams seem late, we probe this often.
-# One probe follows another, so an outage delays only one. A new link's round trip counts as usual
-# once so many agree, and a rise on the same link takes so many more.
-FIRST_PROBES, LASTING_PROBES = 3, 16
+DOUBTING_GAP = 1.0  # While datagrams seem late, we ask this often.
+# A new link's delay counts as usual once so many answers agree, and a rise on one link after more.
+FIRST_SAMPLES, LASTING_SAMPLES = 3, 16
 
 
 def stamp(clock: float) -> int:
     return max(round(1000 * clock), 0)
 
 
+class Sample(NamedTuple):
+    transit: float
+    taken_at: float
+
+    def least_at(self, clock: float) -> float:
+        return self.transit - DRIFT * (clock - self.taken_at)
+
+    def most_at(self, clock: float) -> float:
+        return self.transit + DRIFT * (clock - self.taken_at)
+
+
 class PeerClock:
-    """Owns what one end of a session knows of the other's clock, and of their usual round trip."""
+    """Owns the usual transit of one session's frames from the peer."""
 
     def __init__(self) -> None:
-        self._ahead = -inf  # Our clock was ahead by at least this at `_probed_at`.
-        self._probed_at = 0.0
-        self._usual = 0.0
-        self._round_trips = deque[float](maxlen=LASTING_PROBES)
-        self._asked_at: float | None = None  # Our unanswered probe left then.
-        self.probe_at = -inf
+        self.ask_at = -inf
+        self._usual: Sample | None = None
+        self._samples = deque[Sample](maxlen=LASTING_SAMPLES)  # These are of the present link.
+        self._asked_at: float | None = None  # Our unanswered request left then.
 
     @property
     def is_known(self) -> bool:
-        return self._ahead > -inf
+        return self._usual is not None
 
     def on_new_link(self) -> None:
-        self._round_trips.clear()
-        self._asked_at, self.probe_at = None, -inf
+        self._samples.clear()
+        self._asked_at, self.ask_at = None, -inf
 
-    def probe(self, clock: float) -> Probe:
-        self._asked_at, self.probe_at = clock, inf
-        return Probe(stamp(clock))
+    def ask(self, clock: float) -> TimeRequest:
+        self._asked_at, self.ask_at = clock, inf
+        return TimeRequest(stamp(clock))
 
-    def on_time(self, frame: Time, clock: float) -> None:
-        if (asked_at := self._asked_at) is None or frame.probe_ms != stamp(asked_at):
+    def on_reply(self, frame: TimeReply, clock: float) -> None:
+        if (asked_at := self._asked_at) is None or frame.request_ms != stamp(asked_at):
             return
-        self._ahead = max(self._ahead_at(clock), asked_at - frame.clock_ms / 1000)
-        self._asked_at, self._probed_at = None, clock
-        self._round_trips.append(clock - asked_at)
-        is_settled = len(self._round_trips) >= FIRST_PROBES
-        self._usual = min(min(self._round_trips), inf if is_settled else self._usual)
-        self.probe_at = clock + REFRESH_AFTER * is_settled
+        # The peer read its clock after we had asked. A lower transit is from before it stood still.
+        floor = Sample(asked_at - frame.clock_ms / 1000, clock)
+        if self._usual is None or self._usual.most_at(clock) < floor.transit - ROUNDING:
+            self._usual = floor
+            self._samples.clear()
+        self._samples.append(Sample(clock - frame.clock_ms / 1000, clock))
+        is_settled = len(self._samples) >= FIRST_SAMPLES
+        samples = self._samples if is_settled else [*self._samples, self._usual]
+        self._usual = min(samples, key=lambda each: each.most_at(clock))
+        self._asked_at, self.ask_at = None, clock + REFRESH_AFTER * is_settled
 
     def on_datagram(self, sent_ms: int, clock: float) -> None:
-        """None can be early. If one seems so, our clock has stood still, as in a paused VM."""
-        self._ahead += min(self.lateness(sent_ms, clock), 0)
+        """If one seems early, the path is quicker now, or our clock has stood still."""
+        if self._usual and self.lateness(sent_ms, clock) < 0:
+            self._usual = Sample(clock - sent_ms / 1000, clock)
 
     def lateness(self, sent_ms: int, clock: float) -> float:
-        return clock - sent_ms / 1000 - self._ahead_at(clock) - self._usual
+        assert self._usual
+        return clock - sent_ms / 1000 - self._usual.least_at(clock)
 
     def doubt(self) -> None:
         """A datagram seems late. The path may have changed, or the peer's clock stood still."""
-        if self._asked_at is None:
-            self.probe_at = min(self.probe_at, self._probed_at + PROBE_GAP)
-
-    def _ahead_at(self, clock: float) -> float:
-        return self._ahead - DRIFT * (clock - self._probed_at)
+        if self._asked_at is None and self._samples:
+            self.ask_at = min(self.ask_at, self._samples[-1].taken_at + DOUBTING_GAP)

@@ -85,7 +85,7 @@ class Connection(Generic[LinkT]):
         self.mux = Mux(parameters.initiator)
         self.events: deque[Event] = deque()
         self.streams: dict[StreamState, None] = {}
-        self.flows: Flows | None = None  # It has these once either end has had a flow.
+        self.flows: Flows | None = None  # This is made when either end first has a flow.
         # The peer is a stranger unless we started the session, or it has had a stream.
         self.trusted = parameters.initiator
         # While any flush waits, checkpoints are asked for at once.
@@ -115,7 +115,7 @@ class Connection(Generic[LinkT]):
         return self.takes_streams and not (stream.flow and self.session.phase is Phase.RESUMING)
 
     def open(self, stream: StreamState, now: float) -> None:
-        if stream.flow and f.DATAGRAMS not in self.parameters.agreed:
+        if stream.flow and not {f.DATAGRAMS, f.PACING} <= set(self.parameters.agreed):
             stream.lose(Loss(Reason.VERSION, True, "it has no datagrams: upgrade it to 0.3.0"))
             self.events.append(stream)
             return
@@ -279,8 +279,8 @@ class Connection(Generic[LinkT]):
     def deadline(self) -> float:
         if self.session.phase is Phase.CLOSED:
             return inf
-        mux, probe_at = self.mux, self.flows.deadline if self.flows else inf
-        return min(self.session.deadline, mux.open_at, mux.release_at, self._idle_at, probe_at)
+        mux, flows_at = self.mux, self.flows.deadline if self.flows else inf
+        return min(self.session.deadline, mux.open_at, mux.release_at, self._idle_at, flows_at)
 
     def transmit(self, now: float, link_room: int) -> list[f.Frame]:
         """Rules 13 and 16: the next frames for the session's link."""
@@ -362,7 +362,7 @@ class Connection(Generic[LinkT]):
         self, event: s.Cancelled | FlowFrame | f.Notice | s.LinkEvent, now: float
     ) -> None:
         match event:
-            case f.Datagram() | f.Probe() | f.Time():
+            case f.Datagram() | f.TimeRequest() | f.TimeReply():
                 self._flows().on_frame(event)
                 return
             case s.Cancelled(streams):

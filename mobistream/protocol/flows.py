@@ -5,14 +5,18 @@ from typing import Any
 
 from mobistream.protocol import frames as f
 from mobistream.protocol.clock import PeerClock, stamp
-from mobistream.protocol.datagrams import OVERHEAD, Flow
-from mobistream.protocol.handshake import milliseconds
+from mobistream.protocol.datagrams import Flow
 from mobistream.protocol.mux import SHORT, Mux
 from mobistream.protocol.pacer import DRAINED, SMALLEST_BURST, Pacer
 from mobistream.protocol.session import LINKED, Session
 from mobistream.protocol.stream import StreamState
 
-FlowFrame = f.Datagram | f.Probe | f.Time
+FRAME_OVERHEAD = 24
+# A datagram that seems too large for the path is still tried, in case the path has become faster.
+# So much of the time is spent on that.
+TRIAL_SHARE = 0.05
+
+FlowFrame = f.Datagram | f.TimeRequest | f.TimeReply
 
 
 class Flows:
@@ -24,14 +28,15 @@ class Flows:
     def __init__(self, session: Session[Any], mux: Mux) -> None:
         self.clock = 0.0
         self.peer = PeerClock()
-        self.deadline = inf  # By then, `transmit` has a probe to give.
+        self.deadline = inf  # By then, `transmit` has a `TimeRequest` to give.
         self._session, self._mux = session, mux
         self._all: dict[StreamState, Flow] = {}
         self._sending: dict[StreamState, None] = {}
         self._untallied: dict[StreamState, None] = {}
-        self._unanswered: f.Probe | None = None
+        self._unanswered: f.TimeRequest | None = None
         # Beside busy streams, datagrams may send as much as those have sent.
         self._credit, self._cursor = 0.0, session.buffer.cursor
+        self._trial_at = -inf
 
     # Inputs
 
@@ -39,7 +44,7 @@ class Flows:
         if not self._all:
             self._session.note_flows(True, now)
         self._all[stream] = flow
-        if flow.counts.left:  # A reload may have come before their tally.
+        if flow.counts.transmitted:  # A reload may have come before their tally.
             self._untallied[stream] = None
 
     def remove(self, stream: StreamState, now: float) -> None:
@@ -56,12 +61,12 @@ class Flows:
         match frame:
             case f.Datagram(number) if (stream := self._mux.stream(number)) and stream.flow:
                 self.peer.on_datagram(frame.sent_ms, self.clock)
-                stream.flow.on_datagram(frame)
+                stream.flow.on_datagram(frame, stream.window.floor)
                 self._mux.news[stream] = None
-            case f.Probe():
+            case f.TimeRequest():
                 self._unanswered = frame
-            case f.Time():
-                self.peer.on_time(frame, self.clock)
+            case f.TimeReply():
+                self.peer.on_reply(frame, self.clock)
                 waiting = (stream for stream, flow in self._all.items() if flow.incoming.items)
                 self._mux.news |= dict.fromkeys(waiting)
 
@@ -82,18 +87,18 @@ class Flows:
         session, links, self.deadline = self._session, self._session.links, inf
         if session.phase not in LINKED or session.loss or links.sending != links.current:
             return []
-        if probe := self._unanswered:
+        if link_room and (request := self._unanswered):
             self._unanswered = None
-            session.notify(f.Time(probe.clock_ms, stamp(self.clock)))
+            session.notify(f.TimeReply(request.clock_ms, stamp(self.clock)))
         if not (self._all and session.pacer):
             return []
-        if self.clock >= self.peer.probe_at:
-            session.notify(self.peer.probe(self.clock))
-        self.deadline = now + self.peer.probe_at - self.clock
+        if self.clock >= self.peer.ask_at:
+            session.notify(self.peer.ask(self.clock))
+        self.deadline = now + self.peer.ask_at - self.clock
         datagrams = [] if links.owes_resume_ok else self._take_turns(session.pacer, now, link_room)
         if self._untallied and (session.is_settled or session.checkpoint_is_due):
             for stream in self._untallied:
-                self._mux.tally(stream, self._all[stream].counts.left)
+                self._mux.tally(stream, self._all[stream].counts.transmitted)
             self._untallied.clear()
         return datagrams
 
@@ -106,10 +111,14 @@ class Flows:
         size, room = 0, self._credit if is_shared else pacer.room_beside
         while size < link_room and (stream := self._next_turn(room - size)):
             del self._sending[stream]
-            if item := self._all[stream].next_to_leave(self.clock):
-                max_age_ms = milliseconds(item.max_age)
-                frames.append(f.Datagram(stream.number, item.sent_ms, max_age_ms, item.data))
-                size += len(item.data) + OVERHEAD
+            flow = self._all[stream]
+            # A larger one would be late, or would make other flows' datagrams late.
+            largest = max(pacer.capacity * flow.counts.max_age / min(len(self._all), 2), SHORT)
+            if item := flow.next_to_leave(self.clock, largest if now < self._trial_at else inf):
+                frames.append(f.Datagram(stream.number, item.sent_ms, item.data))
+                size += len(item.data) + FRAME_OVERHEAD
+                if len(item.data) > largest:
+                    self._trial_at = now + len(item.data) / pacer.capacity / TRIAL_SHARE
                 self._untallied[stream] = None
                 self.wrote(stream)
             if stream.watched:
@@ -121,7 +130,6 @@ class Flows:
 
     def _next_turn(self, room: float) -> StreamState | None:
         """As in rule 16, a flow with little to send need not wait for the others."""
-        for stream in self._sending if room > -SMALLEST_BURST else ():
-            if room > 0 or self._all[stream].outgoing.size <= SHORT:
-                return stream
-        return None
+        waiting = self._sending if room > -SMALLEST_BURST else {}
+        short = (stream for stream in waiting if self._all[stream].outgoing.size <= SHORT)
+        return next(short, None) or next(iter(waiting if room > 0 else ()), None)

@@ -186,7 +186,6 @@ class Punch:
 class Datagram:
     flow: int  # This is its stream's number.
     sent_ms: int  # The application gave it then, by the sender's clock.
-    max_age_ms: int
     data: bytes
 
     def __post_init__(self) -> None:
@@ -195,21 +194,19 @@ class Datagram:
 
 
 @message
-class Probe:
-    """Asks for the peer's `Time`."""
-
+class TimeRequest:
     clock_ms: int
 
 
 @message
-class Time:
-    probe_ms: int  # It repeats the probe's.
+class TimeReply:
+    request_ms: int  # It repeats the request's.
     clock_ms: int
 
 
 RosterNotice = Summary | Entries | Next
 # A session passes these on unread.
-Notice = AddressUpdate | Query | Dead | Punch | Probe | Time | RosterNotice
+Notice = AddressUpdate | Query | Dead | Punch | TimeRequest | TimeReply | RosterNotice
 Handshake = Start | Resume | ResumeOk
 Frame = Chunk | Datagram | Handshake | Seek | Request | Reply | Close | Ping | Pong | Notice
 
@@ -234,8 +231,8 @@ SESSION = Codec(
         17: Next,
         18: Punch,
         19: Datagram,
-        20: Probe,
-        21: Time,
+        20: TimeRequest,
+        21: TimeReply,
     },
     limits={Datagram: MAX_DATAGRAM + 64},
 )

@@ -92,7 +92,11 @@ class Mux:
         stream.number, stream.accepted, stream.granted = number, True, FIRST_CREDIT
         stream.credit = stream.first_credit = request.open.credit
         self._streams[number] = stream
-        self._control += m.encode(number, m.Accept(stream.grant()))
+        answer = m.Accept(stream.grant())
+        if stream.flow and isinstance(request.open, m.OpenFlow):
+            stream.flow.limit_age(request.open.max_age_ms)
+            answer = m.AcceptFlow(answer.credit, stream.flow.max_age_ms)
+        self._control += m.encode(number, answer)
 
     def refuse(self, number: int, loss: Loss, now: float) -> None:
         self._control += m.encode(number, m.Refuse(loss.reason, loss.detail))
@@ -128,8 +132,8 @@ class Mux:
             self._updates[stream] = None
         self.wrote(stream)
 
-    def tally(self, stream: StreamState, left: int) -> None:
-        self._control += m.encode(stream.number, m.Tally(left))
+    def tally(self, stream: StreamState, transmitted: int) -> None:
+        self._control += m.encode(stream.number, m.Tally(transmitted))
 
     # Inputs from the pipe
 
@@ -303,9 +307,8 @@ class Mux:
             self._streams[stream.number] = stream
             self._unanswered.add(stream.number)
             stream.credit = stream.first_credit = FIRST_CREDIT
-            request = (m.OpenFlow if stream.flow else m.Open)(
-                stream.service, stream.grant(), stream.id
-            )
+            fields, flow = (stream.service, stream.grant(), stream.id), stream.flow
+            request = m.OpenFlow(*fields, flow.max_age_ms) if flow else m.Open(*fields)
             self._control += m.encode(stream.number, request)
             self.changed(stream)
 

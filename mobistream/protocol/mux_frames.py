@@ -57,10 +57,17 @@ class Open:
 class OpenFlow(Open):
     """Opens a stream that carries datagrams, and no bytes."""
 
+    max_age_ms: int
+
 
 @message
 class Accept:
     credit: int  # It adds to what every opener starts with.
+
+
+@message
+class AcceptFlow(Accept):
+    max_age_ms: int  # This is the shorter of the two ends'.
 
 
 @message
@@ -107,7 +114,7 @@ class Reset:
 class Tally:
     """So many of a flow's datagrams have left. The answer is a `Receipt`."""
 
-    left: int
+    transmitted: int
 
 
 @message
@@ -130,6 +137,7 @@ MESSAGES: dict[int, type] = {
     9: Tally,
     10: Receipt,
     11: OpenFlow,
+    12: AcceptFlow,
 }
 _TYPES = {message: kind for kind, message in MESSAGES.items()}
 

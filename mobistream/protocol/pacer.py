@@ -66,6 +66,11 @@ class Pacer:
         return _burst_at(self._rate)
 
     @property
+    def capacity(self) -> float:
+        """The bytes a second that the path carries. That is not known until it has had a queue."""
+        return inf if self._is_starting else max(*self._rates, SMALLEST_BURST)
+
+    @property
     def room_beside(self) -> int:
         return self._reach - self._buffer.cursor
 

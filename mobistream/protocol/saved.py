@@ -57,19 +57,19 @@ class FlowCounts:
     """One end of a flow of datagrams, other than those that wait. It is also the live record."""
 
     max_age: float
-    # Our application gave us these. Each has left, was discarded here, or waits.
+    # Our application gave us these. Each was transmitted or dropped, or waits.
     sent: int = 0
-    left: int = 0
-    discarded: int = 0
-    # The peer has said this of those that left.
+    transmitted: int = 0
+    dropped_unsent: int = 0
+    # The peer has said this of those that were transmitted.
     delivered: int = 0
     dropped_there: int = 0
     # The peer's have arrived, or were lost with a link.
     arrived: int = 0
-    lost: int = 0
-    # Each that has arrived was received by our application, has missed its time, or waits.
+    lost_in_transit: int = 0
+    # Each that has arrived was received by our application or dropped, or waits.
     received: int = 0
-    missed: int = 0
+    dropped_on_arrival: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0
 

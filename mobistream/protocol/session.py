@@ -533,7 +533,7 @@ class Session(Generic[LinkT]):
                 self.events.append(frame)
             case f.Punch() if f.PUNCH in self._parameters.extensions:
                 self.events.append(frame)
-            case f.Probe() | f.Time() if f.DATAGRAMS in self._parameters.agreed:
+            case f.TimeRequest() | f.TimeReply() if f.DATAGRAMS in self._parameters.agreed:
                 self.events.append(frame)
             case _:
                 name = type(frame).__name__ if frame else "empty data"

@@ -197,6 +197,8 @@ class StreamState:
                 self.accepted, self._early = True, ()
                 self.credit += credit
                 self.first_credit += credit
+                if self.flow and isinstance(frame, m.AcceptFlow):
+                    self.flow.limit_age(frame.max_age_ms)
             case m.Refuse(reason, detail) if not self.accepted:
                 self.lose(Loss.told(reason, detail))
             case _ if not self.accepted:

@@ -38,7 +38,8 @@ SO_BINDTODEVICE = 25  # Only Linux has this option, and only there do we find up
 # These addresses are reserved for documentation, so only a default route leads there.
 FAR_AWAY = "198.51.100.1", "2001:db8::1"
 MAX_CACHE_FILE = 4096
-_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # On macOS, the latter does that.
+# This clock counts sleep. macOS has no other name for it, as its monotonic one does.
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _NO_PORT = "it is no serial port: check the path"
 _DEVICE_FAULTS = {
     errno.ENOENT: "there is no such device: plug it in, or check the path",

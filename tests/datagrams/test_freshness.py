@@ -6,7 +6,7 @@ import pytest
 
 from mobistream import ANYONE
 from mobistream.protocol import datagrams
-from tests.datagrams.support import drive, drive_between
+from tests.datagrams.support import Noting, drive, drive_between
 from tests.networks.test_queues import Scene
 from tests.roaming.support import HOUR, ROUND_TRIP, now
 from tests.roaming.test_bulk import MEGABIT, pour
@@ -110,6 +110,37 @@ async def test_a_clock_that_has_stood_still_costs_a_moment_and_lets_nothing_old_
     await assert_recovered(flow)
 
 
+async def test_a_clock_that_stood_still_while_idle_lets_nothing_old_in_later(world):
+    lost = 0
+    (machine := world.network.machine()).clock = lambda: 100 + now() - lost
+    flow = await drive_between(await world.endpoint(), await world.endpoint(machine))
+    await flow.both_send(2)
+    await asyncio.sleep(1)
+    lost = 60
+    await asyncio.sleep(600)
+    with machine.outage():
+        await flow.desk.send(0.05)
+        await asyncio.sleep(0.5)
+    await asyncio.sleep(5)
+    assert len(flow.robot.got) == 40
+
+
+@pytest.mark.parametrize("outage", [1.0, 1.4, 1.8])
+async def test_an_idle_move_to_a_longer_path_adds_no_slack(world, outage):
+    flow = await drive(world)
+    await flow.both_send(1)
+    world.network.round_trip = 1.4
+    world.machine_of(flow.client).move()
+    await asyncio.sleep(30)
+    with world.machine_of(flow.server).outage():
+        await flow.desk.send(0.05)
+        await asyncio.sleep(outage)
+    await asyncio.sleep(10)
+    await flow.desk.send(0.05)
+    await asyncio.sleep(1)
+    assert 0.7 <= flow.worst_delay() <= MAX_AGE + 0.7
+
+
 async def test_a_slow_reader_gets_only_what_is_still_fresh(world):
     flow = await drive(world)
     flow.robot.transport.pause_reading()
@@ -151,6 +182,16 @@ async def test_a_serial_line_that_is_too_slow_delivers_the_newest(world):
     assert len(delays := flow.robot.delays(since)) > 0.5 * 20 * 5760 / 200 and max(delays) < 0.7
 
 
+@pytest.mark.parametrize("size", [4000, 8000, 20_000])
+async def test_datagrams_that_are_too_large_for_a_line_leave_it_to_the_commands(world, size):
+    client, server, peer = await line_only(world, Cable(world.network, 57_600))
+    flow = await drive_between(client, server, peer)
+    await server.create_datagram_server(Noting, "video", allow=ANYONE)
+    _, video = await client.create_datagram_endpoint(Noting, peer, "video")
+    await asyncio.gather(video.send(120, rate=2, size=size), flow.desk.send(120, rate=5))
+    assert len(flow.robot.got) > 480 and flow.worst_delay() < MAX_AGE + 0.1
+
+
 @pytest.fixture
 async def scene(world, monkeypatch):
     """The laptop's link has 1 Mbit/s and a deep queue."""
@@ -159,9 +200,9 @@ async def scene(world, monkeypatch):
     scene.stop()
 
 
-async def drive_over(scene, nat):
+async def drive_over(scene, nat, **options):
     robot = await scene.world.endpoint(scene.world.network.machine(nat=nat))
-    return await drive_between(await scene.world.endpoint(scene.machine), robot)
+    return await drive_between(await scene.world.endpoint(scene.machine), robot, **options)
 
 
 @either_path
@@ -173,6 +214,14 @@ async def test_a_flood_fills_the_path_with_fresh_datagrams(scene, nat):
     assert len(delays := flow.desk.delays(since)) * 1200 > 0.8 * 15 * MEGABIT
     assert max(delays) <= MAX_AGE + 0.11
     assert flow.robot.transport.get_write_buffer_size() <= datagrams.MAX_QUEUED
+
+
+@pytest.mark.parametrize("sender", ["opener", "server"])
+async def test_a_patient_sender_queues_no_longer_than_its_receiver_allows(scene, sender):
+    flow = await drive_over(scene, False, **{"here" if sender == "opener" else "there": 5})
+    source, sink = (flow.desk, flow.robot) if sender == "opener" else (flow.robot, flow.desk)
+    await source.send(20, rate=200, size=1200)
+    assert len(sink.got) * 1200 > 0.8 * 20 * MEGABIT
 
 
 async def start_download(scene, flow):

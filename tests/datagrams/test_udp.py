@@ -157,6 +157,31 @@ async def test_another_user_is_admitted_only_if_any_is(client, server, any_user)
             assert runtime_of(client).forwarders[0].other_users == (not any_user)
 
 
+@on_linux
+@pytest.mark.parametrize("how", ["listens", "sends and closes"])
+async def test_another_user_on_a_closed_sender_s_port_does_not_get_its_flow(client, server, how):
+    needs.require(os.geteuid() == 0, "needs root, to act as another user")
+    async with forwarded(client, server) as (target, address):
+        with Udp.server() as sender:
+            sender.sendto(b"hello", address)
+            (_, source), port = await target.next(), sender.getsockname()
+        os.seteuid(65534)
+        try:
+            theirs = Udp()
+        finally:
+            os.seteuid(0)
+        with theirs:
+            theirs.bind(port)
+            await asyncio.sleep(udp.CHECK_USER_EVERY + 0.01)
+            if how == "listens":
+                target.sendto(b"secret", source)
+            else:
+                theirs.sendto(b"command", address)
+                theirs.close()
+            await until(lambda: not server.streams)
+            assert not target.waiting() and (how != "listens" or not theirs.waiting())
+
+
 @pytest.mark.one_loop
 async def test_a_flow_keeps_its_ports_through_reloads_and_a_stopped_process_passes_nothing_old():
     async def ages():

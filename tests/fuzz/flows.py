@@ -18,12 +18,12 @@ from tests.fuzz.session import check_parses
 
 EXTENSIONS = f.PACING, f.DATAGRAMS
 STATE = f.ResumeState(1, f.Checkpoint(0, 0, 0), 0, 60_000, None, EXTENSIONS)
-OPEN = m.encode(1, m.OpenFlow("drive", 0, TOKEN))
-TIME = f.Time(100, 5000)  # It answers the probe that follows the open.
+OPEN = m.encode(1, m.OpenFlow("drive", 0, TOKEN, 500))
+TIME = f.TimeReply(100, 5000)  # It answers the probe that follows the open.
 CONVERSATIONS = [
-    [OPEN, TIME, f.Datagram(1, 5100, 500, b"go"), m.encode(1, m.Tally(2)), f.Probe(7)],
-    [OPEN, f.Datagram(1, MAX_INT, MAX_INT, b""), TIME, m.encode(1, m.Receipt(1, 0))],
-    [OPEN, TIME, f.Datagram(1, 0, 0, b"old"), f.Datagram(3, 0, 0, b"?"), m.encode(1, m.Eof())],
+    [OPEN, TIME, f.Datagram(1, 5100, b"go"), m.encode(1, m.Tally(2)), f.TimeRequest(7)],
+    [OPEN, f.Datagram(1, MAX_INT, b""), TIME, m.encode(1, m.Receipt(1, 0))],
+    [OPEN, TIME, f.Datagram(1, 0, b"old"), f.Datagram(3, 0, b"?"), m.encode(1, m.Eof())],
 ]
 
 

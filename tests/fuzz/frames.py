@@ -25,7 +25,7 @@ CONVERSATIONS = [
     [f.ResumeOk(STATE), f.Seek(0), b"a", f.ResumeOk(LATER_STATE), f.Seek(0), b"ab"],
     [f.ResumeOk(STATE), f.Query(()), RESUME, f.Close(Reason.IDLE)],
     [f.Standby(TOKEN, True), f.Ping(), f.Punch(Address("192.0.2.1", 40000))],
-    [f.Probe(1), f.Time(1, 2), f.Datagram(1, 2, 500, b"go")],
+    [f.TimeRequest(1), f.TimeReply(1, 2), f.Datagram(1, 2, b"go")],
     [f.Summary(CURSOR, (CURSOR,)), f.Entries((b"one",), CURSOR, True), f.Next(CURSOR)],
 ]
 MESSAGES = [

@@ -7,8 +7,10 @@ from collections import Counter, defaultdict
 from mobistream import Reason
 from mobistream.protocol import mux_frames as m
 from mobistream.protocol.codec import MAX_INT, ProtocolError
+from mobistream.protocol.datagrams import Flow
 from mobistream.protocol.mux import Mux
 from mobistream.protocol.reasons import Loss
+from mobistream.protocol.saved import FlowCounts
 from mobistream.protocol.stream import FIRST_CREDIT, StreamState
 from mobistream.protocol.windows import Budget, Share, Window
 
@@ -40,7 +42,8 @@ CONVERSATIONS = [  # we have opened streams 2 and 4
     on(2, m.Accept(5), b"abcd", m.WindowUpdate(1, MAX_INT), *[m.WindowUpdate(2, 1)] * 9, b"e"),
     on(4, m.Refuse(Reason.NO_SERVICE), b"late") + on(6, m.Accept(0), b"abcd", RESET),
     on(1, opening(Deed.CONFIRM, 1), b"ab", m.Eof()) + on(5, opening(Deed.REFUSE, 0), b"x", RESET),
-    on(1, m.OpenFlow("drive", 0, bytes(16)), m.Tally(1), m.Receipt(0, 0)),
+    on(1, m.OpenFlow("drive", 0, bytes(16), 500), m.Tally(1), m.Receipt(0, 0)),
+    on(2, m.AcceptFlow(0, 500)),
     on(1, opening(Deed.CLOSE, 1), b"a", b"b") + on(3, opening(Deed.ABORT, 1), b"a", m.Stop(0)),
 ]
 
@@ -115,7 +118,10 @@ class End:
             if request.open.id[0] % len(Deed) == Deed.REFUSE:
                 self._mux.refuse(number, Loss(Reason.BUSY, by_peer=False), now)
             else:
-                self._mux.accept(request, self._new_stream(request.open.id, opener=False))
+                stream = self._new_stream(request.open.id, opener=False)
+                if isinstance(request.open, m.OpenFlow):
+                    stream.flow = Flow(FlowCounts(0.5))
+                self._mux.accept(request, stream)
         news, self._mux.news = self._mux.news, {}
         for stream in news:
             self._act(stream, now)

@@ -34,9 +34,9 @@ ONE_OF_EACH = [
     f.Entries((b"entry",), f.Cursor(1, bytes(16)), more=True),
     f.Next(f.Cursor(1, bytes(16))),
     f.Punch(Address("192.0.2.1", 40000)),
-    f.Datagram(1, 2**40, 500, b"go"),
-    f.Probe(2**40),
-    f.Time(2**40, 0),
+    f.Datagram(1, 2**40, b"go"),
+    f.TimeRequest(2**40),
+    f.TimeReply(2**40, 0),
 ]
 ONE_OF_EACH_ON_A_STREAM = [
     m.Open("ssh", 2**32, TOKEN),
@@ -49,7 +49,8 @@ ONE_OF_EACH_ON_A_STREAM = [
     m.Reset(Reason.ABORTED, "größe", 7),
     m.Tally(9),
     m.Receipt(8, 1),
-    m.OpenFlow("drive", 0, TOKEN),
+    m.OpenFlow("drive", 0, TOKEN, 500),
+    m.AcceptFlow(0, 500),
 ]
 RAW_STATE = [1, [0, 0, 0], 0, 1, None]
 

@@ -28,6 +28,7 @@ LINKS = {
     "No delay": (0, None, 0),
     "5 Mbit/s": (0.04, 5 * MBIT, 0),
     "1% loss": (0.04, 5 * MBIT, 0.01),
+    "250 kbit/s": (0.04, MBIT // 4, 0),
 }
 
 

@@ -1,4 +1,4 @@
-"""Drive the simulated robot for a second, across a move: python robot_driver.py PEER"""
+"""Drive the simulated robot for a second, across a move: python robot_driver.py ID[@HOST:PORT]"""
 
 import asyncio
 import struct
@@ -17,6 +17,7 @@ async def main(peer):
             if step == 10:
                 await endpoint.migrate()  # as if the Wi-Fi had changed
             await asyncio.sleep(0.05)
+        await asyncio.sleep(0.5)  # The robot's count takes a moment to come.
         print(transport.get_extra_info("stream").stats.datagrams)
 
 

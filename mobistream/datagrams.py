@@ -5,6 +5,7 @@ import errno
 from collections.abc import Callable
 from typing import Any, cast
 
+from mobistream.protocol.datagrams import MAX_QUEUED
 from mobistream.protocol.frames import MAX_DATAGRAM
 from mobistream.tasks import Timer
 from mobistream.transport import Buffer, OwnProtocol, StreamTransport
@@ -51,6 +52,15 @@ class DatagramTransport(asyncio.DatagramTransport):
     def get_write_buffer_size(self) -> int:
         return self._flow.outgoing.size
 
+    def get_write_buffer_limits(self) -> tuple[int, int]:
+        return 0, MAX_QUEUED
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        """Writing is never paused, as the oldest are dropped instead."""
+
+    def is_reading(self) -> bool:
+        return self._is_reading and not self.is_closing()
+
     def pause_reading(self) -> None:
         self._is_reading = False
 
@@ -91,7 +101,7 @@ class DatagramTransport(asyncio.DatagramTransport):
     @property
     def _may_deliver(self) -> bool:
         core = self._stream.core
-        return self._is_reading and core.accepted and not (core.loss or self.is_closing())
+        return self.is_reading() and core.accepted and not core.loss
 
 
 class Adapter(OwnProtocol):

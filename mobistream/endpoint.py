@@ -252,7 +252,7 @@ class Endpoint:
         """
         bridges, place = self._running().bridges, parse_target(target)
         if isinstance(place, UdpAddress):
-            factory = functools.partial(self._running().udp_bridges.to_target, place)
+            factory = self._running().udp_bridges.serve(service, place)
             return await self.create_datagram_server(factory, service, allow=allow)
         return await self.create_server(lambda: bridges.to_target(place), service, allow=allow)
 
@@ -332,7 +332,7 @@ class Endpoint:
     ) -> contextlib.AbstractAsyncContextManager[tuple[str, int]]:
         runtime, place = self._running(), parse_place(listen)
         if isinstance(place, UdpAddress):
-            udp_forwarder = UdpForwarder(service, runtime.udp_bridges, open)
+            udp_forwarder = UdpForwarder(peer, service, runtime.udp_bridges, open)
             return runtime.forwarding(udp_forwarder, place, any_user)
         on_client = functools.partial(runtime.bridges.forward, open, peer, service)
         forwarder = Forwarder(service, runtime.bridges.check_room, on_client)

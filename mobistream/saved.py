@@ -88,7 +88,7 @@ class SavedBridge:
 class SavedUdpBridge:
     descriptor: int | None  # A sender's has none, and nor has one that connects to its target.
     channel: int
-    place: str  # This is the target, or the forward's address.
+    route: str
     sender: Address | None
 
 

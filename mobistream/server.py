@@ -163,9 +163,9 @@ class Services:
             self._log_refusal(peer_id, service=service)
             return self._refusal(peer_id, service)
         if (is_flow := isinstance(open, OpenFlow)) == (server.max_age is None):
-            # A peer without datagrams knows no better reason.
             kinds = "streams, not datagrams" if is_flow else "datagrams, not streams"
-            return Loss(Reason.PROTOCOL_ERROR, False, f"that service carries {kinds}")
+            cure = "without" if is_flow else "with"
+            return Loss(Reason.WRONG_KIND, False, f"it carries {kinds}: forward it {cure} udp:")
         if len(self._admitted) >= settings.max_streams:
             return Loss(Reason.BUSY, by_peer=False)
         if self._places_by_peer.get(peer_id, 0) >= settings.max_streams_per_peer:

@@ -62,7 +62,8 @@ class StreamTransport(asyncio.Transport):
         self._cut_short: StreamLost | None = None
         self.handler_returned = False
         # It ends in three steps: it takes no writes, it delivers nothing, and it says so.
-        self._sealed = self.closing = self._said_lost = False
+        self._sealed = self.core.flow is not None
+        self.closing = self._said_lost = False
 
     def start(self, factory: Callable[[], asyncio.BaseProtocol]) -> None:
         protocol = self._call(factory)
@@ -108,7 +109,8 @@ class StreamTransport(asyncio.Transport):
                 self.send_batch()
         elif self._sealed:
             if not self.closing:
-                raise RuntimeError("Cannot call write() after write_eof()")
+                when = "on a flow of datagrams" if self.core.flow else "after write_eof()"
+                raise RuntimeError(f"Cannot call write() {when}")
         elif (driver := self.stream.driver) and not driver.eager and len(data) < STEP:
             self._batch, self._batched = [data], len(data)
             driver.wake(self._end_batch)

@@ -6,7 +6,7 @@ import functools
 import socket
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from mobistream import log
@@ -29,22 +29,27 @@ CHECK_USER_EVERY = 0.1  # Another user may get a port that a sender has given up
 
 
 class UdpBridge(asyncio.DatagramProtocol):
-    """The protocol of one flow. It owns its socket, unless that is a forward's, for a `sender`."""
+    """The protocol of one flow. It owns a socket to a target, or stands for a forward's `sender`.
 
-    def __init__(self, owner: "UdpBridges", place: str, sender: Address | None = None) -> None:
-        self.place, self.sender = place, sender
+    `route` names the service or the forward that it belongs to.
+    """
+
+    def __init__(self, owner: "UdpBridges", route: str, sender: Address | None = None) -> None:
+        self.route, self.sender = route, sender
         self.sock: socket.socket | None = None
         self.transport: DatagramTransport | None = None
         self.has_ended = False
         self._owner, self._loop = owner, asyncio.get_running_loop()
-        self.answered_at = self._loop.time()
-        self._may_answer: Callable[[], bool] = lambda: True
+        self._send: Callable[[bytes], object] | None = None
         self._early = deque[tuple[bytes, float]](maxlen=MAX_EARLY)
 
-    def plug(self, sock: socket.socket, may_answer: Callable[[], bool] = lambda: True) -> None:
-        self.sock, self._may_answer = sock, may_answer
-        if not self.sender:
-            self._loop.add_reader(sock.fileno(), self._on_readable)
+    def plug(self, sock: socket.socket) -> None:
+        self.sock = sock
+        self._loop.add_reader(sock.fileno(), self._on_readable)
+        self.deliver_to(sock.send)
+
+    def deliver_to(self, send: Callable[[bytes], object]) -> None:
+        self._send = send
         if self.transport:
             self.transport.resume_reading()
 
@@ -59,18 +64,18 @@ class UdpBridge(asyncio.DatagramProtocol):
             self.transport.close()
         if not self.has_ended:
             self.has_ended = True
-            if self.sock and not self.sender:
+            if self.sock:
                 self._loop.remove_reader(self.sock.fileno())
                 self.sock.close()
             self._owner.forget(self)
 
     def save(self, channel: int) -> SavedUdpBridge:
-        descriptor = self.sock.fileno() if self.sock and not self.sender else None
-        return SavedUdpBridge(descriptor, channel, self.place, self.sender)
+        descriptor = self.sock.fileno() if self.sock else None
+        return SavedUdpBridge(descriptor, channel, self.route, self.sender)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(DatagramTransport, transport)
-        if not self.sock:
+        if not self._send:
             self.transport.pause_reading()
         while self._early:
             data, made_at = self._early.popleft()
@@ -79,22 +84,16 @@ class UdpBridge(asyncio.DatagramProtocol):
             self.transport.close()
 
     def datagram_received(self, data: bytes, addr: Any) -> None:
-        assert self.sock
-        if not self._may_answer():
-            return
-        self.answered_at = self._loop.time()
+        assert self._send
         try:
-            if self.sender:
-                self.sock.sendto(data, socket_address(self.sender.host, self.sender.port))
-            else:
-                self.sock.send(data)
+            self._send(data)
         except OSError as error:
             self.error_received(error)
 
     def error_received(self, exc: Exception) -> None:
         """As with UDP, the flow goes on, since its target may be about to start."""
-        if self._owner.log_limiter.allows(self.place):
-            log.warning("datagram dropped", at=self.place, cause=describe(exc))
+        if self._owner.log_limiter.allows(self.route):
+            log.warning("datagram dropped", route=self.route, cause=describe(exc))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.close()
@@ -102,49 +101,61 @@ class UdpBridge(asyncio.DatagramProtocol):
     def _on_readable(self) -> None:
         assert self.sock
         try:
-            for data, _, waited in udp.receive_all(self.sock):
-                self.pass_on(data, waited)
+            for packet in udp.receive_all(self.sock):
+                self.pass_on(packet.data, packet.waited)
         except OSError as error:
             self.error_received(error)
 
 
 class UdpBridges:
-    """Owns an endpoint's UDP bridges, and the tasks that set them up."""
+    """Owns an endpoint's UDP bridges, and the tasks that set them up.
+
+    A UDP program never connects anew. So a flow from before a reload goes on only if its route is
+    claimed again, and its sender's next datagram otherwise takes the new one.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock, self.tasks = clock, Tasks()
         self.log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         self._all: dict[UdpBridge, None] = {}
+        self._unclaimed: dict[str, list[UdpBridge]] = {}
 
     def __iter__(self) -> Iterator[UdpBridge]:
         return iter(list(self._all))
 
-    def new(self, place: str, sender: Address | None = None) -> UdpBridge:
-        self._all[bridge := UdpBridge(self, place, sender)] = None
+    def new(self, route: str, sender: Address | None = None) -> UdpBridge:
+        self._all[bridge := UdpBridge(self, route, sender)] = None
         return bridge
 
     def forget(self, bridge: UdpBridge) -> None:
         del self._all[bridge]
 
-    def to_target(self, target: Address) -> UdpBridge:
-        """A bridge for a flow that a peer has opened."""
-        bridge = self.new(str(Address(target.host, target.port)))
-        self.tasks.start(self._connect(bridge))
-        return bridge
+    def serve(self, service: str, target: UdpAddress) -> Callable[[], UdpBridge]:
+        """Give what makes a bridge for each flow that a peer opens."""
+
+        def to_target() -> UdpBridge:
+            self.tasks.start(self._connect(bridge := self.new(route), target))
+            return bridge
+
+        for each in self.claim(route := f"{service}={target}"):
+            if not each.sock:
+                self.tasks.start(self._connect(each, target))
+        return to_target
 
     def restore(self, saved: SavedUdpBridge, stream: LiveStream) -> None:
-        """A sender's bridge gets its socket once its forward listens again."""
-        bridge = self.new(saved.place, saved.sender)
+        bridge = self.new(saved.route, saved.sender)
+        self._unclaimed.setdefault(saved.route, []).append(bridge)
         if saved.descriptor is not None:
             (sock := socket.socket(fileno=saved.descriptor)).setblocking(False)
             bridge.plug(sock)
-        elif not saved.sender:
-            self.tasks.start(self._connect(bridge))
         stream.transport.start(lambda: Adapter(bridge, self.clock))
 
-    def close_without_forward(self) -> None:
-        for bridge in self:
-            if bridge.sender and not bridge.sock:
+    def claim(self, route: str) -> list[UdpBridge]:
+        return self._unclaimed.pop(route, [])
+
+    def close_unclaimed(self) -> None:
+        while self._unclaimed:
+            for bridge in self._unclaimed.popitem()[1]:
                 bridge.close()
 
     async def aclose(self) -> None:
@@ -152,12 +163,12 @@ class UdpBridges:
             bridge.close()
         await self.tasks.aclose()
 
-    async def _connect(self, bridge: UdpBridge) -> None:
+    async def _connect(self, bridge: UdpBridge, target: UdpAddress) -> None:
         assert bridge.transport
         try:
-            sock = await udp.connect(Address.parse(bridge.place))
+            sock = await udp.connect(target)
         except OSError as error:
-            log.warning("cannot reach the target", target=bridge.place, cause=describe(error))
+            log.warning("cannot reach the target", target=str(target), cause=describe(error))
             detail = f"cannot reach the target: {describe(error)}"
             bridge.transport.inner.fail(Reason.ABORTED, detail)
         else:
@@ -167,16 +178,17 @@ class UdpBridges:
 @dataclass(slots=True)
 class _Sender:
     bridge: UdpBridge
-    heard_at: float
+    active_at: float
     checked_at: float
+    destination: udp.Notes = field(default_factory=list)
 
 
 class UdpForwarder(Listener):
     """Owns a local UDP port, and gives each of its senders a flow."""
 
-    def __init__(self, service: str, bridges: UdpBridges, open: OpenStream) -> None:
+    def __init__(self, peer: str, service: str, bridges: UdpBridges, open: OpenStream) -> None:
         super().__init__(service)
-        self._bridges, self._open = bridges, open
+        self._peer, self._bridges, self._open = peer, bridges, open
         self._senders: dict[Address, _Sender] = {}
         self._sweeps = Timer(self._sweep)
 
@@ -188,11 +200,11 @@ class UdpForwarder(Listener):
         with await udp.listen(place) as self._sock:
             host, port = self._sock.getsockname()[:2]
             self.address = str(bound := UdpAddress(host, port))
+            self._route = f"{self._peer} {self.address}={self.service}"
             self._sees_senders = local.TELLS_USERS and bound.is_loopback
             self._checks_users = self._sees_senders and not any_user
-            for bridge in self._bridges:
-                if bridge.sender and bridge.place == self.address:
-                    self._add(bridge.sender, bridge)
+            for bridge in self._bridges.claim(self._route):
+                self._add(bridge)
             self._loop.add_reader(self._sock.fileno(), self._on_readable)
             try:
                 yield host, port
@@ -203,14 +215,21 @@ class UdpForwarder(Listener):
                     sender.bridge.close()
 
     def _on_readable(self) -> None:
-        now = self._loop.time()
         with contextlib.suppress(OSError):
-            for data, source, waited in udp.receive_all(self._sock):
-                if sender := self._admitted(source, now):
-                    sender.heard_at = now
-                    sender.bridge.pass_on(data, waited)
+            for packet in udp.receive_all(self._sock):
+                if sender := self._admitted(packet.source):
+                    sender.active_at, sender.destination = self._loop.time(), packet.destination
+                    sender.bridge.pass_on(packet.data, packet.waited)
 
-    def _admitted(self, source: Address, now: float) -> _Sender | None:
+    def _answer(self, source: Address, data: bytes) -> None:
+        if self._is_still_there(source):
+            sender = self._senders[source]
+            if self._sees_senders:  # Otherwise answers could keep one that has gone for ever.
+                sender.active_at = self._loop.time()
+            to = socket_address(source.host, source.port)
+            self._sock.sendmsg([data], sender.destination, 0, to)
+
+    def _admitted(self, source: Address) -> _Sender | None:
         if source in self._senders and (not self._checks_users or self._is_still_there(source)):
             return self._senders[source]
         if self._checks_users and not self._admits(local.udp_user_of(self._sock, source)):
@@ -218,9 +237,9 @@ class UdpForwarder(Listener):
         if len(self._senders) >= MAX_SENDERS:
             self._note_problem(f"it has {MAX_SENDERS} senders already")
             return None
-        self.problem, bridge = None, self._bridges.new(self.address, source)
+        bridge = self._bridges.new(self._route, source)
         self._bridges.tasks.start(self._request(bridge))
-        return self._add(source, bridge)
+        return self._add(bridge)
 
     def _is_still_there(self, source: Address) -> bool:
         """Forget a sender if we can see that it has closed, or that another user has its port."""
@@ -231,10 +250,11 @@ class UdpForwarder(Listener):
                 self._forget(source)
         return source in self._senders
 
-    def _add(self, source: Address, bridge: UdpBridge) -> _Sender:
-        bridge.plug(self._sock, functools.partial(self._is_still_there, source))
+    def _add(self, bridge: UdpBridge) -> _Sender:
+        assert bridge.sender
+        bridge.deliver_to(functools.partial(self._answer, bridge.sender))
         self._sweeps.set((now := self._loop.time()) + SWEEP_EVERY)
-        return self._senders.setdefault(source, _Sender(bridge, now, now))
+        return self._senders.setdefault(bridge.sender, _Sender(bridge, now, now))
 
     async def _request(self, bridge: UdpBridge) -> None:
         try:
@@ -243,15 +263,17 @@ class UdpForwarder(Listener):
                 raise error
         except OSError as error:
             bridge.close()
+            self.problem = describe(error)
             if self._log_limiter.allows(self.service):
-                log.warning("cannot forward", cause=describe(error))
+                log.warning("cannot forward", cause=self.problem)
+        else:
+            if len(self._senders) < MAX_SENDERS:
+                self.problem = None
 
     def _sweep(self) -> None:
-        """Answers keep a sender only while we can see that it is there to get them."""
         now = self._loop.time()
         for source, sender in list(self._senders.items()):
-            answered_at = sender.bridge.answered_at if self._sees_senders else sender.heard_at
-            is_idle = now >= max(sender.heard_at, answered_at) + IDLE_LIMIT
+            is_idle = now >= sender.active_at + IDLE_LIMIT
             if is_idle or sender.bridge.has_ended or not self._is_still_there(source):
                 self._forget(source)
         if self._senders:

@@ -12,7 +12,7 @@ import click
 
 from mobistream.allowfile import running_lists
 from mobistream.columns import clip, table
-from mobistream.config import Config, Home
+from mobistream.config import UDP, Config, Home
 from mobistream.errors import describe
 from mobistream.files import Fault
 from mobistream.fleet.storage import add_members
@@ -154,7 +154,7 @@ def _report_lines(
             rows = [HEADINGS, *(_row(stream, digits) for stream in endpoint["streams"])]
             fitted = table(rows, right=NUMBERS, width=columns - 2, shorten=NAMES)
             lines += [f"  {line}" for line in fitted]
-            lines += _notes(endpoint["streams"])
+            lines += _notes(endpoint["streams"], digits)
     lines = lines[1:] or ["No endpoint is running."]
     if faults:
         lines += ["", "Ignored, and granting nothing:", *(f"  {fault}" for fault in faults)]
@@ -187,13 +187,15 @@ def _summary(endpoint: Message) -> Iterator[str]:
 
 def _forward_lines(forward: Message) -> Iterator[str]:
     yield f"  forwards {forward['local']} to {forward['service']}"
+    is_udp = forward["local"].startswith(UDP)
     if forward["problem"]:
-        yield f"    new clients wait: {forward['problem']}"
+        yield f"    new {'senders fail' if is_udp else 'clients wait'}: {forward['problem']}"
     if count := forward["other_users"]:
         yield f"    refused {count} from other users: --any-user admits them"
     if count := forward["unknown_users"]:
         yield f"    refused {count} that closed before the kernel told their user"
-        yield "      -> forward a Unix socket's path instead, or add --any-user"
+        cure = "keep the socket open" if is_udp else "forward a Unix socket's path instead"
+        yield f"      -> {cure}, or add --any-user"
 
 
 def _row(stream: Message, digits: int) -> tuple[str, ...]:
@@ -209,12 +211,12 @@ def _row(stream: Message, digits: int) -> tuple[str, ...]:
     )
 
 
-def _notes(streams: list[Message]) -> list[str]:
+def _notes(streams: list[Message], digits: int) -> list[str]:
     """List each peer's problem or link once, as its streams usually share it."""
     notes = ((_peer(each), each["problem"] or _link(each)) for each in streams)
     counts = "{sent} datagrams sent, {delivered} delivered, {dropped} dropped; {received} received"
     return list(dict.fromkeys(f"  {peer}: {note}" for peer, note in notes if note)) + [
-        f"  {_peer(each)} {each['service']}: {counts.format_map(each['datagrams'])}"
+        f"  {each['id'][:digits]}: {counts.format_map(each['datagrams'])}"
         for each in streams
         if each.get("datagrams")
     ]

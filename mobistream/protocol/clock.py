@@ -16,7 +16,8 @@ from mobistream.protocol.frames import TimeReply, TimeRequest
 DRIFT = 2e-4  # Quartz clocks differ by less than this.
 ROUNDING = 0.001
 REFRESH_AFTER = 120.0
-DOUBTING_GAP = 1.0  # While datagrams seem late, we ask this often.
+# While all datagrams are late by this share of their `max_age`, we ask this often.
+DOUBTFUL_SHARE, DOUBTING_GAP = 0.8, 1.0
 # A new link's delay counts as usual once so many answers agree, and a rise on one link after more.
 FIRST_SAMPLES, LASTING_SAMPLES = 3, 16
 
@@ -44,6 +45,7 @@ class PeerClock:
         self._usual: Sample | None = None
         self._samples = deque[Sample](maxlen=LASTING_SAMPLES)  # These are of the present link.
         self._asked_at: float | None = None  # Our unanswered request left then.
+        self._late_since = inf
 
     @property
     def is_known(self) -> bool:
@@ -72,15 +74,25 @@ class PeerClock:
         self._asked_at, self.ask_at = None, clock + REFRESH_AFTER * is_settled
 
     def on_datagram(self, sent_ms: int, clock: float) -> None:
-        """If one seems early, the path is quicker now, or our clock has stood still."""
-        if self._usual and self.lateness(sent_ms, clock) < 0:
-            self._usual = Sample(clock - sent_ms / 1000, clock)
+        """A quicker one shows that the replies met a queue, or that our clock has stood still."""
+        sample = Sample(clock - sent_ms / 1000, clock)
+        if self._samples and sample.transit < self._samples[-1].least_at(clock):
+            self._samples[-1] = sample
+        if self._usual and sample.transit < self._usual.least_at(clock):
+            self._usual = sample
 
     def lateness(self, sent_ms: int, clock: float) -> float:
         assert self._usual
         return clock - sent_ms / 1000 - self._usual.least_at(clock)
 
-    def doubt(self) -> None:
-        """A datagram seems late. The path may have changed, or the peer's clock stood still."""
-        if self._asked_at is None and self._samples:
+    def note_lateness(self, share: float, clock: float) -> None:
+        """If all seem late for a while, the path may have changed, or the peer's clock stood still.
+
+        A queue of the peer's own making empties now and then, and must not come to count as usual.
+        """
+        if share <= DOUBTFUL_SHARE:
+            self._late_since = inf
+            return
+        self._late_since = min(self._late_since, clock)
+        if self._asked_at is None and self._samples and clock >= self._late_since + DOUBTING_GAP:
             self.ask_at = min(self.ask_at, self._samples[-1].taken_at + DOUBTING_GAP)

@@ -131,6 +131,8 @@ class Connection(Generic[LinkT]):
 
     def refuse(self, request: Requested, loss: Loss, now: float) -> None:
         self._is_answered = True
+        if loss.reason is Reason.WRONG_KIND and f.DATAGRAMS not in self.parameters.agreed:
+            loss = Loss(Reason.VERSION, False, "that service carries datagrams: upgrade to 0.3.0")
         try:
             self.mux.refuse(request.number, loss, now)
         except ProtocolError as error:

@@ -65,7 +65,7 @@ class Flow:
 
     def limit_age(self, peers_ms: int) -> None:
         """A sender that queued for longer than its receiver allows would deliver nothing."""
-        self.counts.max_age = min(self.counts.max_age, peers_ms / 1000)
+        self.counts.max_age = min(self.counts.max_age, max(peers_ms, 1) / 1000)
 
     def send(self, data: bytes, clock: float) -> None:
         counts, outgoing = self.counts, self.outgoing
@@ -103,8 +103,8 @@ class Flow:
         counts = self.counts
         while self.incoming.items and peer.is_known:
             item = self.incoming.pop()
-            if (lateness := peer.lateness(item.sent_ms, clock)) > counts.max_age / 2:
-                peer.doubt()
+            lateness = peer.lateness(item.sent_ms, clock)
+            peer.note_lateness(lateness / counts.max_age, clock)
             if lateness <= counts.max_age:
                 counts.received += 1
                 return item.data

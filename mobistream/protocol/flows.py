@@ -7,11 +7,12 @@ from mobistream.protocol import frames as f
 from mobistream.protocol.clock import PeerClock, stamp
 from mobistream.protocol.datagrams import Flow
 from mobistream.protocol.mux import SHORT, Mux
-from mobistream.protocol.pacer import DRAINED, SMALLEST_BURST, Pacer
+from mobistream.protocol.pacer import DRAINED, Pacer
 from mobistream.protocol.session import LINKED, Session
 from mobistream.protocol.stream import StreamState
 
 FRAME_OVERHEAD = 24
+BORROWED = 2000  # Flows with little to send may be this far ahead of their share.
 # A datagram that seems too large for the path is still tried, in case the path has become faster.
 # So much of the time is spent on that.
 TRIAL_SHARE = 0.05
@@ -130,6 +131,6 @@ class Flows:
 
     def _next_turn(self, room: float) -> StreamState | None:
         """As in rule 16, a flow with little to send need not wait for the others."""
-        waiting = self._sending if room > -SMALLEST_BURST else {}
+        waiting = self._sending if room > -BORROWED else {}
         short = (stream for stream in waiting if self._all[stream].outgoing.size <= SHORT)
         return next(short, None) or next(iter(waiting if room > 0 else ()), None)

@@ -9,22 +9,36 @@ beyond that is the queue, which we steer towards a small target.
 
 from collections import deque
 from math import inf
+from typing import NamedTuple
 
 from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.liveness import SHORTEST_ROUND_TRIP
 
-FIRST_BURST = 12 << 10
-# How soon so much of the first burst arrives decides how much the second round may send.
-FIRST_SAMPLE, LARGEST_SECOND_ROUND = 8 << 10, 96 << 10
-# TCP in the middle judges its path better by bursts than by a trickle. A burst has the bytes of
-# 0.1 s within these sizes, and on a fast path those of 0.01 s.
-SMALLEST_BURST, LARGE_BURST = 4200, 16 << 10
+
+class Bursts(NamedTuple):
+    """A burst has the bytes of so many `seconds`, and on a fast path those of 0.01 s."""
+
+    first: int
+    smallest: int
+    seconds: float
+    starting_gain: float
+
+    def at(self, rate: float) -> float:
+        return max(self.smallest, min(rate * self.seconds, LARGE_BURST), rate / 100)
+
+
+# TCP in the middle judges its path better by bursts than by a trickle. But on a slow path, a
+# datagram behind two of those would be late.
+FOR_STREAMS, FOR_FLOWS = Bursts(12 << 10, 4200, 0.1, 3.0), Bursts(3000, 700, 0.03, 1.75)
+LARGE_BURST = 16 << 10
+# How soon this share of the first burst arrives decides how much the second round may send.
+FIRST_SAMPLE, LARGEST_SECOND_ROUND = 2 / 3, 96 << 10
 TARGET_ROUND_TRIPS, TARGET_SECONDS = 0.2, 0.02
 STEERING_ROUNDS = 3  # We take so many rounds to bring the queue to its target.
 # The first round of each cycle empties the queue, to see the path's own round trip. Another seeks
 # a higher rate. Each overshoots by this share of the rate.
 CYCLE, SEEKING, PROBE = 8, 4, 0.25
-LOWEST_GAIN, GROWING_GAIN, STARTING_GAIN = 0.4, 1.75, 3.0
+LOWEST_GAIN, GROWING_GAIN = 0.4, 1.75
 GROWTH = 1.15  # A rate that is so much above the highest shows that the path has more to give.
 LATE_ROUNDS = 3
 DRAINED = 512  # So few bytes make no queue.
@@ -37,17 +51,19 @@ class Pacer:
     Datagrams count too, so its own positions are those of the pipe plus the bytes beside it.
     """
 
-    def __init__(self, checkpoints: Checkpoints, round_trip: float, now: float) -> None:
-        self._checkpoints, self._buffer = checkpoints, checkpoints.buffer
-        self.limit = self._reach = self._allowed = self._buffer.cursor + FIRST_BURST
+    def __init__(
+        self, checkpoints: Checkpoints, bursts: Bursts, round_trip: float, now: float
+    ) -> None:
+        self._checkpoints, self._buffer, self.bursts = checkpoints, checkpoints.buffer, bursts
+        self.limit = self._reach = self._allowed = self._buffer.cursor + self.bursts.first
         self.deadline = inf  # It is finite while the rate holds the session back.
         self._latest = max(round_trip, SHORTEST_ROUND_TRIP)
         self._round_trips = deque([self._latest], CYCLE + 2)
         self._rates = deque([0.0], 2 * CYCLE)
-        self._rate, self._most_unfreed = FIRST_BURST / self._latest, 2 * FIRST_BURST
-        self._least_round: float = FIRST_BURST  # A round may send this much while we start.
+        self._rate, self._most_unfreed = self.bursts.first / self._latest, 2 * self.bursts.first
+        self._least_round: float = self.bursts.first  # A round may send this much while we start.
         self._first_burst_at, self._has_sampled = inf, False
-        checkpoints.largest_step = FIRST_SAMPLE
+        checkpoints.largest_step = FIRST_SAMPLE * bursts.first
         self._paced_at = self._round_began = now
         self._freed = self._buffer.cursor
         self._beside = self._beside_freed = 0
@@ -63,12 +79,12 @@ class Pacer:
 
     @property
     def burst(self) -> float:
-        return _burst_at(self._rate)
+        return self.bursts.at(self._rate)
 
     @property
     def capacity(self) -> float:
         """The bytes a second that the path carries. That is not known until it has had a queue."""
-        return inf if self._is_starting else max(*self._rates, SMALLEST_BURST)
+        return inf if self._is_starting else max(*self._rates, self.bursts.smallest)
 
     @property
     def room_beside(self) -> int:
@@ -88,7 +104,7 @@ class Pacer:
 
     def pace(self, now: float) -> None:
         """Bring `limit` up to date, after sending, after a commit, and at `deadline`."""
-        cursor, burst = self._buffer.cursor + self._beside, _burst_at(self._rate)
+        cursor, burst = self._buffer.cursor + self._beside, self.bursts.at(self._rate)
         if (earned := self._rate * (now - self._paced_at)) >= burst:
             most = max(cursor + int(2 * burst), self._allowed)
             self._allowed, self._paced_at = min(self._allowed + int(earned), most), now
@@ -133,10 +149,12 @@ class Pacer:
     def _on_first_burst(self, covered: int, now: float) -> None:
         """A burst shows the path's rate at once. From here on, each round trip has a checkpoint."""
         self._has_sampled, self._checkpoints.largest_step = True, DRAINED
-        if covered >= FIRST_SAMPLE:  # Otherwise it was asked for before the burst.
+        if (
+            covered >= FIRST_SAMPLE * self.bursts.first
+        ):  # Otherwise it was asked for before the burst.
             spread = max(now - self._first_burst_at - self._empty, 0) + TARGET_SECONDS
             path_holds = covered / spread * self._empty
-            self._least_round = min(max(path_holds, FIRST_BURST), LARGEST_SECOND_ROUND)
+            self._least_round = min(max(path_holds, self.bursts.first), LARGEST_SECOND_ROUND)
 
     def _on_round(self, rate: float, round_trip: float) -> None:
         self._rounds += 1
@@ -154,7 +172,7 @@ class Pacer:
             self._rates.append(rate)
         self._is_starting &= not (is_limited and round_trip > empty + 2 * target)
         if self._is_starting:
-            self._set_rate(STARTING_GAIN)
+            self._set_rate(self.bursts.starting_gain)
         elif is_faster and round_trip < empty + target:
             self._set_rate(GROWING_GAIN)
         elif self._rounds % CYCLE == 0:
@@ -174,11 +192,11 @@ class Pacer:
 
     def _set_rate(self, gain: float) -> None:
         fastest, least = max(self._rates), self._least_round if self._is_starting else 0
-        self._rate = max(gain * fastest, least / self._empty, SMALLEST_BURST)
+        self._rate = max(gain * fastest, least / self._empty, self.bursts.smallest)
         # A byte waits for the checkpoint under way, and then for its own.
         round_trip = self._empty + self._target + max(self._reverse_queues)
         unfreed = 2 * max(gain, 1 + PROBE) * fastest * round_trip
-        self._most_unfreed = max(int(unfreed) + 2 * SMALLEST_BURST, int(2 * least))
+        self._most_unfreed = max(int(unfreed) + 2 * self.bursts.smallest, int(2 * least))
         if self._late_rounds == LATE_ROUNDS:
             self._most_unfreed = DRAINED
 
@@ -190,14 +208,14 @@ class Pacer:
     @property
     def _target(self) -> float:
         """The queue that we aim at. It has room for a part of a burst, as a request follows one."""
-        fastest = max(*self._rates, SMALLEST_BURST)
-        return TARGET_ROUND_TRIPS * self._empty + TARGET_SECONDS + _burst_at(fastest) / fastest / 3
+        fastest = max(*self._rates, self.bursts.smallest)
+        return (
+            TARGET_ROUND_TRIPS * self._empty
+            + TARGET_SECONDS
+            + self.bursts.at(fastest) / fastest / 3
+        )
 
 
 def shows_hidden_queue(covered: int, round_trip: float, lowest: float) -> bool:
     """Two such replies in a row show that a link which seems direct has something in its middle."""
-    return covered > FIRST_BURST and round_trip > HIDDEN_QUEUE + lowest
-
-
-def _burst_at(rate: float) -> float:
-    return max(SMALLEST_BURST, min(rate / 10, LARGE_BURST), rate / 100)
+    return covered > FOR_STREAMS.first and round_trip > HIDDEN_QUEUE + lowest

@@ -22,6 +22,7 @@ class Reason(enum.StrEnum):
     NO_SERVICE = "no_service"
     WRONG_INSTANCE = "wrong_instance"
     IDLE = "idle"
+    WRONG_KIND = "wrong_kind"
 
 
 _WORDING = {
@@ -40,6 +41,7 @@ _WORDING = {
     Reason.NO_SERVICE: "the peer does not serve that name",
     Reason.WRONG_INSTANCE: "another process of the peer answered",
     Reason.IDLE: "{end} closed a session that had no streams",
+    Reason.WRONG_KIND: "that service is of another kind",
 }
 
 

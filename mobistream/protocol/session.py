@@ -27,7 +27,7 @@ from mobistream.protocol.checkpoints import Checkpoints
 from mobistream.protocol.codec import MAX_ARRAY, MAX_DATA, Chunk, ProtocolError
 from mobistream.protocol.handshake import Links, LinkT, Parameters
 from mobistream.protocol.liveness import Liveness, RoundTrip
-from mobistream.protocol.pacer import Pacer, shows_hidden_queue
+from mobistream.protocol.pacer import FOR_FLOWS, FOR_STREAMS, Pacer, shows_hidden_queue
 from mobistream.protocol.rates import Notices
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.saved import SavedCancel, SavedSession
@@ -149,8 +149,10 @@ class Session(Generic[LinkT]):
     def note_flows(self, has_flows: bool, now: float) -> None:
         """Datagrams go stale in any queue, even TCP's own, so a link that has them is paced."""
         self._has_flows = has_flows
-        if not self._is_split:
-            self._pace(self.round_trip.lowest if has_flows else None, now)
+        if self._is_split and self.pacer and self.pacer.capacity < inf:
+            self.pacer.bursts = FOR_FLOWS if has_flows else FOR_STREAMS
+        else:
+            self._pace(self.round_trip.lowest if has_flows or self._is_split else None, now)
 
     def close(self, loss: Loss, *, drain: bool = False, by: float = inf) -> None:
         """End the session, and try to tell the peer until `by` or the end of our patience."""
@@ -552,7 +554,8 @@ class Session(Generic[LinkT]):
         """An older peer's replies don't tell its own queue from ours, and would starve us."""
         self.pacer, self._checkpoints.largest_step, self._was_queued = None, inf, False
         if round_trip is not None and f.PACING in self._parameters.agreed:
-            self.pacer = Pacer(self._checkpoints, round_trip, now)
+            bursts = FOR_FLOWS if self._has_flows else FOR_STREAMS
+            self.pacer = Pacer(self._checkpoints, bursts, round_trip, now)
 
     def _on_commit(self, now: float) -> None:
         window, round_trip = self._window, self.round_trip.latest

@@ -109,7 +109,7 @@ class Reloader:
 
         await asyncio.sleep(0)  # In this turn, the endpoint takes its control socket.
         handover.close_untaken()
-        endpoint.runtime.udp_bridges.close_without_forward()
+        endpoint.runtime.udp_bridges.close_unclaimed()
         async with contextlib.aclosing(self._tasks):
             with control.answering(TOPIC, answer):
                 yield

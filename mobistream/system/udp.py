@@ -5,7 +5,7 @@ import struct
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
@@ -17,6 +17,12 @@ MOST_AT_ONCE = 64
 RECEIVE_BUFFER = 1 << 20
 _SO_TIMESTAMP = 29 if sys.platform == "linux" else 0x400
 _TIMEVAL = struct.Struct("ll" if sys.platform == "linux" else "li")
+_TELL_DESTINATION = {
+    socket.AF_INET: (socket.IPPROTO_IP, 8 if sys.platform == "linux" else 26),  # IP_PKTINFO
+    socket.AF_INET6: (socket.IPPROTO_IPV6, 49 if sys.platform == "linux" else 61),
+}
+
+Notes = list[tuple[int, int, bytes]]
 
 
 async def listen(address: Address) -> socket.socket:
@@ -33,16 +39,29 @@ async def connect(address: Address) -> socket.socket:
     return await _open(address, socket.socket.connect)
 
 
-def receive_all(sock: socket.socket) -> Iterator[tuple[bytes, Address, float]]:
-    """Give datagrams, each with its source and its seconds in the queue, as over a reload."""
+class Packet(NamedTuple):
+    data: bytes
+    source: Address
+    waited: float  # It has been in the socket's queue for so many seconds, as over a reload.
+    destination: Notes  # At a wildcard address, an answer needs this to come from the right one.
+
+
+def receive_all(sock: socket.socket) -> Iterator[Packet]:
     for _ in range(MOST_AT_ONCE):
         try:
-            data, notes, _, source = sock.recvmsg(1 << 16, socket.CMSG_SPACE(16))
+            data, notes, _, source = sock.recvmsg(1 << 16, 2 * socket.CMSG_SPACE(20))
         except BlockingIOError:
             return
-        seconds, microseconds = _TIMEVAL.unpack_from(notes[0][2])
+        stamp = next(value for level, _, value in notes if level == socket.SOL_SOCKET)
+        seconds, microseconds = _TIMEVAL.unpack_from(stamp)
         waited = max(time.time() - seconds - microseconds / 1e6, 0.0)
-        yield data, Address(*source[:2]), waited
+        # An IPv4 note starts with the interface, which the routing table is to choose.
+        destination = [
+            (level, kind, bytes(4) + value[4:] if level == socket.IPPROTO_IP else value)
+            for level, kind, value in notes
+            if level != socket.SOL_SOCKET
+        ]
+        yield Packet(data, Address(*source[:2]), waited, destination)
 
 
 async def _open(address: Address, step: Callable[[socket.socket, Any], None]) -> socket.socket:
@@ -52,5 +71,7 @@ async def _open(address: Address, step: Callable[[socket.socket, Any], None]) ->
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER)
+        if not isinstance(where, str) and Address(*where[:2]).is_wildcard:
+            sock.setsockopt(*_TELL_DESTINATION[family], 1)
         step(sock, where)
         return sock

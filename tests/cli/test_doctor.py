@@ -101,6 +101,15 @@ async def test_a_named_service_gets_one_stream_which_is_aborted(site):
 
 
 @virtual
+async def test_a_service_of_datagrams_is_healthy_for_those_that_it_allows(site):
+    peer = await site.peer()
+    await peer.create_datagram_server(pytest.fail, "drive", allow=[site.id])
+    await peer.create_datagram_server(pytest.fail, "arm", allow=[])
+    await asyncio.sleep(1)
+    assert await site.examine(peer.id, "drive") and not await site.examine(peer.id, "arm")
+
+
+@virtual
 async def test_a_peer_behind_a_nat_is_reached_by_the_relay(site):
     assert await site.examine((await site.peer(nat=True)).id, "ssh")
     assert (site.verdicts()["direct"], site.verdicts()["relay"]) == ("warn", "ok")

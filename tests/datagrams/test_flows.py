@@ -112,8 +112,11 @@ async def test_access_is_checked_at_the_start_and_when_it_changes(world):
 async def test_streams_and_datagrams_are_not_taken_for_each_other(world):
     flow = await drive(world)
     await flow.server.start_server(echo, "echo", allow=ANYONE)
-    with pytest.raises(PeerRefused, match="carries datagrams, not streams"):
+    with pytest.raises(PeerRefused, match="carries datagrams, not streams") as caught:
         await flow.client.open_connection(flow.server.id, "drive")
+    assert caught.value.reason is Reason.WRONG_KIND
+    with pytest.raises(RuntimeError, match="on a flow of datagrams"):
+        flow.desk.stream.transport.write(b"bytes")
     with pytest.raises(PeerRefused, match="carries streams, not datagrams"):
         await flow.client.create_datagram_endpoint(Noting, flow.server.id, "echo")
     await flow.desk.send(1)
@@ -135,6 +138,10 @@ async def test_a_peer_without_datagrams_is_named_and_sees_nothing(world, monkeyp
             await client.create_datagram_endpoint(Noting, old.id, "drive")
         assert caught.value.reason is Reason.VERSION
     assert not leftovers_of(client)
+    await client.create_datagram_server(Noting, "drive", allow=ANYONE)
+    with pytest.raises(PeerRefused, match="carries datagrams: upgrade") as caught:
+        await old.open_connection(client.id, "drive")
+    assert caught.value.reason is Reason.VERSION
 
 
 async def test_flows_take_turns(world):

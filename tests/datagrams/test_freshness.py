@@ -252,6 +252,25 @@ async def test_a_flood_leaves_streams_half_of_the_path(scene, nat):
     assert min(shares) > 0.35
 
 
+@either_path
+@pytest.mark.parametrize("kilobits", [64, 200])
+@pytest.mark.parametrize("beside", ["a download", "video"])
+async def test_commands_get_through_a_slow_link_that_is_overloaded(scene, nat, kilobits, beside):
+    scene.hop.rate = kilobits * MEGABIT / 1000
+    flow = await drive_over(scene, nat)
+    await flow.robot.send(3)
+    since = now()
+    if beside == "video":
+        await flow.client.create_datagram_server(Noting, "video", allow=ANYONE)
+        _, video = await flow.server.create_datagram_endpoint(Noting, flow.client.id, "video")
+        load = video.send(30, rate=kilobits // 5, size=1000)
+    else:
+        load = start_download(scene, flow)
+    await asyncio.gather(load, flow.robot.send(30))
+    delays = flow.desk.delays(since)
+    assert len(delays) > 500 and max(delays) <= MAX_AGE + 0.06 * (1 + nat)
+
+
 async def test_commands_do_not_wait_for_the_replay_after_a_move_to_a_slow_link(world):
     world.network.rate = 100 * MEGABIT
     flow = await drive(world)

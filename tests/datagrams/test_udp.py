@@ -82,6 +82,17 @@ async def test_answers_return_to_the_sender_that_asked(client, server):
     await until(lambda: not (server.streams or list(runtime_of(server).udp_bridges)))
 
 
+@on_linux
+@pytest.mark.parametrize("listen", ["udp:0.0.0.0:0", "udp:[::]:0"])
+async def test_a_wildcard_forward_answers_from_the_address_that_was_asked(client, server, listen):
+    async with forwarded(client, server, listen) as (target, (_, port)):
+        with Udp() as sender:
+            sender.connect(("127.0.0.2", port))
+            sender.send(b"hello")
+            target.sendto(*await target.next())
+            assert (await sender.next())[0] == b"hello"
+
+
 async def test_a_target_that_starts_late_gets_what_comes_then(client, server, caplog):
     await server.expose(f"udp:{(port := free_port())}", "drive", allow=ANYONE)
     async with client.forward(contact(server), "drive", "udp:0") as address:
@@ -215,8 +226,13 @@ async def test_a_flow_keeps_its_ports_through_reloads_and_a_stopped_process_pass
                 target.sendto(b"answer", source)
                 assert await sender.next() == (b"answer", address)
                 shown = json.loads(await run("status", "--json"))["endpoints"]
+                assert len(serve.events("stream opened")) == 1
+                with Udp.server() as target:
+                    await run("service", "add", "drive", target.target)
+                    await run("reload", "--pid", str(serve.pid))
+                    await ages()
     counts = [stream["datagrams"] for each in shown for stream in each["streams"]]
-    assert len(serve.events("stream opened")) == 1 and max(c["dropped"] for c in counts) >= 1
+    assert max(c["dropped"] for c in counts) >= 1
 
 
 @pytest.mark.one_loop

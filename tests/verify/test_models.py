@@ -96,9 +96,11 @@ def names_in(file, kind):
 
 def test_the_models_have_the_states_and_frames_of_the_code():
     assert names_in("session.pml", "mtype:State") == [state.name for state in Lifecycle]
-    assert names_in("mux.pml", "mtype") == ["Data", *(m.__name__ for m in MESSAGES.values())]
+    of_flows = ["Tally", "Receipt", "OpenFlow", "AcceptFlow"]
+    built = [message.__name__ for message in MESSAGES.values()]
+    assert names_in("mux.pml", "mtype") + of_flows == ["Data", *built]
     left_out = ["Hello", "Ping", "Pong", "AddressUpdate", "Query", "Dead", "Standby"]
-    left_out += ["Summary", "Entries", "Next", "Punch"]
+    left_out += ["Summary", "Entries", "Next", "Punch", "Datagram", "TimeRequest", "TimeReply"]
     built = [message.__name__ for message in SESSION.messages.values()]
     assert sorted(names_in("parts/links.pml", "mtype") + left_out) == sorted(["Data", *built])
 

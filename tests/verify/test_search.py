@@ -30,6 +30,7 @@ def test_the_search_meets_every_state_of_a_session_and_every_frame_but_the_notic
 
 def test_the_search_meets_every_frame_of_a_stream():
     frames = {kind.__name__ for kind in [bytes, *mux_frames.MESSAGES.values()]}
+    frames -= {"Tally", "Receipt", "OpenFlow", "AcceptFlow"}  # Only flows have these.
     assert frames <= met_in("reopening", "--set", "max_window=4", "sends=at once", "faults=1")
 
 

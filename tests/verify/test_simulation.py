@@ -18,7 +18,7 @@ from tests.verify.simulation.flows import FlowRun
 from tests.verify.simulation.machines import Computer
 from tests.verify.simulation.run import simulate
 
-SEEDS, BATCH, FLOW_SEEDS = 450, 90, 100
+SEEDS, BATCH, FLOW_SEEDS = 500, 100, 100
 A_WEEK = 24999
 
 
@@ -46,7 +46,9 @@ def test_every_datagram_is_fresh_or_dropped_and_counted(first):
 )
 def test_a_planted_bug_that_lets_old_datagrams_in_is_noticed(monkeypatch, owner, name, bug):
     monkeypatch.setattr(owner, name, bug)
-    failures = (each for seed in range(SEEDS) for each in simulate(seed, kind=FlowRun).failures)
+    failures = (
+        each for seed in range(FLOW_SEEDS) for each in simulate(seed, kind=FlowRun).failures
+    )
     assert any("s old" in failure for failure in failures)
 
 

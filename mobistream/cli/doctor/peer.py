@@ -298,7 +298,8 @@ class _Conversation:
 
     async def open(self, token: bytes, service: str | None) -> mux.Control | bytes:
         """Give the answer. Without a service, no application is bothered."""
-        start = f.Start(token, f.MAX_WRAP, f.ResumeState(1, START, 0, PATIENCE_MS, None))
+        state = f.ResumeState(1, START, 0, PATIENCE_MS, None, (f.PACING, f.DATAGRAMS))
+        start = f.Start(token, f.MAX_WRAP, state)
         request = [f.Seek(0), mux.encode(1, mux.Open(service, 1, token))] if service else []
         self._link.send([start, *request])
         if not isinstance(answer := await self._link.receive(), f.ResumeOk):
@@ -369,6 +370,8 @@ def _judge(answer: mux.Control | bytes, service: str | None, search: _PeerSearch
         return skip("allowed", "name a SERVICE to check this")
     if not isinstance(answer, mux.Refuse):
         return ok("allowed", f"the peer accepted a stream to {service}")
+    if answer.reason is Reason.WRONG_KIND:  # Only a peer that is allowed is told that.
+        return ok("allowed", f"the peer allows us {service}, which carries datagrams")
     cures = {
         Reason.NOT_ALLOWED: search.to_allow,
         Reason.NO_SERVICE: f"check the name, or run `mobistream serve {service}=TARGET` there",

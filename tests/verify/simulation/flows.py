@@ -6,12 +6,14 @@ import struct
 from math import inf
 
 from mobistream import ANYONE, PeerRefused, PeerUnreachable, State
+from tests.verify.simulation import faults
 from tests.verify.simulation.application import NOISE
 from tests.verify.simulation.nodes import EndpointNode
 from tests.verify.simulation.run import Run
 
 HEAD = struct.Struct("!Id")
 GAP, MOST_SENT = 0.1, 250
+NAP = 0.55  # A link outlasts so short a sleep, and then delivers what was sent meanwhile.
 
 
 class Sender(asyncio.DatagramProtocol):
@@ -101,6 +103,8 @@ class FlowRun(Run):
     async def _check_that_flows_work(self):
         since = self.loop.now
         live = [s for s in self.senders if not s.life.ending and s.stream.state is State.CONNECTED]
+        nap = faults.suspend(self.dice.choice(self.endpoints), NAP)
+        self.start(nap, self.loop.outside)
         for _ in range(40):  # A path that has become longer takes a while to count as usual.
             for sender in live:
                 sender.life.machine.program.call_soon(sender.send)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import socket
 import ssl
 import tempfile
 
@@ -53,6 +54,41 @@ class Tls(Tcp):
 
 class MutualTls(Tls):
     client_proves_itself = True
+
+
+class ProxiedTls(Tls):
+    async def connect(self, address):
+        from mobistream.protocol.addresses import Address
+        from mobistream.system.proxy import Proxy
+
+        (where, pem), proxy = address, Proxy.parse(os.environ["BENCH_PROXY"])
+        sock = socket.create_connection((proxy.address.host, proxy.address.port))
+        sock.setblocking(False)
+        await proxy.open(sock, Address(*where))
+        context = self._context(ssl.PROTOCOL_TLS_CLIENT, pem)
+        return await super(Tls, self).connect((), sock=sock, ssl=context, server_hostname="")
+
+
+class Pipe(asyncio.Protocol):
+    """One side of the simplest relay that uvloop allows. It only copies."""
+
+    def __init__(self, other=None):
+        self.other = other
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def data_received(self, data):
+        self.other.transport.write(data)
+
+    def pause_writing(self):
+        self.other.transport.pause_reading()
+
+    def resume_writing(self):
+        self.other.transport.resume_reading()
+
+    def connection_lost(self, exc):
+        self.other.transport.close()
 
 
 class Aioquic(Tcp):
@@ -157,6 +193,7 @@ CONTENDERS = {
     "relay": Relayed,
     "proxy": Proxied,
     "TLS": Tls,
+    "proxied TLS": ProxiedTls,
     "mutual TLS": MutualTls,
     "TCP": Tcp,
     "aioquic": Aioquic,

@@ -22,6 +22,7 @@ from mobistream.cli.main import COMMANDS
 MESSAGE, WRITE, LARGE_WRITE = 300, 50_000, 3_000_000
 UPLOAD = 300_000_000
 ROUNDS = 3
+BASELINES = {"forward": "ssh -L", "relay": "relayed TLS", "proxy": "proxied TLS"}
 
 
 def interleaved(trials):
@@ -38,8 +39,12 @@ def interfaces(rig):
         rig, options=["--open", "--relay", "--relay-rate=100000"]
     ).contact
     rig.env["BENCH_PROXY"] = rig.proxy()
-    names = "TLS", "mobistream", "protocols", "open_socket", "blocking", "proxy", "relay"
-    callers = {name: connected(rig, name) for name in names}
+    names = "TLS", "mobistream", "protocols", "open_socket", "blocking", "proxied TLS", "proxy"
+    callers, hop = {name: connected(rig, name) for name in names}, rig.worker("TCP")
+    callers["relayed TLS"] = connected(
+        rig, "TLS", through=lambda server: [hop("relay_to", server[0]), server[1]]
+    )
+    callers["relay"] = connected(rig, "relay")
     (_, port), client = rig.worker("TCP")("serve"), rig.worker("TCP")
     for name, at in {
         "ssh -L": rig.through_ssh(port),
@@ -62,7 +67,7 @@ def interfaces(rig):
     sizes = [f"{size:,}-byte writes (MB/s)" for size in (MESSAGE, WRITE, LARGE_WRITE)]
     print_heading("Interface", f"Round trip of {MESSAGE} bytes (µs)", *sizes)
     for name in callers:
-        baseline = "ssh -L" if name in ("ssh -L", "forward") else "TLS"
+        baseline = name if name in BASELINES.values() else BASELINES.get(name, "TLS")
         print_row(name, *(beside(results, name, baseline, scale) for scale, results in columns))
 
 

@@ -28,13 +28,13 @@ EVERYONE = "mobistream", "TLS", "TCP", "aioquic"
 AIOQUIC_BYTES = 8 * MIB  # it has no backpressure, so time can't bound what is written
 
 
-def connected(rig, name, hosts=(None, None)):
+def connected(rig, name, hosts=(None, None), through=lambda address: address):
     """A function that has a client do some work against a server.
 
     Each has a core of its own. Otherwise the kernel puts them on one in only some rounds.
     """
     address, client = (
-        rig.worker(name, hosts[0], core=0)("serve"),
+        through(rig.worker(name, hosts[0], core=0)("serve")),
         rig.worker(name, hosts[1], core=-1),
     )
     return lambda method, *arguments: client(method, address, *arguments)

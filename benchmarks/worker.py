@@ -11,6 +11,7 @@ import json
 import os
 import random
 import resource
+import socket
 import statistics
 import sys
 import time
@@ -18,7 +19,7 @@ import time
 import psutil
 import uvloop
 
-from benchmarks.contenders import CONTENDERS, READER_LIMIT
+from benchmarks.contenders import CONTENDERS, READER_LIMIT, Pipe
 
 SINK, ECHO, SOURCE, ASSETS = b"s", b"e", b"d", b"a"
 ASSET_SIZE, BROWSER_CONNECTIONS = 20_000, 6
@@ -64,6 +65,21 @@ class Worker:
 
     async def serve(self):
         return await self._contender.serve(handle)
+
+    async def relay_to(self, address):
+        """Copy bytes between each client and `address`, and give where to connect."""
+
+        async def accept():
+            while True:
+                sock, _ = await loop.sock_accept(listener)
+                _, far = await loop.create_connection(Pipe, *address)
+                far.other = Pipe(far)
+                await loop.connect_accepted_socket(lambda near=far.other: near, sock)
+
+        loop, listener = asyncio.get_running_loop(), socket.create_server((address[0], 0))
+        listener.setblocking(False)
+        self._held.append(asyncio.create_task(accept()))
+        return listener.getsockname()
 
     async def bulk(self, address, size, seconds, move_every=None, most=None):
         """Bytes a second, with `drain()` after each write. `most` bounds one that never waits."""

@@ -6,6 +6,7 @@ If an end is attached to another replica, a link to that replica takes its place
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from mobistream.ids import Contact
 from mobistream.links.dialler import dial_any
 from mobistream.links.link import FINISH_TIMEOUT, STEP, Link
 from mobistream.links.manager import LinkManager
-from mobistream.protocol.codec import Codec, ProtocolError, message, printable
+from mobistream.protocol.buffers import append, pop
+from mobistream.protocol.codec import Chunk, Codec, ProtocolError, Unwrap, message, printable
 from mobistream.protocol.handshake import milliseconds
 from mobistream.system.host import Host
 from mobistream.tasks import Tasks, Timer, Waiters
@@ -82,15 +84,21 @@ class CircuitEnd:
         self, link: Link, id: str, request: object, account: Account, on_event: Callable[[], None]
     ) -> None:
         self.link, self.id, self.request = link, id, request
+        self.timer = Timer(on_event)  # It rings when the id's rate allows the next piece.
         self._bucket = account.relayed_bytes
         self._on_event = on_event
-        self._buffer = bytearray()
+        self._chunks = deque[Chunk]()
+        # These count bytes. Those that are paid for may leave at `_paid_at`.
+        self._received = self._paid = self._passed = 0
+        self._paid_at = 0.0
+        self._unwrapped_at: int | None = None
+        self._may_unwrap = False
         link.attach(self)
         link.keep_queue_in_kernel()
 
     @property
     def has_data(self) -> bool:
-        return bool(self._buffer)
+        return bool(self._chunks)
 
     @property
     def is_closed(self) -> bool:
@@ -101,24 +109,47 @@ class CircuitEnd:
         """An end that closes in good order gives an error without a number."""
         return bool(getattr(self.link.error, "errno", None))
 
-    async def read(self, limit: int) -> bytes:
-        """Take up to `limit` bytes, and wait until they are within the id's rate."""
-        size = max(int(min(limit, self._bucket.rate / PIECES_A_SECOND)), 1)
-        piece = bytes(self._buffer[:size])
-        del self._buffer[:size]
-        if len(self._buffer) < STEP:
+    def pass_to(self, sink: "CircuitEnd", now: float) -> int:
+        """Send what its room and the id's rate allow, and give the count."""
+        before, bucket = self._passed, self._bucket
+        while self._chunks and sink.link.room:
+            if self._passed == self._unwrapped_at:
+                self._unwrapped_at = None
+                if sink._may_unwrap:  # Here one of the inner link's records begins.
+                    sink.link.unwrap()
+            if self._paid == self._passed:
+                waiting = (self._unwrapped_at or self._received) - self._passed
+                size = max(int(min(waiting, sink.link.room, bucket.rate / PIECES_A_SECOND)), 1)
+                self._paid, self._paid_at = self._paid + size, now + bucket.take(size, now)
+            if now < self._paid_at:
+                self.timer.set(self._paid_at)
+                break
+            sink.link.send(pop(self._chunks, self._paid - self._passed))
+            self._passed = self._paid
+        if before < self._passed and not self._is_full:
             self.link.resume_reading()
-        await asyncio.sleep(self._bucket.take(len(piece), loop_time()))
-        return piece
+        return self._passed - before
+
+    @property
+    def _is_full(self) -> bool:
+        return self._received - self._passed >= STEP
 
     def on_frames(self, link: Link, frames: list[Any]) -> None:
-        if any(type(frame) is not bytes for frame in frames):
-            link.fail(ProtocolError("a spliced link carries only data"))
-            return
-        self._buffer += b"".join(frames)
-        if len(self._buffer) >= STEP:
-            link.pause_reading()
+        for frame in frames:
+            match frame:
+                case bytes() if frame:
+                    append(self._chunks, frame)
+                    self._received += len(frame)
+                case m.MayUnwrap() if link.expects_unwrap:
+                    self._may_unwrap = True
+                case Unwrap() if link.expects_unwrap:
+                    self._unwrapped_at = self._received
+                case _ if frame != b"":
+                    link.fail(ProtocolError("a spliced link carries only data"))
+                    return
         self._on_event()
+        if self._is_full:
+            link.pause_reading()
 
     def on_room(self, link: Link) -> None:
         self._on_event()
@@ -142,6 +173,7 @@ class Circuit:
         self._payer: Account | None = None
         self._active_at = loop_time()
         self._waiters = Waiters()
+        self._totals: Totals | None = None  # It has these while it passes data.
 
     def is_settled(self) -> bool:
         """Has it been accepted, refused by everyone, or given up by its first end?"""
@@ -192,11 +224,13 @@ class Circuit:
         timer = Timer(check_silence)
         check_silence()
         try:
-            async with asyncio.TaskGroup() as directions:
-                directions.create_task(self._copy(first, second.link, totals))
-                directions.create_task(self._copy(second, first.link, totals))
+            self._totals = totals
+            self._on_event()
+            await self._waiters.until(lambda: first.is_closed and second.is_closed)
         finally:
-            timer.cancel()
+            self._totals = None
+            for each in timer, first.timer, second.timer:
+                each.cancel()
 
     def abort(self) -> None:
         for end in self.ends:
@@ -211,31 +245,18 @@ class Circuit:
             end.link.send([Joined(other_id, milliseconds(self.silence)), m.Spliced()])
         elif isinstance(end.link, AcceptedLink):
             end.link.limit_stalls(LONGEST_STALL)
-            end.link.send([m.Spliced(end.link.client_address)])
-
-    async def _copy(self, source: CircuitEnd, sink: Link, totals: Totals) -> None:
-        def has_work() -> object:
-            return (
-                sink.error
-                or source.was_reset
-                or (sink.room and (source.has_data or source.is_closed))
-            )
-
-        while True:
-            await self._waiters.until(has_work)
-            # A source that was reset may have given up the bytes that we hold (rule 19).
-            if source.was_reset:
-                self.abort()
-            if sink.error or not source.has_data:
-                break
-            sink.send([piece := await source.read(sink.room)])
-            totals.relayed_bytes += len(piece)
-            self._active_at = loop_time()
-        sink.finish()
-        self._on_event()
+            end.link.expects_unwrap = True
+            end.link.send([m.Spliced(end.link.client_address, may_unwrap=True)])
 
     def _on_event(self) -> None:
-        self._active_at = loop_time()
+        self._active_at = now = loop_time()
+        for source, sink in (self.ends, self.ends[::-1]) if self._totals else ():
+            if source.was_reset:  # It may have given up the bytes that we hold (rule 19).
+                sink.link.drop()
+            elif source.has_data and not sink.is_closed and self._totals:
+                self._totals.relayed_bytes += source.pass_to(sink, now)
+            if source.is_closed and not source.has_data:
+                sink.link.finish()
         self._waiters.check()
 
 

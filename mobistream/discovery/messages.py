@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from mobistream.ids import parse_id
 from mobistream.protocol.addresses import Address, AddressUpdate
-from mobistream.protocol.codec import Codec, Hello, message
+from mobistream.protocol.codec import Codec, Hello, Unwrap, message
 from mobistream.protocol.frames import Cursor as Cursor
 from mobistream.protocol.frames import Entries as Entries
 from mobistream.protocol.frames import Ping, Pong, check_token
@@ -209,6 +209,11 @@ class Decline:
     ticket: bytes
 
 
+@message
+class MayUnwrap:
+    """The sender understands `Unwrap` on this spliced link."""
+
+
 # From a nameserver
 
 
@@ -238,6 +243,7 @@ class Spliced:
     """From here on, data frames pass to and from the other end."""
 
     seen_as: Address | None = None  # The hearer's link comes from here.
+    may_unwrap: bool = False  # The sender understands `MayUnwrap` and `Unwrap`.
 
 
 @message
@@ -305,6 +311,8 @@ _MESSAGES: dict[int, type] = {
     23: Census,
     24: Presences,
     25: Receipt,
+    26: MayUnwrap,
+    27: Unwrap,
 }
 
 AS_NAMESERVER = Codec(_HELLO, _MESSAGES)

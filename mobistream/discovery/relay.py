@@ -30,8 +30,11 @@ async def splice(links: LinkManager, route: Route, request: m.Relay | m.Accept) 
         if is_eager:
             inner.connection_made(tunnel)
         match await outer.receive():
-            case m.Spliced(seen_as):
+            case m.Spliced(seen_as, may_unwrap):
                 outer.seen_as = seen_as
+                if may_unwrap:
+                    outer.expects_unwrap = tunnel.is_to_unwrap = True
+                    outer.send([m.MayUnwrap()])
             case m.Denied() as denied:
                 raise RelayDenied(denied)
             case other:
@@ -52,7 +55,7 @@ class Tunnel(asyncio.Transport):
     def __init__(self, outer: Link, inner: Link) -> None:
         super().__init__({"path": Path.RELAY, "outer_chunk": outer.chunk})
         self._outer, self._inner = outer, inner
-        self._closing = False
+        self._closing = self.is_to_unwrap = False
         inner.outer = outer
 
     # The outer link's owner
@@ -72,6 +75,10 @@ class Tunnel(asyncio.Transport):
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         self._outer.send([bytes(data)])
+        if self.is_to_unwrap and self._inner.peer_id:
+            # The inner handshake is over, so a firewall sees the same kind of records as before.
+            self.is_to_unwrap = False
+            self._outer.unwrap()
         if not self._outer.room:
             self._inner.pause_writing()
 

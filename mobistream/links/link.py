@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
@@ -15,9 +16,9 @@ from mobistream.links.flow import (
     TcpChunkSize,
 )
 from mobistream.links.routes import Found, Path, Rank, Route
-from mobistream.links.tls import RECORD_SIZE, TlsContext, TlsError, WrongKey
+from mobistream.links.tls import RECORD_SIZE, RecordEnds, TlsContext, TlsError, WrongKey
 from mobistream.protocol.addresses import Address, parse_ip
-from mobistream.protocol.codec import Codec, Parser, ProtocolError
+from mobistream.protocol.codec import Chunk, Codec, Parser, ProtocolError, Unwrap
 from mobistream.protocol.frames import Datagram
 from mobistream.system import tcp
 from mobistream.tasks import Waiters
@@ -45,6 +46,8 @@ class Link(asyncio.BufferedProtocol):
 
     Await `secured()`, then `receive()` frame by frame, or `attach()` an owner for the rest.
 
+    A link that only carries another needs no TLS of its own. Each direction may then `unwrap()`.
+
     A pipe that is not TCP gives its `path` as extra info. A slow one also gives its largest
     `chunk_size`, and its `slowness`.
     """
@@ -52,10 +55,11 @@ class Link(asyncio.BufferedProtocol):
     # Python shares the keys of at most 30 attributes, and strangers can make many links.
     __slots__ = (
         "__weakref__", "_codec", "_connected", "_expect", "_greeted", "_held", "_loop",
-        "_on_closed", "_on_connected", "_owner", "_parser", "_throttle", "_tls", "_tls_context",
-        "_transport", "_waiters", "_writable", "chunk", "error", "interface", "local", "next_hop",
-        "on_backup", "outer", "path", "peer_id", "peer_instance", "remote", "room", "round_trip",
-        "route", "seen_as", "slowness", "spoke_at",
+        "_on_closed", "_on_connected", "_owner", "_parser", "_reads_bare", "_record_ends",
+        "_sends_bare", "_throttle", "_tls", "_tls_context", "_transport", "_waiters", "_writable",
+        "chunk", "error", "expects_unwrap", "interface", "local", "next_hop", "on_backup", "outer",
+        "path", "peer_id", "peer_instance", "remote", "room", "round_trip", "route", "seen_as",
+        "slowness", "spoke_at",
     )  # fmt: skip
 
     def __init__(
@@ -92,6 +96,8 @@ class Link(asyncio.BufferedProtocol):
         self.spoke_at = self._loop.time()  # Our last flight of the handshake left then.
         self._codec = codec
         self._parser = Parser(codec)
+        self._record_ends = RecordEnds() if codec.may_unwrap else None
+        self.expects_unwrap = self._sends_bare = self._reads_bare = False
         self._owner: Owner | None = None
         self._held: list[Any] = []
         self._waiters = Waiters()
@@ -171,7 +177,13 @@ class Link(asyncio.BufferedProtocol):
     def when_closed(self, callback: Callable[["Link"], None]) -> None:
         self._on_closed.append(callback)
 
-    def send(self, frames: Sequence[object]) -> None:
+    def unwrap(self) -> None:
+        """From now on, only data may be sent."""
+        if not self._sends_bare:
+            self.send([Unwrap()])
+            self._sends_bare = True
+
+    def send(self, frames: Sequence[Any]) -> None:
         if not self._writable or self._transport.is_closing():
             self.room = 0
             return
@@ -180,7 +192,10 @@ class Link(asyncio.BufferedProtocol):
         elif not frames:
             return
         try:
-            ciphertext = self._tls.encrypt(self._codec.pieces(frames))
+            if self._sends_bare:
+                ciphertext = b"".join(frames)
+            else:
+                ciphertext = self._tls.encrypt(self._codec.pieces(frames))
         except TlsError:
             self.room = 0
             self._transport.abort()
@@ -280,14 +295,18 @@ class Link(asyncio.BufferedProtocol):
     def data_received(self, ciphertext: bytes | memoryview) -> None:
         if self.error:
             return
+        ends = self._record_ends.find(ciphertext) if self._record_ends else ()
         try:
             if not self.peer_id:
                 self._tls.feed(ciphertext)
                 ciphertext = b""
                 if not self._shake_hands():
                     return
-            plaintext = self._tls.decrypt(ciphertext)
-            frames = self._parser.feed(plaintext)
+            if self.expects_unwrap:
+                size, frames = len(ciphertext), self._read_by_record(ciphertext, ends)
+            else:
+                size = len(plaintext := self._tls.decrypt(ciphertext))
+                frames = self._parser.feed(plaintext)
         except TlsError as error:
             self.fail(error)
         except ProtocolError as error:
@@ -296,7 +315,7 @@ class Link(asyncio.BufferedProtocol):
         else:
             if len(frames) > 1 or self._throttle.is_flooded:
                 data = (each.data if type(each) is Datagram else each for each in frames)
-                self.charge(len(plaintext) - sum(len(each) for each in data if type(each) is bytes))
+                self.charge(size - sum(len(each) for each in data if type(each) is bytes))
             if self._owner:
                 self._owner.on_frames(self, frames)
             else:
@@ -346,6 +365,16 @@ class Link(asyncio.BufferedProtocol):
         self.peer_id, self.peer_instance = peer
         self.round_trip = self._loop.time() - self.spoke_at
         return True
+
+    def _read_by_record(self, ciphertext: Chunk, ends: Sequence[int]) -> list[Any]:
+        frames: list[Any] = []
+        for start, end in itertools.pairwise([0, *ends, len(ciphertext)]):
+            if self._reads_bare:
+                return [*frames, bytes(ciphertext[start:])]
+            frames += self._parser.feed(self._tls.decrypt(ciphertext[start:end]))
+            if frames and type(frames[-1]) is Unwrap:
+                self._reads_bare, self._record_ends = True, None
+        return frames
 
     def _reset_on_close(self, reset: bool) -> None:
         if sock := self._transport.get_extra_info("socket"):

@@ -146,6 +146,32 @@ class Tls:
         return ciphertext + self.output() if len(ciphertext) == RECORD_SIZE else ciphertext
 
 
+class RecordEnds:
+    """Follows the records' headers, so that a reader can stop decrypting after any record."""
+
+    __slots__ = ("_header", "_left")
+
+    def __init__(self) -> None:
+        self._header, self._left = b"", 0
+
+    def find(self, ciphertext: Chunk) -> list[int]:
+        """Give each place at which a record ends in the connection's next bytes."""
+        ends, at = [], 0
+        while at < len(ciphertext):
+            if not self._left:
+                missing = _HEADER.size - len(self._header)
+                self._header += ciphertext[at : at + missing]
+                at += missing
+                if len(self._header) < _HEADER.size:
+                    break
+                self._header, self._left = b"", _HEADER.unpack(self._header)[1]
+            step = min(self._left, len(ciphertext) - at)
+            at, self._left = at + step, self._left - step
+            if not self._left:
+                ends.append(at)
+        return ends
+
+
 def _buffer(size: int) -> memoryview:
     """Unlike a `bytearray`, it takes memory only as far as it is used."""
     return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))

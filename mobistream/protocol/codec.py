@@ -85,6 +85,11 @@ class Hello:
         return f"{self.protocol[:40]!r} version {self.version}"
 
 
+@message
+class Unwrap:
+    """The sender's TLS ends with this frame's record. All that follows is data, as it is."""
+
+
 @dataclass(frozen=True, slots=True)
 class Chunks:
     """A buffer in a saved state. It stands for its chunks joined, without a copy of them."""
@@ -112,6 +117,7 @@ class Codec:
             kind: (limits or {}).get(each, max_control) for kind, each in self.messages.items()
         }
         self._types = {message: kind for kind, message in self.messages.items()}
+        self.may_unwrap = Unwrap in self._types
 
     def pieces(self, frames: Iterable[object]) -> list[Chunk]:
         """Pieces to be sent in order. Large data is a piece of its own, which spares a copy."""

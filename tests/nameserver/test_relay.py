@@ -28,8 +28,8 @@ async def spliced(world, **limits):
     await world.start(**limits)
     caller, ticket = await requested(world, await world.published(TARGET))
     answerer = await world.dial(TARGET)
-    assert await ask(answerer, m.Accept(ticket)) == m.Spliced(answerer.local)
-    assert await caller.receive() == m.Spliced(caller.local)
+    assert await ask(answerer, m.Accept(ticket)) == m.Spliced(answerer.local, may_unwrap=True)
+    assert await caller.receive() == m.Spliced(caller.local, may_unwrap=True)
     return caller, answerer
 
 

@@ -72,11 +72,11 @@ class Tls:
 
     def _next_record(self):
         end = HEADER + int.from_bytes(self._input[:HEADER])
-        if len(self._input) < end + len(TAG):
+        if len(self._input) < max(end, HEADER):
             return None
-        record, self._input = self._input[HEADER:end], self._input[end + len(TAG) :]
+        record, self._input = self._input[HEADER : end - len(TAG)], self._input[end:]
         return record
 
 
 def _record(body):
-    return len(body).to_bytes(HEADER) + body + TAG
+    return (len(body) + len(TAG)).to_bytes(HEADER) + body + TAG

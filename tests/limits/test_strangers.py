@@ -44,8 +44,9 @@ async def crowd(machine, address, count):
 
 async def test_a_flood_of_handshakes_crowds_out_only_its_own_source(world, server):
     slow = await Rogue(world.network.machine(), server).dial()
+    machine, flood = world.network.machine(), [Tap() for _ in range(2 * MAX_WAITING)]
     with holding_at_most(4 * MIB):
-        flood = await crowd(world.network.machine(), server.addresses[0], 2 * MAX_WAITING)
+        await asyncio.gather(*(tap.dial(machine, server.addresses[0]) for tap in flood))
         await asyncio.sleep(1)
     assert sum(not tap.closed.is_set() for tap in flood) == MAX_WAITING - 1
     assert not slow.error

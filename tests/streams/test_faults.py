@@ -74,7 +74,7 @@ async def test_a_cut_at_any_offset_gives_the_exact_bytes_once(way):
         await server.start_server(handle, "echo", allow=[identity.id])
         length = await converse(float("inf"))
         # Most offsets fall inside a TLS record, where they are all alike.
-        offsets = range(1, length + 1, 5 if IN_CI else 37)
+        offsets = range(1, length + 1, 1 if IN_CI else 37)
         for at in range(0, len(offsets), 20):
             await asyncio.gather(*map(converse, offsets[at : at + 20]))
         await until(lambda: not server.streams)

@@ -95,19 +95,21 @@ class Driver:
 
     # From above
 
-    def wrote(self, stream: StreamState) -> None:
+    def wrote(self, stream: StreamState) -> bool:
+        """Return whether its bytes wait only for the end of this turn."""
         self.connection.mux.wrote(stream)
         if not self.period.connected:
             self._owner.on_event(self, Activity.WROTE)
         link = None if self.eager else self.session.link
-        if link and stream.unsent < min(link.room, stream.credit):
+        if link and (unsent := stream.unsent) < min(link.room, stream.credit):
             # More may follow, and a whole chunk costs no more calls than a part.
             self.wake()
-        else:
-            self.eager = False
-            self._transmit()
-            if self.connection.events:
-                self.wake()
+            return unsent < self.session.room
+        self.eager = False
+        self._transmit()
+        if self.connection.events:
+            self.wake()
+        return False
 
     def sent_datagram(self, stream: StreamState) -> None:
         self.connection.sent_datagram(stream)

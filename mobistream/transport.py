@@ -171,12 +171,11 @@ class StreamTransport(asyncio.Transport):
     def _send(self, data: bytes) -> None:
         core, stream = self.core, self.stream
         core.write(data)
-        if stream.driver:
-            stream.driver.wrote(core)
+        is_gathering = stream.driver and stream.driver.wrote(core)
         if core.abandoned:
             stream.note_loss()
             stream.on_news()
-        elif core.written - core.sent > self._high and not self.writing_paused:
+        elif core.written - core.sent > self._high and not (self.writing_paused or is_gathering):
             self._pause_writing()
 
     # Reading

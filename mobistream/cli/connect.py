@@ -21,9 +21,9 @@ from mobistream.cli import known_hosts
 from mobistream.cli.options import Options, with_options
 from mobistream.config import Home
 from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost, describe
-from mobistream.links.link import STEP
 from mobistream.process import run
 from mobistream.stream import State, Stream
+from mobistream.system.local import Receiver
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class _Worker:
 
 class _Stdin:
     def __init__(self) -> None:
-        self._worker = _Worker("stdin")
+        self._worker, self._receiver = _Worker("stdin"), Receiver()
         self._stopped, self._stop = os.pipe()
 
     async def read(self) -> bytes:
@@ -102,7 +102,7 @@ class _Stdin:
     def _read(self) -> bytes:
         while STDIN in select.select([STDIN, self._stopped], [], [])[0]:
             with contextlib.suppress(BlockingIOError):  # It was handed to us non-blocking.
-                return os.read(STDIN, STEP)
+                return self._receiver.receive(STDIN)
         return b""
 
 

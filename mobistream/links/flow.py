@@ -14,7 +14,7 @@ SMALLEST_CHUNK = 1 << 11
 LARGEST_CHUNK = 1 << 18  # Beyond this, the copies no longer fit a processor's cache.
 CHUNK_TIME = 0.004  # A keystroke waits behind one or two chunks.
 LARGE_BUFFER = 1 << 20
-LARGE_BLOCK = 4 << 20
+LARGE_BLOCK = 12 << 20
 
 FREE_OVERHEAD = 2048  # One read of an ordinary link brings fewer bytes than this besides its data.
 OVERHEAD_RATE = 500_000  # All of a peer's links share these bytes a second.
@@ -23,7 +23,7 @@ Wake = Callable[[], None]
 
 
 def keep_freed_pages() -> None:
-    """Have glibc keep a few megabytes that are freed, or bulk would fault them in over and over.
+    """Have glibc keep the megabytes that one turn of the loop reads, or each would fault them in.
 
     It does so by itself once a block of that size has been freed. This one is never touched.
     """

@@ -10,6 +10,7 @@ import array
 import asyncio
 import contextlib
 import errno
+import fcntl
 import os
 import re
 import socket
@@ -127,27 +128,32 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 
 class Receiver:
-    """Reads one socket, and widens it once its path has shown itself fast."""
+    """Reads one socket, pipe or file, and widens it once its path has shown itself fast."""
 
     def __init__(self) -> None:
         self.count = 0  # It has read this many bytes.
         self._size = NARROW_READ
         self._lap_began, self._lap_end = time.monotonic(), LAP
 
-    def receive(self, sock: socket.socket) -> bytes:
-        self.count += len(data := sock.recv(self._size))
+    def receive(self, source: socket.socket | int) -> bytes:
+        size = self._size
+        data = os.read(source, size) if isinstance(source, int) else source.recv(size)
+        self.count += len(data)
         if self.count >= self._lap_end:
             if (now := time.monotonic()) - self._lap_began < 1:
-                _widen(sock)
+                _widen(source)
                 self._size = WIDE_BUFFER
             self._lap_began, self._lap_end = now, self.count + LAP
         return data
 
 
-def _widen(sock: socket.socket) -> None:
-    """Let a loopback socket take bigger pieces, which cost less and queue more."""
+def _widen(sock: socket.socket | int) -> None:
+    """Let a loopback socket or a pipe take bigger pieces, which cost less and queue more."""
     with contextlib.suppress(OSError):
-        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) < WIDE_BUFFER:
+        if isinstance(sock, int):
+            if sys.platform == "linux" and fcntl.fcntl(sock, fcntl.F_GETPIPE_SZ) < WIDE_BUFFER:
+                fcntl.fcntl(sock, fcntl.F_SETPIPE_SZ, WIDE_BUFFER)
+        elif sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) < WIDE_BUFFER:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, WIDE_BUFFER)
             if sys.platform == "linux":  # Linux keeps the limit that the socket connected with.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, WIDE_BUFFER)

@@ -89,6 +89,15 @@ class Waiters:
             finally:
                 del self.waiting[future]
 
+    async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
+        """Wait no longer than that, and give whether the condition came to hold."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self.until(condition)
+        except TimeoutError:
+            return False
+        return True
+
     def check(self) -> None:
         for future, condition in self.waiting.items():
             if not future.done() and condition():

@@ -175,8 +175,11 @@ class StreamTransport(asyncio.Transport):
         if core.abandoned:
             stream.note_loss()
             stream.on_news()
-        elif core.written - core.sent > self._high and not (self.writing_paused or is_gathering):
-            self._pause_writing()
+        elif core.written - core.sent > self._high and not self.writing_paused:
+            if is_gathering and self._high >= HIGH_WATER:
+                stream.loop.call_soon(self._tell_of_writes)  # Other streams may take the room.
+            else:
+                self._pause_writing()
 
     # Reading
 

@@ -5,7 +5,6 @@ If an end is attached to another replica, a link to that replica takes its place
 """
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -148,7 +147,7 @@ class CircuitEnd:
                     link.fail(ProtocolError("a spliced link carries only data"))
                     return
         self._on_event()
-        if self._is_full:
+        if self._is_full and not self.is_closed:
             link.pause_reading()
 
     def on_room(self, link: Link) -> None:
@@ -199,9 +198,7 @@ class Circuit:
         self._payer = account
 
     async def wait_for_answer(self, timeout: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._waiters.until(self.is_settled)
+        await self._waiters.within(timeout, self.is_settled)
 
     async def run(self, totals: Totals) -> None:
         """Deny it if nobody accepted. Otherwise pass data until it closes or stays idle."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Callable
@@ -22,6 +23,7 @@ OVERHEAD_RATE = 500_000  # All of a peer's links share these bytes a second.
 Wake = Callable[[], None]
 
 
+@functools.cache
 def keep_freed_pages() -> None:
     """Have glibc keep the megabytes that one turn of the loop reads, or each would fault them in.
 

@@ -55,11 +55,11 @@ class Link(asyncio.BufferedProtocol):
     # Python shares the keys of at most 30 attributes, and strangers can make many links.
     __slots__ = (
         "__weakref__", "_codec", "_connected", "_expect", "_greeted", "_held", "_loop",
-        "_on_closed", "_on_connected", "_owner", "_parser", "_reads_bare", "_record_ends",
-        "_sends_bare", "_throttle", "_tls", "_tls_context", "_transport", "_waiters", "_writable",
-        "chunk", "error", "expects_unwrap", "interface", "local", "next_hop", "on_backup", "outer",
-        "path", "peer_id", "peer_instance", "remote", "room", "round_trip", "route", "seen_as",
-        "slowness", "spoke_at",
+        "_on_closed", "_on_connected", "_owner", "_parser", "_record_ends", "_sends_bare",
+        "_throttle", "_tls", "_tls_context", "_transport", "_waiters", "_writable", "chunk",
+        "error", "expects_unwrap", "interface", "local", "next_hop", "on_backup", "outer", "path",
+        "peer_id", "peer_instance", "remote", "room", "round_trip", "route", "seen_as", "slowness",
+        "spoke_at",
     )  # fmt: skip
 
     def __init__(
@@ -96,8 +96,9 @@ class Link(asyncio.BufferedProtocol):
         self.spoke_at = self._loop.time()  # Our last flight of the handshake left then.
         self._codec = codec
         self._parser = Parser(codec)
+        # It follows the records for as long as their TLS may be unwrapped.
         self._record_ends = RecordEnds() if codec.may_unwrap else None
-        self.expects_unwrap = self._sends_bare = self._reads_bare = False
+        self.expects_unwrap = self._sends_bare = False
         self._owner: Owner | None = None
         self._held: list[Any] = []
         self._waiters = Waiters()
@@ -295,18 +296,22 @@ class Link(asyncio.BufferedProtocol):
     def data_received(self, ciphertext: bytes | memoryview) -> None:
         if self.error:
             return
-        ends = self._record_ends.find(ciphertext) if self._record_ends else ()
         try:
             if not self.peer_id:
                 self._tls.feed(ciphertext)
-                ciphertext = b""
-                if not self._shake_hands():
+                is_secured = self._shake_hands()
+                if self._record_ends:
+                    self._record_ends.skip(ciphertext)
+                if not is_secured:
                     return
+                ciphertext = b""
             if self.expects_unwrap:
-                size, frames = len(ciphertext), self._read_by_record(ciphertext, ends)
+                size, frames = self._read_by_record(ciphertext)
             else:
                 size = len(plaintext := self._tls.decrypt(ciphertext))
                 frames = self._parser.feed(plaintext)
+                if self._record_ends:  # TLS goes first, as it is quicker to refuse garbage.
+                    self._record_ends.skip(ciphertext)
         except TlsError as error:
             self.fail(error)
         except ProtocolError as error:
@@ -366,15 +371,20 @@ class Link(asyncio.BufferedProtocol):
         self.round_trip = self._loop.time() - self.spoke_at
         return True
 
-    def _read_by_record(self, ciphertext: Chunk, ends: Sequence[int]) -> list[Any]:
+    def _read_by_record(self, ciphertext: Chunk) -> tuple[int, list[Any]]:
+        """Give the size of the plaintext, and its frames."""
         frames: list[Any] = []
-        for start, end in itertools.pairwise([0, *ends, len(ciphertext)]):
-            if self._reads_bare:
-                return [*frames, bytes(ciphertext[start:])]
-            frames += self._parser.feed(self._tls.decrypt(ciphertext[start:end]))
-            if frames and type(frames[-1]) is Unwrap:
-                self._reads_bare, self._record_ends = True, None
-        return frames
+        size, ends = 0, self._record_ends.find(ciphertext) if self._record_ends else ()
+        for start, end in itertools.pairwise(itertools.chain([0], ends, [len(ciphertext)])):
+            if not self._record_ends:
+                return size + len(ciphertext) - start, [*frames, bytes(ciphertext[start:])]
+            size += len(plaintext := self._tls.decrypt(ciphertext[start:end]))
+            frames += (found := self._parser.feed(plaintext))
+            if Unwrap in map(type, found):
+                if Unwrap in map(type, found[:-1]) or self._parser.mid_frame:
+                    raise ProtocolError("a frame after Unwrap")
+                self._record_ends = None
+        return size, frames
 
     def _reset_on_close(self, reset: bool) -> None:
         if sock := self._transport.get_extra_info("socket"):

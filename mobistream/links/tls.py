@@ -7,6 +7,7 @@ process it has reached before it sends anything. Names and dates mean nothing.
 import datetime
 import mmap
 import struct
+from collections.abc import Iterator
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -154,9 +155,9 @@ class RecordEnds:
     def __init__(self) -> None:
         self._header, self._left = b"", 0
 
-    def find(self, ciphertext: Chunk) -> list[int]:
+    def find(self, ciphertext: Chunk) -> Iterator[int]:
         """Give each place at which a record ends in the connection's next bytes."""
-        ends, at = [], 0
+        at = 0
         while at < len(ciphertext):
             if not self._left:
                 missing = _HEADER.size - len(self._header)
@@ -168,8 +169,11 @@ class RecordEnds:
             step = min(self._left, len(ciphertext) - at)
             at, self._left = at + step, self._left - step
             if not self._left:
-                ends.append(at)
-        return ends
+                yield at
+
+    def skip(self, ciphertext: Chunk) -> None:
+        for _ in self.find(ciphertext):
+            pass
 
 
 def _buffer(size: int) -> memoryview:

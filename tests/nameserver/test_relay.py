@@ -73,9 +73,10 @@ async def test_a_dead_pair_is_dropped_and_frees_its_place(world):
     await requested(world, await world.published(TARGET, serial=2))
 
 
-async def test_a_control_frame_ends_a_splice(world):
+@pytest.mark.parametrize("frames", [[Ping()], [m.Unwrap(), b"data"], [m.Unwrap(), m.Unwrap()]])
+async def test_a_control_frame_out_of_place_ends_a_splice(world, frames):
     caller, answerer = await spliced(world)
-    caller.send([Ping()])
+    caller.send(frames)
     assert await asyncio.wait_for(read_to_the_end(answerer), 1) == b""
 
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mobistream.discovery import messages as m
+from mobistream.links.flow import RateLimiter
 from mobistream.links.link import Link
 from mobistream.links.tls import RecordEnds
 from mobistream.protocol.frames import SESSION
@@ -84,5 +85,6 @@ async def test_an_older_end_or_nameserver_keeps_the_outer_tls(world, heard, monk
 
     ends, real = itertools.count(), Link.send
     monkeypatch.setattr(Link, "send", send)
+    monkeypatch.setattr(RateLimiter, "rest", lambda *_: pytest.fail("it passed for a flood"))
     await carry_both_ways(pair := await relayed(world))
     assert not (is_bare(heard, pair.client) or is_bare(heard, pair.server))

@@ -109,3 +109,19 @@ async def test_a_stalled_reader_stalls_nobody(world):
     assert await there_and_back(other) < 5 * ROUND_TRIP
     assert stalled.client.stream.stats.received < MIB
     assert len(await stalled.client.reader.readexactly(4 * MIB)) == 4 * MIB
+
+
+@pytest.mark.parametrize("high", [0, 1 << 16])
+async def test_every_writer_over_its_limit_is_paused_when_many_write_in_one_turn(world, high):
+    first = await world.connect(await world.endpoint(), await world.endpoint())
+    await transfer(first.client, first.server, 5_000_000)
+    ends = first.client.endpoint, first.server.endpoint
+    pairs = [await world.connect(*ends) for _ in range(30)]
+    transports = [each.client.writer.transport for each in pairs]
+    with first.outage():
+        for transport in transports:
+            transport.set_write_buffer_limits(high)
+            transport.write(bytes(70_000))
+        await asyncio.sleep(5)
+        over = [each for each in transports if each.get_write_buffer_size() > high]
+        assert over and all(each.writing_paused for each in over)

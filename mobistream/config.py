@@ -27,7 +27,7 @@ from mobistream.identity import Identity
 from mobistream.ids import KEY_SIZE, Contact, id_of, short
 from mobistream.log import redacted
 from mobistream.protocol.addresses import LOOPBACK, Address, UdpAddress
-from mobistream.protocol.mux_frames import MAX_SERVICES, check_service
+from mobistream.protocol.mux_frames import MAX_SERVICES, check_service, find_service
 from mobistream.system import locks
 
 FORMAT = 1
@@ -200,7 +200,7 @@ class Config:
 
     def add_service(self, name: str, target: str) -> None:
         parse_target(target := plain_place(target))
-        known = next((each for each in self.services if each.lower() == name.lower()), None)
+        known = find_service(name, self.services)
         if known and self.services[known] != target:
             raise ValueError(f"the service {known!r} has another target on an earlier line")
         if not known and len(self.services) >= MAX_SERVICES:

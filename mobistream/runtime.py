@@ -164,10 +164,7 @@ class Runtime:
 
         while not core.over:
             before = core.sent, core.delivered
-            try:
-                async with asyncio.timeout(self._linger):
-                    await stream.waiters.until(has_progressed)
-            except TimeoutError:
+            if not await stream.waiters.within(self._linger, has_progressed):
                 stream.lose(Reason.LINGER)
 
     async def _close_sessions(self) -> None:
@@ -185,6 +182,4 @@ class Runtime:
         for driver in list(self.table.drivers.values()):
             driver.connection.close(SHUTDOWN, self._loop.time())
             driver.run()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.table.waiters.until(lambda: not self.table.drivers)
+        await self.table.waiters.within(seconds, lambda: not self.table.drivers)

@@ -65,19 +65,8 @@ class Status:
             "direction": "out" if stream.core.opener else "in",
             "state": state.value,
             "problem": problem or None,
-            "path": stats.path,
-            "found": stats.found,
-            "local_address": stats.local_address,
-            "remote_address": stats.remote_address,
-            "interface": stats.interface,
-            "proxy": stats.proxy,
-            "standby": stats.standby,
+            **{name: value for name, value in asdict(stats).items() if name != "checkpoint"},
             "round_trip": None if state is State.OPENING else stats.round_trip,
-            "sent": stats.sent,
-            "received": stats.received,
-            "unacked": stats.unacked,
-            "resumes": stats.resumes,
-            "datagrams": stats.datagrams and asdict(stats.datagrams),
         }
 
 

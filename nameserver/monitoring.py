@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import AsyncIterator, Iterator
-from datetime import UTC, datetime
 from http import HTTPStatus
 from types import SimpleNamespace
 
@@ -19,6 +18,7 @@ from mobistream import log
 from mobistream.columns import table
 from mobistream.discovery.messages import Record
 from mobistream.errors import describe
+from mobistream.fleet.listing import timestamp
 from mobistream.process import one_line_errors
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import printable
@@ -89,7 +89,7 @@ def _describe(id: str, record: Record, since: float) -> Message:
         "id": id,
         "instance": record.instance.hex(),
         "attached": record.attached,
-        "since": datetime.fromtimestamp(since, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "since": timestamp(since),
         "moves": record.moves,
         "services": record.services,
         "addresses": list(map(str, record.addresses)),

@@ -13,7 +13,7 @@ from mobistream.config import Config, FleetNames, Home, is_nickname, without_suf
 from mobistream.files import Fault
 from mobistream.fleet.roster import Roster
 from mobistream.ids import ID_LENGTH
-from mobistream.protocol.mux_frames import check_service
+from mobistream.protocol.mux_frames import check_service, find_service
 
 REFUSALS_A_MINUTE = 20
 MAX_REMEMBERED = 4096  # Anyone can make new ids, and so could fill our memory.
@@ -118,8 +118,7 @@ class AccessList:
             )
 
     def _as_served(self, service: str) -> str:
-        alike = (name for name in self._services if name.lower() == service.lower())
-        return service if service in self._services else next(alike, service)
+        return find_service(service, self._services) or service
 
 
 class RefusalFilter(logging.Filter):

@@ -5,7 +5,6 @@ each `Next`, and then the other does the same. docs/spec/fleet-protocol.md has t
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -49,11 +48,10 @@ class Exchange:
     async def finish(self) -> None:
         """A command may end before a long transfer has."""
         partners = self._partners.items()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(FINISH_TIMEOUT):
-                await self._waiters.until(
-                    lambda: not any(each.is_sending and driver.link for driver, each in partners)
-                )
+        await self._waiters.within(
+            FINISH_TIMEOUT,
+            lambda: not any(each.is_sending and driver.link for driver, each in partners),
+        )
 
     def on_event(self, driver: Driver, event: DriverEvent) -> None:
         match event:

@@ -79,19 +79,16 @@ async def join(
                 complaints.add(str(error))
                 log.warning("waiting to join", cause=str(error))
         retry_at = loop.time() + RETRY_AFTER * (1 - links.host.jitter() / 2)
-        if await _moves_before(max(retry_at, budget.free_at), links.host):
+        if await _moves_within(max(retry_at, budget.free_at) - loop.time(), links.host):
             budget = DataBudget()
 
 
-async def _moves_before(deadline: float, host: Host) -> bool:
-    """Wait until then, or until this machine's addresses change."""
+async def _moves_within(seconds: float, host: Host) -> bool:
+    """Wait so long, or until this machine's addresses change."""
     addresses, waiters = host.addresses(), Waiters()
-    with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
+    with contextlib.ExitStack() as stack:
         stack.callback(host.watch(waiters.check, waiters.check))
-        async with asyncio.timeout_at(deadline):
-            await waiters.until(lambda: host.addresses() != addresses)
-            return True
-    return False
+        return await waiters.within(seconds, lambda: host.addresses() != addresses)
 
 
 async def _sign_in(home: Home, requests: Requests, token: Token, names: list[str]) -> None:

@@ -114,9 +114,7 @@ class Membership:
     # Internals
 
     async def _wait(self, timeout: float, is_hopeless: Callable[[], bool]) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._waiters.until(lambda: self.is_current or is_hopeless())
+        await self._waiters.within(timeout, lambda: self.is_current or is_hopeless())
 
     def _stop_waiting(self) -> None:
         self.is_current = True

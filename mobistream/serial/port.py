@@ -1,7 +1,6 @@
 """One serial line on asyncio: its device, its timer, and a transport for each channel."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Iterable
 from typing import cast
 
@@ -61,9 +60,8 @@ class SerialPort(asyncio.Protocol):
         self._closing = True
         try:
             await self._tasks.aclose()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_GRACE + CLOSE_GRACE_BYTES / self.line.rate):
-                    await self._waiters.until(self._is_done)
+            grace = CLOSE_GRACE + CLOSE_GRACE_BYTES / self.line.rate
+            await self._waiters.within(grace, self._is_done)
         finally:
             self._closed = True
             self._timer.cancel()

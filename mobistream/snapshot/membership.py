@@ -285,7 +285,7 @@ class Joiner:
                 if error.reason is Reason.NOT_ALLOWED:
                     cause = f"has other members: it does not list {self._endpoint.id}"
                     self._fail(MemberFault(contact.id, cause))
-                elif error.reason in (Reason.VERSION, Reason.PROTOCOL_ERROR):
+                elif error.reason in (Reason.VERSION, Reason.PROTOCOL_ERROR, Reason.WRONG_KIND):
                     self._fail(MemberFault(contact.id, f"can't be joined: {error}"))
             except Exception as error:
                 if not self._outcome.done():

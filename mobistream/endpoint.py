@@ -150,13 +150,15 @@ class Endpoint:
         saves a round trip. If the stream can't be opened, reads and writes raise the error.
         """
         await (await self._opener(peer, service))(reader := Reader(limit), wait=wait)
+        reader.transport.opened_by = asyncio.current_task()
         return reader, Writer(reader)
 
     async def create_connection(
         self, protocol_factory: Callable[[], P], peer: str, service: str
     ) -> tuple[asyncio.Transport, P]:
         open, protocol = await self._opener(peer, service), protocol_factory()
-        return (await open(protocol)).transport, protocol
+        (transport := (await open(protocol)).transport).opened_by = asyncio.current_task()
+        return transport, protocol
 
     async def start_server(
         self, handler: Handler, service: str, *, allow: Allow, limit: int = DEFAULT_LIMIT

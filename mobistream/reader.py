@@ -177,7 +177,11 @@ class Writer(asyncio.StreamWriter):
         transport, core = stream.transport, stream.core
         if transport.writing_paused or core.abandoned or transport.closing:
             transport.send_batch()
-            await stream.waiters.until(lambda: not transport.writing_paused or core.abandoned)
+            try:
+                await stream.waiters.until(lambda: not transport.writing_paused or core.abandoned)
+            except asyncio.CancelledError:
+                transport.drain_cancelled_at = core.written
+                raise
             if stream.error:
                 raise stream.error
             if transport.closing and core.over:

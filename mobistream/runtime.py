@@ -162,7 +162,8 @@ class Runtime:
         def has_progressed() -> bool:
             return core.over or (core.sent, core.delivered) != before
 
-        while not core.over:
+        # One without an end of file is aborted along with the sessions, once its bytes are there.
+        while not core.over and (core.ending or stream.undelivered):
             before = core.sent, core.delivered
             if not await stream.waiters.within(self._linger, has_progressed):
                 stream.lose(Reason.LINGER)

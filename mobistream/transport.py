@@ -61,6 +61,8 @@ class StreamTransport(asyncio.Transport):
         self._delivering = False
         self._cut_short: StreamLost | None = None
         self.handler_returned = False
+        self.opened_by: asyncio.Task[Any] | None = None
+        self.drain_cancelled_at: int | None = None  # So many bytes had been written by then.
         # It ends in three steps: it takes no writes, it delivers nothing, and it says so.
         self._sealed = self.core.flow is not None
         self.closing = self._said_lost = False
@@ -255,7 +257,7 @@ class StreamTransport(asyncio.Transport):
             self.stop_reading()
 
     def end_with_endpoint(self) -> bool:
-        """Close it if an end of file would be the truth. If not, abort it and give False."""
+        """Close it, or abort it and give False. An end of file is sent only if it is the truth."""
         core = self.core
         whole = core.opener or core.ending or self.handler_returned
         if not (whole and (core.accepted or core.written or self._batched)):
@@ -265,8 +267,19 @@ class StreamTransport(asyncio.Transport):
             # The application did not ask for this, so its reader must see no end of file.
             message = f"the stream with {self.stream.peer_name} was closed with its endpoint"
             self._cut_short = StreamLost(message, Reason.SHUTDOWN, core.delivered)
-            self.close()
+            self._stop_delivering()
+            if not self._was_interrupted:
+                core.write_eof()
+            self.stop_reading()
         return True
+
+    @property
+    def _was_interrupted(self) -> bool:
+        """Has the task that opened it failed or been cancelled, or its last `drain`?"""
+        task = self.opened_by
+        # Unlike `exception`, `get_stack` leaves an error that nobody has seen to be logged.
+        has_failed = task and task.done() and (task.cancelled() or task.get_stack())
+        return bool(has_failed) or self.drain_cancelled_at == self.core.written
 
     def abort(self) -> None:
         self.fail(Reason.ABORTED)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import enum
+import re
 import socket
 from collections.abc import Coroutine
 from http import HTTPStatus
@@ -30,6 +31,9 @@ from mobistream.transport import OwnProtocol, StreamTransport
 # last words, and for a response to a client that has ended its output, and has probably gone.
 TIME_LIMIT = 10.0
 IDLE_LIMIT = 120.0
+# A browser names the page behind each request that could change something.
+_OWN_ORIGIN = re.compile(r"(?i)https?://([\w.-]+\.fleet\.?|localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+
 _SOCKS_CODES = {
     HTTPStatus.FORBIDDEN: Code.NOT_ALLOWED,
     HTTPStatus.NOT_FOUND: Code.HOST_UNREACHABLE,
@@ -157,6 +161,9 @@ class Client:
             raise HttpError(HTTPStatus.BAD_REQUEST, str(error)) from None
         if request.method == "CONNECT":
             await self._open_tunnel(address.host, address.port, request.size)
+        elif request.origin and not _OWN_ORIGIN.fullmatch(request.origin):
+            text = f"a page of {request.origin!r} may not send requests to the fleet"
+            raise HttpError(HTTPStatus.FORBIDDEN, text)
         else:
             upstream = await self._open(address.host, address.port, request.size)
             self._exchange = exchange

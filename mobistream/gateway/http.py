@@ -155,6 +155,7 @@ class Request:
     def __init__(self, head: h11.Request, size: int) -> None:
         self._head, self.size, headers = head, size, dict(head.headers)
         self.method, target = head.method.decode(), head.target.decode()
+        self.origin = headers.get(b"origin", b"").decode("latin-1")
         self.is_for_proxy = not target.startswith("/")
         if self.method == "CONNECT":
             self.authority, self.path = target, ""

@@ -316,3 +316,12 @@ async def test_a_refusal_in_the_middle_of_an_upload_is_heard(site, gateway):
         connection.send("http://full.rover-7.fleet/", "Content-Length: 9999999", method="PUT")
         connection.writer.write(bytes(9_999_999))
         assert await connection.response() == (413, b"big")
+
+
+async def test_only_pages_of_the_fleet_or_of_this_machine_may_post_to_a_member(site):
+    gateway = await site.gateway()
+    own = "http://rover-8.fleet", "http://localhost:3000", "https://web.rover-7.fleet:8443"
+    for origin in *own, "null", "http://evil.example", "http://a.fleet.evil.example":
+        async with Connection(gateway) as connection:
+            status, _ = await connection.get("http://rover-7.fleet/", f"Origin: {origin}")
+        assert status == (200 if origin in own else 403)

@@ -1,6 +1,7 @@
 """End of file is only ever the peer's own word, and leaving loses nothing."""
 
 import asyncio
+import contextlib
 import gc
 import pickle
 
@@ -136,6 +137,35 @@ async def test_leaving_delivers_what_was_written():
             reading = asyncio.create_task(far.reader.read())
             near.writer.write(data)
         assert await reading == data
+
+
+@pytest.mark.parametrize("how", ["times out", "is cancelled", "fails"])
+async def test_leaving_after_an_interrupted_upload_delivers_it_without_an_end_of_file(how):
+    async def upload():
+        _, writer = await client.open_connection(contact(server), "upload")
+        writer.write(data)
+        if how == "times out":
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0):
+                    await writer.drain()
+        elif how == "is cancelled":
+            raise asyncio.CancelledError
+        else:
+            raise LookupError
+
+    async def take(reader, writer):
+        with pytest.raises(StreamLost):
+            while piece := await reader.read(1 << 16):
+                received.extend(piece)
+        was_lost.set()
+
+    data, received, was_lost = payload(1_000_000), bytearray(), asyncio.Event()
+    async with endpoint() as server:
+        await server.start_server(take, "upload", allow=ANYONE)
+        async with endpoint() as client:
+            await asyncio.gather(upload(), return_exceptions=True)
+        await was_lost.wait()
+    assert received == data
 
 
 async def test_leaving_raises_if_bytes_cannot_be_delivered(monkeypatch):

@@ -41,6 +41,7 @@ CYCLE, SEEKING, PROBE = 8, 4, 0.25
 LOWEST_GAIN, GROWING_GAIN = 0.4, 1.75
 GROWTH = 1.15  # A rate that is so much above the highest shows that the path has more to give.
 LATE_ROUNDS = 3
+VERY_LATE = 0.25  # A reply that is late by so many seconds more shows that the path has slowed.
 DRAINED = 512  # So few bytes make no queue.
 HIDDEN_QUEUE = 1.0  # No direct link has so many seconds of queue.
 
@@ -75,7 +76,8 @@ class Pacer:
         self._last_duration = 0.0
         self._was_limited = self._is_limited = False
         self._is_starting = True
-        self._rounds = self._late_rounds = 0
+        self._overdue_after = inf
+        self._rounds = self._late_rounds = self._largest_round = 0
 
     @property
     def burst(self) -> float:
@@ -104,6 +106,8 @@ class Pacer:
 
     def pace(self, now: float) -> None:
         """Bring `limit` up to date, after sending, after a commit, and at `deadline`."""
+        if self._checkpoints.pend and now > self._checkpoints.requested_at + self._overdue_after:
+            self._rate = min(self._rate, self.bursts.smallest)
         cursor, burst = self._buffer.cursor + self._beside, self.bursts.at(self._rate)
         if (earned := self._rate * (now - self._paced_at)) >= burst:
             most = max(cursor + int(2 * burst), self._allowed)
@@ -129,13 +133,20 @@ class Pacer:
         round_trip, duration = max(round_trip, SHORTEST_ROUND_TRIP), now - self._round_began
         # Bytes that waited for a lost packet arrive together, faster than they were sent.
         freed = self._total_freed()
-        rate = (freed - self._freed) / max(duration, self._last_duration, round_trip)
+        self._largest_round = max(self._largest_round, delivered := freed - self._freed)
+        rate = delivered / max(duration, self._last_duration, round_trip)
         if self._is_limited and not self._has_sampled:
             self._on_first_burst(covered, now)
+        if round_trip > self._late_after + VERY_LATE and delivered > self.bursts.smallest:
+            # The path was busy throughout, whatever held us back, so that is all that it carries.
+            self._rates, self._is_starting = deque([rate], self._rates.maxlen), False
         if self._late_rounds < LATE_ROUNDS:
             self._on_round(rate, round_trip)
-        elif covered <= DRAINED:
+        elif delivered <= DRAINED or self._late_rounds > LATE_ROUNDS:
             self._on_drained(round_trip)
+        else:  # That round has taken the last of the queue.
+            self._late_rounds += 1
+            self._set_rate(1.0)
         self._round_began, self._freed = now, freed
         longest_busy = 2 * (round_trip + self._reverse_queues[-1])  # Any more was spent idle.
         self._last_duration = min(duration, longest_busy)
@@ -163,7 +174,7 @@ class Pacer:
         # A very late reply may only show a lost packet, so it counts for less.
         queue = sum(min(each - empty, empty + target) for each in (self._latest, round_trip)) / 2
         self._latest = round_trip
-        self._late_rounds = self._late_rounds + 1 if round_trip > 2 * (empty + target) else 0
+        self._late_rounds = self._late_rounds + 1 if round_trip > self._late_after else 0
         is_faster = rate > GROWTH * max(self._rates)
         is_limited = self._was_limited or self._is_limited
         # Unless we had plenty to send and it met a queue, a low rate is only our own.
@@ -195,15 +206,22 @@ class Pacer:
         self._rate = max(gain * fastest, least / self._empty, self.bursts.smallest)
         # A byte waits for the checkpoint under way, and then for its own.
         round_trip = self._empty + self._target + max(self._reverse_queues)
+        self._overdue_after = self._late_after + VERY_LATE + max(self._reverse_queues)
         unfreed = 2 * max(gain, 1 + PROBE) * fastest * round_trip
+        if self._is_starting:  # A shaper lets a few packets through at any speed.
+            unfreed = min(unfreed, 4 * gain * self._largest_round)
         self._most_unfreed = max(int(unfreed) + 2 * self.bursts.smallest, int(2 * least))
-        if self._late_rounds == LATE_ROUNDS:
+        if self._late_rounds >= LATE_ROUNDS:
             self._most_unfreed = DRAINED
 
     @property
     def _empty(self) -> float:
         """The round trip of the empty path."""
         return min(self._round_trips)
+
+    @property
+    def _late_after(self) -> float:
+        return 2 * (self._empty + self._target)
 
     @property
     def _target(self) -> float:

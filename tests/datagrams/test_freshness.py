@@ -271,6 +271,20 @@ async def test_commands_get_through_a_slow_link_that_is_overloaded(scene, nat, k
     assert len(delays) > 500 and max(delays) <= MAX_AGE + 0.06 * (1 + nat)
 
 
+@either_path
+@pytest.mark.parametrize("delay", [0.001, 0.05])
+async def test_commands_soon_get_through_again_when_the_link_slows_under_video(scene, nat, delay):
+    scene.hop.rate, scene.hop.delay = 50 * MEGABIT, delay
+    flow = await drive_over(scene, nat)
+    await flow.client.create_datagram_server(Noting, "video", allow=ANYONE)
+    _, video = await flow.server.create_datagram_endpoint(Noting, flow.client.id, "video")
+    sending = asyncio.gather(video.send(30, rate=100, size=1000), flow.robot.send(30))
+    await asyncio.sleep(5)
+    scene.hop.rate, since = MEGABIT / 5, now() + 5
+    await sending
+    assert len(flow.desk.delays(since)) > 0.9 * 400
+
+
 async def test_commands_do_not_wait_for_the_replay_after_a_move_to_a_slow_link(world):
     world.network.rate = 100 * MEGABIT
     flow = await drive(world)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 
 from mobistream.bridge.bridges import Bridges
-from mobistream.bridge.forwarder import Listener
+from mobistream.bridge.forwarder import BaseForwarder
 from mobistream.bridge.udp import UdpBridges
 from mobistream.config import Config
 from mobistream.discovery.directory import Directory
@@ -48,7 +48,7 @@ class Runtime:
         self.handlers = Tasks()
         self.bridges = Bridges(links.host)
         self.udp_bridges = UdpBridges(links.host.clock)
-        self.forwarders: list[Listener] = []
+        self.forwarders: list[BaseForwarder] = []
         self.roster_subscribers: list[Callable[[], None]] = []
         self._own_id, self._config, self._linger = identity.id, config, settings.linger
         self._loop = asyncio.get_running_loop()
@@ -78,7 +78,7 @@ class Runtime:
 
     @contextlib.asynccontextmanager
     async def forwarding(
-        self, forwarder: Listener, place: Place, any_user: bool
+        self, forwarder: BaseForwarder, place: Place, any_user: bool
     ) -> AsyncIterator[tuple[str, int]]:
         """Listen, and have `status` show it."""
         async with forwarder.listening(place, any_user=any_user) as address:

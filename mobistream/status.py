@@ -4,7 +4,7 @@ import asyncio
 import sys
 from dataclasses import asdict, dataclass
 
-from mobistream.bridge.forwarder import Listener
+from mobistream.bridge.forwarder import BaseForwarder
 from mobistream.discovery.client import Client
 from mobistream.ids import short
 from mobistream.log import redacted
@@ -23,7 +23,7 @@ class Status:
 
     table: Table
     services: Services
-    forwarders: list[Listener]
+    forwarders: list[BaseForwarder]
 
     async def answer(self, request: Message) -> Message:
         if "end" in request:
@@ -70,7 +70,7 @@ class Status:
         }
 
 
-def _forward(forwarder: Listener) -> Message:
+def _forward(forwarder: BaseForwarder) -> Message:
     return {
         "local": forwarder.address,
         "service": forwarder.service,

@@ -249,11 +249,11 @@ class Nameserver:
                 case _ if not self._allows(sender):
                     refuse_follower(link, first_frame, self._fleets)
                     raise Refusal(self._not_admitted(sender))
-                case m.Relay() | m.Accept() if not self.relays:
+                case m.Relay() | m.AcceptRelay() if not self.relays:
                     raise Refusal(NOT_RELAYING, m.Code.NOT_RELAYING)
                 case m.Relay():
                     self._relay.request(link, sender, first_frame)
-                case m.Accept():
+                case m.AcceptRelay():
                     self._relay.accept(link, sender, first_frame)
                 case _:
                     handler = ClientHandler(link, self._registry, self._relay.decline)

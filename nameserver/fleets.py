@@ -125,7 +125,7 @@ class KeptFleet:
 
     def _on_gain(self, gained: Sequence[Entry]) -> None:
         # An acceptance is no more urgent than its joins, and comes in numbers too.
-        if any(entry.is_edit and not isinstance(entry.change, e.Accept) for entry in gained):
+        if any(entry.is_edit and not isinstance(entry.change, e.AcceptJoins) for entry in gained):
             self._push(self.followers)
         elif gained:
             self._has_joins.set()
@@ -236,7 +236,7 @@ class FleetRequests:
         if self._followed and self._id in self._followed.roster.members:
             self._followed.sightings.note_publish(self._id, publish)
 
-    def note_seen(self, ago: float = 0.0, receipt: m.Receipt | None = None) -> None:
+    def note_seen(self, ago: float = 0.0, receipt: m.RosterReceipt | None = None) -> None:
         if self._followed and self._id in self._followed.roster.members:
             sighting = m.Sighting(int(time.time() - ago), (), "", receipt)
             self._followed.sightings.note(self._id, sighting)

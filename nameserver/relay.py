@@ -1,7 +1,7 @@
 """The relay: it asks a target to accept, and then passes data between the two links.
 
 If an end is attached to another replica, a link to that replica takes its place, and the endpoint's
-`Relay` or `Accept` is forwarded on it.
+`Relay` or `AcceptRelay` is forwarded on it.
 """
 
 import asyncio
@@ -52,7 +52,7 @@ class RelayFor(m.Relay):
 
 
 @message
-class AcceptFor(m.Accept):
+class AcceptFor(m.AcceptRelay):
     sender: str
 
     def __post_init__(self) -> None:
@@ -273,7 +273,7 @@ class ReplicaLinks:
             await self._links.aclose()
 
     def new_ticket(self) -> bytes:
-        """A ticket starts with our token, as a load balancer may send its `Accept` elsewhere."""
+        """A ticket starts with our token, as its `AcceptRelay` may reach another replica."""
         token = self._store.replica.token
         return token + self._host.token()[len(token) :]
 
@@ -351,7 +351,7 @@ class RelayService:
         onward = RelayFor(request.id, instance, caller, milliseconds(circuit.silence))
         self._start(circuit, elsewhere, onward, delay)
 
-    def accept(self, link: Link, target: str, accept: m.Accept) -> None:
+    def accept(self, link: Link, target: str, accept: m.AcceptRelay) -> None:
         if circuit := self._pending(target, accept.ticket):
             self._add_end(circuit, link, target, accept)
         elif not isinstance(accept, AcceptFor) and (issuer := self._replicas.issuer(accept.ticket)):

@@ -216,7 +216,7 @@ class ClientHandler:
                 return m.Published()
             case m.Follow() | m.Describe() | m.Append() | m.Census():
                 return await self._fleet.answer(request)
-            case m.Receipt():
+            case m.RosterReceipt():
                 self._fleet.note_seen(receipt=request)
             case m.Unwatch(id):
                 self._unwatch(id)

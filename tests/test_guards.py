@@ -215,7 +215,7 @@ async def test_a_lying_nameserver_cannot_pass_itself_off_as_an_allowed_caller(wo
     await server.start_server(print, "ssh", allow=[friend])
     (await liar.attach()).send([m.Incoming(friend, bytes(16))])
     outer = await liar.links.get()
-    await expect(outer, m.Accept)
+    await expect(outer, m.AcceptRelay)
     outer.send([m.Spliced()])
     inner = inside(outer, Link(tls.TlsContext(liar.identity), f.SESSION, expect=server.id))
     await inner.secured()

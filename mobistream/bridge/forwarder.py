@@ -26,7 +26,7 @@ class OpenStream(Protocol):
     ) -> Awaitable[LiveStream]: ...
 
 
-class Listener(abc.ABC):
+class BaseForwarder(abc.ABC):
     """What TCP and UDP forwards share: whom they admit, and what `status` shows of them."""
 
     def __init__(self, service: str) -> None:
@@ -62,7 +62,7 @@ class Listener(abc.ABC):
         self.problem = cause
 
 
-class Forwarder(Listener):
+class Forwarder(BaseForwarder):
     """Accepts a client while there are descriptors for it, checks its user, and hands it on.
 
     While `check_room` raises, clients wait in the kernel's queue, which takes none of our

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from mobistream import log
-from mobistream.bridge.forwarder import Listener, OpenStream, is_trusted
+from mobistream.bridge.forwarder import BaseForwarder, OpenStream, is_trusted
 from mobistream.datagrams import Adapter, DatagramTransport
 from mobistream.errors import describe
 from mobistream.protocol.addresses import Address, UdpAddress
@@ -183,7 +183,7 @@ class _Sender:
     destination: udp.Notes = field(default_factory=list)
 
 
-class UdpForwarder(Listener):
+class UdpForwarder(BaseForwarder):
     """Owns a local UDP port, and gives each of its senders a flow."""
 
     def __init__(self, peer: str, service: str, bridges: UdpBridges, open: OpenStream) -> None:

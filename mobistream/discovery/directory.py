@@ -204,7 +204,7 @@ class Directory:
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 route = replace(client.route, relay=client.id)
-                link = await splice(self._links, route, m.Accept(incoming.ticket))
+                link = await splice(self._links, route, m.AcceptRelay(incoming.ticket))
         except (OSError, ProtocolError) as error:
             log.debug("relay failed", peer=incoming.id, cause=describe(error))
         else:

@@ -37,7 +37,7 @@ FIRST_GAP, LONGEST_GAP, LONGEST_BACKGROUND_GAP = 0.25, 60.0, 300.0
 MAX_FOUND = 32
 
 
-class Body(NamedTuple):
+class Plaintext(NamedTuple):
     """A question has no port."""
 
     instance: bytes
@@ -48,17 +48,19 @@ def cipher_for(id: str) -> ChaCha20Poly1305:
     return ChaCha20Poly1305(hashlib.sha256(b"mobistream lan 1\0" + key_of(id)).digest())
 
 
-def seal(cipher: ChaCha20Poly1305, kind: bytes, ticket: bytes, nonce: bytes, body: Body) -> bytes:
+def seal(
+    cipher: ChaCha20Poly1305, kind: bytes, ticket: bytes, nonce: bytes, body: Plaintext
+) -> bytes:
     header = _HEADER.pack(kind, ticket, nonce)
     return header + cipher.encrypt(nonce, _BODY.pack(*body), header)
 
 
-def unseal(cipher: ChaCha20Poly1305, kind: bytes, packet: bytes) -> Body | None:
+def unseal(cipher: ChaCha20Poly1305, kind: bytes, packet: bytes) -> Plaintext | None:
     header, sealed = packet[: _HEADER.size], packet[_HEADER.size :]
     if packet.startswith(kind):
         with contextlib.suppress(InvalidTag, struct.error):
             _, _, nonce = _HEADER.unpack(header)
-            return Body(*_BODY.unpack_from(cipher.decrypt(nonce, sealed, header)))
+            return Plaintext(*_BODY.unpack_from(cipher.decrypt(nonce, sealed, header)))
     return None
 
 
@@ -92,7 +94,9 @@ class Lan:
     def ask(self, search: "LanSearch", *, background: bool) -> None:
         questions = self._background if background else self._own
         if self._addresses and questions.try_take(self._loop.time()):
-            question = self._seal(search.cipher, QUESTION, search.ticket, Body(search.instance))
+            question = self._seal(
+                search.cipher, QUESTION, search.ticket, Plaintext(search.instance)
+            )
             self._multicast.send_to_group(question, self._addresses)
 
     def close(self) -> None:
@@ -110,7 +114,7 @@ class Lan:
             return
         for each in filter(self._served_by, self._links.listening):
             if self._answers.try_take(self._loop.time()):
-                body = Body(instance, each.port)
+                body = Plaintext(instance, each.port)
                 answer = self._seal(self._cipher, ANSWER, _ticket_of(packet), body)
                 self._multicast.reply(answer, source, None if each.is_wildcard else each.host)
 
@@ -118,7 +122,7 @@ class Lan:
         if search := self.searches.get(_ticket_of(packet)):
             search.on_answer(packet, source)
 
-    def _seal(self, cipher: ChaCha20Poly1305, kind: bytes, ticket: bytes, body: Body) -> bytes:
+    def _seal(self, cipher: ChaCha20Poly1305, kind: bytes, ticket: bytes, body: Plaintext) -> bytes:
         return seal(cipher, kind, ticket, self.host.token()[:NONCE_SIZE], body)
 
 

@@ -62,7 +62,7 @@ class Record:
 
 
 @message
-class Receipt:
+class RosterReceipt:
     """A member says which edits it has. It signs that, so that no nameserver can say it instead."""
 
     digest: bytes
@@ -81,7 +81,7 @@ class Sighting:
     at: int  # This is Unix time.
     services: tuple[str, ...]
     version: str
-    receipt: Receipt | None = None
+    receipt: RosterReceipt | None = None
 
     def __post_init__(self) -> None:
         _check_services(self.services)
@@ -196,7 +196,7 @@ class Relay(_AboutId):
 
 
 @message
-class Accept:
+class AcceptRelay:
     """The first frame of a link that takes up an `Incoming`. The answer is `Spliced`."""
 
     ticket: bytes
@@ -299,7 +299,7 @@ _MESSAGES: dict[int, type] = {
     11: Denied,
     12: Relay,
     13: Incoming,
-    14: Accept,
+    14: AcceptRelay,
     15: Decline,
     16: Spliced,
     17: Follow,
@@ -310,7 +310,7 @@ _MESSAGES: dict[int, type] = {
     22: Appended,
     23: Census,
     24: Presences,
-    25: Receipt,
+    25: RosterReceipt,
     26: MayUnwrap,
     27: Unwrap,
 }

@@ -17,7 +17,7 @@ class RelayDenied(ConnectionRefusedError):
         self.code = denied.code
 
 
-async def splice(links: LinkManager, route: Route, request: m.Relay | m.Accept) -> Link:
+async def splice(links: LinkManager, route: Route, request: m.Relay | m.AcceptRelay) -> Link:
     """Give a link to the other end. If we asked for it, its key has been verified."""
     assert route.relay
     outer = await links.dial(route, route.relay, m.AS_ENDPOINT)

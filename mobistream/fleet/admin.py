@@ -140,7 +140,7 @@ class Admin:
         claim = members.claims[member.id]
         rivals = [each for each in members.claims.values() if each.name == claim.name]
         is_free = len(rivals) == 1 and not members.is_reserved(claim.name)
-        changes = [_draft(e.Accept, (claim.entry.hash[:SHORT_HASH],))]
+        changes = [_draft(e.AcceptJoins, (claim.entry.hash[:SHORT_HASH],))]
         if new_name or not is_free:
             self._check_unused(new_name := new_name or member.name, member)
             changes.insert(0, _draft(e.Rename, member.id, new_name, None))
@@ -301,7 +301,7 @@ class Admin:
         members, upkeep = self.roster.state.members, []
         joins = tuple(members.pending)
         for at in range(0, len(joins), JOINS_AN_EDIT):
-            upkeep.append(_draft(e.Accept, joins[at : at + JOINS_AN_EDIT]))
+            upkeep.append(_draft(e.AcceptJoins, joins[at : at + JOINS_AN_EDIT]))
         # Without a nameserver, we may not have seen all the joins that came in time.
         for id, invitation in members.invitations.items() if self.nameservers.reached else ():
             problem = invitation.problem(time.time() - max(self.nameservers.skew, 0))
@@ -311,7 +311,7 @@ class Admin:
             if members.was_removed(id) and not (members.is_reserved(name) or members.id_of(name)):
                 upkeep.append(_draft(e.Remove, id, None, name))
         if upkeep and len(self.roster.state.heads) > 1:
-            upkeep.insert(0, _draft(e.Accept, ()))  # The next then has room for its joins.
+            upkeep.insert(0, _draft(e.AcceptJoins, ()))  # The next then has room for its joins.
         await self._send([*upkeep, *changes])
 
     async def _send(self, changes: Sequence[e.Change], heads: list[bytes] | None = None) -> None:
@@ -320,7 +320,7 @@ class Admin:
             return
         roster, entries, heads = self.roster, [], heads or list(self.roster.state.heads)
         # An entry has only so many parents, so it takes several to follow more edits than that.
-        joining = [_draft(e.Accept, ())] * (max(len(heads) - 2, 0) // (MAX_PARENTS - 1))
+        joining = [_draft(e.AcceptJoins, ())] * (max(len(heads) - 2, 0) // (MAX_PARENTS - 1))
         for change in *joining, *changes:
             stamp: dict[str, Any] = {"parents": tuple(heads[-MAX_PARENTS:]), "at": e.date_now()}
             signed = dataclasses.replace(change, signer=self.id, **stamp)

@@ -7,7 +7,7 @@ import time
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from mobistream.discovery.messages import Receipt, check_id
+from mobistream.discovery.messages import RosterReceipt, check_id
 from mobistream.identity import Identity
 from mobistream.ids import ID_LENGTH, Contact, key_of
 from mobistream.protocol.codec import ProtocolError, decode, message, pack
@@ -118,7 +118,7 @@ class Appeal(Change):
 
 
 @message
-class Accept(Change):
+class AcceptJoins(Change):
     """These joins stand. Each is given by the first `SHORT_HASH` bytes of its hash."""
 
     joins: tuple[bytes, ...]
@@ -237,7 +237,7 @@ KINDS: dict[int, type[Change]] = {
     9: Dismiss,
     10: NarrowGrant,
     11: NarrowRevoke,
-    12: Accept,
+    12: AcceptJoins,
     13: Rename,
     14: Move,
     15: AddNameserver,
@@ -316,12 +316,14 @@ class Entry:
         return self
 
 
-def sign_receipt(fleet: str, digest: bytes, saved: bool, identity: Identity) -> Receipt:
+def sign_receipt(fleet: str, digest: bytes, saved: bool, identity: Identity) -> RosterReceipt:
     """A member's statement of which edits it has, and of whether they are on its disk."""
-    return Receipt(digest, saved, identity.private_key.sign(_receipt_text(fleet, digest, saved)))
+    return RosterReceipt(
+        digest, saved, identity.private_key.sign(_receipt_text(fleet, digest, saved))
+    )
 
 
-def is_signed_by(receipt: Receipt, id: str, fleet: str) -> bool:
+def is_signed_by(receipt: RosterReceipt, id: str, fleet: str) -> bool:
     text = _receipt_text(fleet, receipt.digest, receipt.saved)
     try:
         _public_key(id).verify(receipt.signature, text)

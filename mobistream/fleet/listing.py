@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from mobistream.discovery.messages import Presence, Receipt, Sighting
+from mobistream.discovery.messages import Presence, RosterReceipt, Sighting
 from mobistream.fleet import entries as e
 from mobistream.fleet.entries import LATEST_TIME, Entry, is_signed_by
 from mobistream.fleet.members import Member
@@ -114,7 +114,9 @@ def _is_old(version: str) -> bool:
     return () < tuple(map(int, re.findall("[0-9]+", version)[:2])) < FIRST_WITH_RULES
 
 
-def _heard(roster: Roster, id: str, receipts: list[Receipt]) -> tuple[bool | None, bool | None]:
+def _heard(
+    roster: Roster, id: str, receipts: list[RosterReceipt]
+) -> tuple[bool | None, bool | None]:
     for receipt in sorted(receipts, key=lambda each: each.digest != roster.edit_digest):
         if is_signed_by(receipt, id, roster.fleet):
             return receipt.digest == roster.edit_digest, receipt.saved
@@ -161,7 +163,7 @@ def effect_of(entry: Entry, roster: Roster) -> str:
             return f"joined as {name}, with {short(invitation)}"
         case e.Appeal():
             return "asked to be accepted, as a nameserver lost its join"
-        case e.Accept(joins=joins):
+        case e.AcceptJoins(joins=joins):
             return f"accepted {len(joins)} join{'s' * (len(joins) != 1)}"
         case e.Remove(id=id, name=name):
             return f"removed {name or roster.former_name_of(id) or member} ({short(id)})"

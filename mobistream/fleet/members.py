@@ -181,7 +181,7 @@ class MemberTable:
         match change := edit.change:
             case e.Invite(id=id, name=None) if id not in self.invitations:
                 self.invitations[id] = Invitation(edit, change)
-            case e.Accept(joins=joins) if self.pending.keys() >= set(joins):
+            case e.AcceptJoins(joins=joins) if self.pending.keys() >= set(joins):
                 self._accepted.update(joins)
                 for join in set(joins):
                     self.pending.pop(join).is_accepted = True
@@ -207,7 +207,7 @@ class MemberTable:
 
     def _read(self, edit: Entry) -> None:
         match edit.change:
-            case e.Accept(joins=joins):
+            case e.AcceptJoins(joins=joins):
                 self._accepted.update(joins)
             case e.Invite(id=id, name=str(name)) if not self.invitations[id].cancels:
                 self._reserved[name] = None

@@ -14,7 +14,7 @@ from mobistream import log
 from mobistream.discovery import messages as m
 from mobistream.discovery.client import Client
 from mobistream.errors import describe
-from mobistream.fleet.entries import Accept, Appeal, Entry, Rejected, sign_receipt
+from mobistream.fleet.entries import AcceptJoins, Appeal, Entry, Rejected, sign_receipt
 from mobistream.fleet.roster import Roster
 from mobistream.fleet.screening import Download, screen
 from mobistream.fleet.storage import StoredRoster
@@ -259,7 +259,7 @@ class Nameservers:
                 # By following it, we also get any join that came just before. It is in no hurry
                 # to send acceptances.
                 for entry in entries:
-                    if not isinstance(entry.change, Accept):
+                    if not isinstance(entry.change, AcceptJoins):
                         await requests.await_entry(entry, roster)
                 break
         for entry in entries:
@@ -401,7 +401,7 @@ class Source:
         return is_shut_out
 
 
-def _receipt(roster: StoredRoster, identity: Identity) -> m.Receipt:
+def _receipt(roster: StoredRoster, identity: Identity) -> m.RosterReceipt:
     return sign_receipt(roster.fleet, roster.edit_digest, roster.is_saved, identity)
 
 

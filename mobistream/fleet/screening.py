@@ -17,7 +17,8 @@ SPARE_JOINS = 8  # An invitation has room for twice its uses, and this many more
 MAX_PENDING = 10_000  # A download without end must not fill the memory.
 MAX_FROM_STRANGER = 1000
 MAX_REFUSED = 100
-_NARROWING = e.Remove, e.Revoke, e.Cancel, e.Dismiss, e.Accept  # An `Accept` goes with any edit.
+# An `AcceptJoins` goes with any edit.
+_NARROWING = e.Remove, e.Revoke, e.Cancel, e.Dismiss, e.AcceptJoins
 
 
 def vouches(roster: Roster, sender: str, state: Outcome | None = None) -> bool:

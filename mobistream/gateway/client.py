@@ -16,8 +16,8 @@ from mobistream.bridge.bridges import Bridges
 from mobistream.bridge.forwarder import OpenStream
 from mobistream.errors import PeerRefused, describe
 from mobistream.gateway import http, socks
-from mobistream.gateway.http import Exchange, HttpError
-from mobistream.gateway.socks import Code, SocksError
+from mobistream.gateway.http import HttpError, HttpExchange
+from mobistream.gateway.socks import ReplyCode, SocksError
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Chunks, printable
 from mobistream.protocol.reasons import Reason
@@ -35,14 +35,14 @@ IDLE_LIMIT = 120.0
 _OWN_ORIGIN = re.compile(r"(?i)https?://([\w.-]+\.fleet\.?|localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
 _SOCKS_CODES = {
-    HTTPStatus.FORBIDDEN: Code.NOT_ALLOWED,
-    HTTPStatus.NOT_FOUND: Code.HOST_UNREACHABLE,
-    HTTPStatus.GATEWAY_TIMEOUT: Code.HOST_UNREACHABLE,
-    HTTPStatus.BAD_GATEWAY: Code.REFUSED,
+    HTTPStatus.FORBIDDEN: ReplyCode.NOT_ALLOWED,
+    HTTPStatus.NOT_FOUND: ReplyCode.HOST_UNREACHABLE,
+    HTTPStatus.GATEWAY_TIMEOUT: ReplyCode.HOST_UNREACHABLE,
+    HTTPStatus.BAD_GATEWAY: ReplyCode.REFUSED,
 }
 
 
-class Phase(enum.StrEnum):
+class ClientPhase(enum.StrEnum):
     WAITING = "waiting"  # A request is yet to come, or is being looked into.
     EXCHANGING = "exchanging"
     OPENING_TUNNEL = "opening tunnel"
@@ -58,15 +58,15 @@ class ClientOwner(Protocol):
     async def opener(self, host: str, port: int) -> OpenStream:
         """Raise `HttpError` unless that is a service of a known peer."""
 
-    def is_own(self, request: http.Request) -> bool: ...
+    def is_own(self, request: http.HttpRequest) -> bool: ...
 
-    async def page(self, request: http.Request) -> tuple[str, bytes]:
+    async def page(self, request: http.HttpRequest) -> tuple[str, bytes]:
         """Give its media type and its content."""
 
-    def forget(self, client: "Client") -> None: ...
+    def forget(self, client: "ProxyClient") -> None: ...
 
 
-class Client:
+class ProxyClient:
     """Owns a socket, and the stream of its present request, until a tunnel takes both.
 
     Each plain HTTP request gets a stream of its own, so a kept connection may change hosts, and
@@ -77,14 +77,14 @@ class Client:
     def __init__(self, sock: socket.socket, owner: ClientOwner) -> None:
         sock.setblocking(False)
         self.sock, self._owner, self._loop = sock, owner, asyncio.get_running_loop()
-        self._phase = Phase.WAITING
+        self._phase = ClientPhase.WAITING
         self._input, self._output = bytearray(), bytearray()
         self._is_socks = self._input_ended = self._output_ended = self._is_over = False
         self._is_reading = self._is_writing = self._is_idle = False
         self._upstream: _Upstream | None = None
-        self._exchange: Exchange | None = None
+        self._exchange: HttpExchange | None = None
         self._task: asyncio.Task[None] | None = None
-        self._receiver = local.Receiver()
+        self._receiver = local.LocalReader()
         self._timer = Timer(self._expire)
         self._since = self._loop.time()  # Its present wait began then.
         self._loop.call_soon(self.advance)
@@ -111,12 +111,12 @@ class Client:
         )
 
     def restore(self, saved: SavedClient, stream: LiveStream | None) -> None:
-        self._phase, self._is_socks = Phase(saved.phase), saved.is_socks
+        self._phase, self._is_socks = ClientPhase(saved.phase), saved.is_socks
         self._input, self._output, received = (
             bytearray().join(each.chunks) for each in (saved.input, saved.output, saved.received)
         )
-        self._exchange = Exchange.restore(saved.exchange) if saved.exchange else None
-        self._is_idle = self._phase is Phase.WAITING and not self._input
+        self._exchange = HttpExchange.restore(saved.exchange) if saved.exchange else None
+        self._is_idle = self._phase is ClientPhase.WAITING and not self._input
         if stream:
             upstream = _Upstream(self, received)
             stream.transport.start(lambda: upstream)
@@ -137,14 +137,14 @@ class Client:
         elif not self._is_socks:
             if self._input.startswith((b"\r", b"\n")):  # Old programs add that to a body.
                 self._input = self._input.lstrip(b"\r\n")
-            if request := http.Request.read(self._input):
+            if request := http.HttpRequest.read(self._input):
                 self._start(self._serve(request))
-        if self._is_socks and (tunnel := socks.Request.read(self._input)):
+        if self._is_socks and (tunnel := socks.SocksRequest.read(self._input)):
             self._start(self._open_tunnel(tunnel.host, tunnel.port, tunnel.size))
         if self._input_ended and not self._task:
             self._close()
 
-    async def _serve(self, request: http.Request) -> None:
+    async def _serve(self, request: http.HttpRequest) -> None:
         exchange = request.exchange
         if self._owner.is_own(request):
             kind, content = await self._owner.page(request)
@@ -167,11 +167,11 @@ class Client:
         else:
             upstream = await self._open(address.host, address.port, request.size)
             self._exchange = exchange
-            self._use(upstream, Phase.EXCHANGING)
+            self._use(upstream, ClientPhase.EXCHANGING)
             upstream.transport.write(request.for_server())
 
     async def _open_tunnel(self, host: str, port: int, size: int) -> None:
-        self._use(await self._open(host, port, size), Phase.OPENING_TUNNEL)
+        self._use(await self._open(host, port, size), ClientPhase.OPENING_TUNNEL)
 
     async def _open(self, host: str, port: int, size: int) -> "_Upstream":
         open = await self._owner.opener(host, port)
@@ -179,16 +179,16 @@ class Client:
         del self._input[:size]
         return upstream
 
-    def _use(self, upstream: "_Upstream", phase: Phase) -> None:
+    def _use(self, upstream: "_Upstream", phase: ClientPhase) -> None:
         self._upstream, self._phase = upstream, phase
-        if phase is Phase.OPENING_TUNNEL:
+        if phase is ClientPhase.OPENING_TUNNEL:
             self._start(self._answer_tunnel(upstream.transport.stream))
 
     async def _answer_tunnel(self, stream: LiveStream) -> None:
         if error := await stream.answer():
             raise error
-        self._output += Code.SUCCEEDED.reply if self._is_socks else http.CONNECTED
-        self._phase = Phase.TUNNELLING
+        self._output += ReplyCode.SUCCEEDED.reply if self._is_socks else http.CONNECTED
+        self._phase = ClientPhase.TUNNELLING
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
@@ -205,7 +205,7 @@ class Client:
 
     # An exchange
 
-    def _pass_request(self, exchange: Exchange, transport: StreamTransport) -> None:
+    def _pass_request(self, exchange: HttpExchange, transport: StreamTransport) -> None:
         try:
             data = b"" if transport.writing_paused else exchange.request.take(self._input)
         except ValueError as error:
@@ -215,13 +215,13 @@ class Client:
         if self._input_ended and not (exchange.request.is_complete or transport.writing_paused):
             raise HttpError(HTTPStatus.BAD_REQUEST, "this request ends in the middle of its body")
 
-    def _pass_response(self, exchange: Exchange, upstream: "_Upstream") -> None:
+    def _pass_response(self, exchange: HttpExchange, upstream: "_Upstream") -> None:
         received, stream = upstream.received, upstream.transport.stream
         try:
             while not exchange.response and (head := exchange.take_response_head(received)):
                 self._output += head[1]
                 if head[0] == HTTPStatus.SWITCHING_PROTOCOLS:
-                    self._phase, self._exchange = Phase.TUNNELLING, None
+                    self._phase, self._exchange = ClientPhase.TUNNELLING, None
                     return
             if response := exchange.response:
                 self._output += response.take(received)
@@ -234,7 +234,7 @@ class Client:
             text = f"{stream.service!r} on {stream.peer_name} closed without a whole response"
             raise stream.error or HttpError(HTTPStatus.BAD_GATEWAY, text)
 
-    def _finish(self, exchange: Exchange, transport: StreamTransport) -> None:
+    def _finish(self, exchange: HttpExchange, transport: StreamTransport) -> None:
         self._upstream = self._exchange = None
         if not exchange.request.is_complete:  # Half an upload must not look whole.
             transport.abort()
@@ -244,7 +244,7 @@ class Client:
         self._wait_for_request() if exchange.keeps_alive else self._close()
 
     def _wait_for_request(self) -> None:
-        self._phase, self._is_idle = Phase.WAITING, True
+        self._phase, self._is_idle = ClientPhase.WAITING, True
         self._since = self._loop.time()
 
     # The socket
@@ -254,12 +254,14 @@ class Client:
         if self._is_over:
             return
         try:
-            if self._phase is Phase.EXCHANGING:
+            if self._phase is ClientPhase.EXCHANGING:
                 assert self._exchange and self._upstream
                 self._pass_request(self._exchange, self._upstream.transport)
                 self._pass_response(self._exchange, self._upstream)
             self._send()
-            if self._phase is Phase.WAITING and not (self._task or self._output or self._is_over):
+            if self._phase is ClientPhase.WAITING and not (
+                self._task or self._output or self._is_over
+            ):
                 self._take_request()
         except (HttpError, SocksError, OSError) as error:
             self._refuse(error)
@@ -273,15 +275,15 @@ class Client:
             self._timer.set(min(self._deadline, poll_at))
 
     def _on_output_sent(self) -> None:
-        if self._phase is Phase.TUNNELLING:
+        if self._phase is ClientPhase.TUNNELLING:
             assert self._upstream
             upstream, self._upstream = self._upstream, None
             self._leave()
             bridge = self._owner.bridges.new()
             bridge.take_over(self.sock, upstream.transport, self._input, upstream.received)
-        elif self._phase is Phase.CLOSING and self._input_ended:
+        elif self._phase is ClientPhase.CLOSING and self._input_ended:
             self._end(reset=False)
-        elif self._phase is Phase.CLOSING and not self._output_ended:
+        elif self._phase is ClientPhase.CLOSING and not self._output_ended:
             # Closing beside unread input would bring a reset, and destroy our last words.
             self._output_ended, self._since = True, self._loop.time()
             with contextlib.suppress(OSError):
@@ -297,7 +299,7 @@ class Client:
             return
         if not data:
             self._input_ended, self._since = True, self._loop.time()
-        if self._phase is not Phase.CLOSING:
+        if self._phase is not ClientPhase.CLOSING:
             self._input += data
         self.advance()
 
@@ -319,7 +321,7 @@ class Client:
             loop.add_writer(descriptor, self.advance) if write else loop.remove_writer(descriptor)
         self._is_reading, self._is_writing = read, write
         if transport := self.transport:
-            wants_more = self._phase is Phase.EXCHANGING and not write
+            wants_more = self._phase is ClientPhase.EXCHANGING and not write
             transport.resume_reading() if wants_more else transport.pause_reading()
 
     # Ending
@@ -335,11 +337,15 @@ class Client:
     def _expire(self) -> None:
         if self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self.abort()
-        elif self._loop.time() >= self._deadline and self._phase is Phase.WAITING and self._input:
+        elif (
+            self._loop.time() >= self._deadline
+            and self._phase is ClientPhase.WAITING
+            and self._input
+        ):
             text = f"this request's head took over {TIME_LIMIT:g} s"
             self._refuse(HttpError(HTTPStatus.REQUEST_TIMEOUT, text))
         elif self._loop.time() >= self._deadline:
-            self._end(reset=self._phase is Phase.EXCHANGING)
+            self._end(reset=self._phase is ClientPhase.EXCHANGING)
         self.advance()
 
     def _refuse(self, error: Exception) -> None:
@@ -352,7 +358,7 @@ class Client:
         if isinstance(error, SocksError):
             self._output += error.code.reply
         elif self._is_socks:
-            self._output += _SOCKS_CODES.get(status, Code.FAILURE).reply
+            self._output += _SOCKS_CODES.get(status, ReplyCode.FAILURE).reply
         else:
             page = f"mobistream gateway: {cause}\n".encode()
             self._output += http.own_response(status, "text/plain", page)
@@ -360,7 +366,7 @@ class Client:
 
     def _close(self) -> None:
         self._drop_stream()
-        self._phase, self._is_idle = Phase.CLOSING, False
+        self._phase, self._is_idle = ClientPhase.CLOSING, False
         self._input.clear()
 
     def _end(self, *, reset: bool) -> None:
@@ -389,7 +395,7 @@ class _Upstream(OwnProtocol):
 
     transport: StreamTransport
 
-    def __init__(self, client: Client, received: bytearray) -> None:
+    def __init__(self, client: ProxyClient, received: bytearray) -> None:
         self.received = received
         self.has_ended = self.is_lost = False
         self._client = client

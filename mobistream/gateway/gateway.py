@@ -10,8 +10,8 @@ from http import HTTPStatus
 from mobistream import log
 from mobistream.bridge.forwarder import Forwarder, OpenStream
 from mobistream.config import FLEET_SUFFIX, Home
-from mobistream.gateway.client import Client
-from mobistream.gateway.http import HttpError, Request
+from mobistream.gateway.client import ProxyClient
+from mobistream.gateway.http import HttpError, HttpRequest
 from mobistream.gateway.pages import Pages
 from mobistream.protocol.addresses import Address
 from mobistream.reload.endpoint import ReloadableEndpoint
@@ -32,7 +32,7 @@ class Gateway:
         self._endpoint, self._runtime, self._place = endpoint, endpoint.runtime, place
         self.bridges, self.tasks = self._runtime.bridges, Tasks()
         self.log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
-        self._clients: dict[Client, None] = {}
+        self._clients: dict[ProxyClient, None] = {}
         self._pages = Pages(endpoint, self.tasks)
         self._runtime.table.waits_for_peers = False
         endpoint.clients = self
@@ -58,7 +58,7 @@ class Gateway:
 
     # What the endpoint asks, for a reload
 
-    def __iter__(self) -> Iterator[Client]:
+    def __iter__(self) -> Iterator[ProxyClient]:
         return iter(self._clients)
 
     def restore(self, saved: SavedClient, stream: LiveStream | None) -> None:
@@ -77,7 +77,7 @@ class Gateway:
         except ValueError as error:
             raise HttpError(HTTPStatus.NOT_FOUND, str(error)) from None
 
-    def is_own(self, request: Request) -> bool:
+    def is_own(self, request: HttpRequest) -> bool:
         """Is it for one of our pages? Raise if it is, and comes under a name that isn't ours.
 
         Whoever owns such a name could point it here, and have a page of theirs read the list.
@@ -93,10 +93,10 @@ class Gateway:
             raise HttpError(HTTPStatus.FORBIDDEN, text)
         return True
 
-    async def page(self, request: Request) -> tuple[str, bytes]:
+    async def page(self, request: HttpRequest) -> tuple[str, bytes]:
         return await self._pages.get(request)
 
-    def forget(self, client: Client) -> None:
+    def forget(self, client: ProxyClient) -> None:
         del self._clients[client]
 
     # Internals
@@ -104,8 +104,8 @@ class Gateway:
     def _check_room(self) -> None:
         self.bridges.check_room(others=len(self._clients))
 
-    def _add(self, sock: socket.socket, input_complete: bool = False) -> Client:
-        self._clients[client := Client(sock, self)] = None
+    def _add(self, sock: socket.socket, input_complete: bool = False) -> ProxyClient:
+        self._clients[client := ProxyClient(sock, self)] = None
         return client
 
     def _split(self, name: str) -> tuple[str, str]:

@@ -36,7 +36,7 @@ class HttpError(Exception):
         self.status = status
 
 
-class Line(enum.StrEnum):
+class ChunkLine(enum.StrEnum):
     """The lines of a chunked body."""
 
     SIZE = "size"
@@ -49,7 +49,7 @@ class Body:
     """What is still to come of a body: so many bytes, and then maybe a line."""
 
     left: int | None  # None means that it ends with its connection.
-    line: Line | None = None
+    line: ChunkLine | None = None
 
     @classmethod
     def of(cls, head: h11.Request | h11.Response, otherwise: int | None) -> "Body":
@@ -62,14 +62,14 @@ class Body:
             head, h11.Request
         ):  # Servers disagree on where such a message ends.
             raise ValueError("it has both a Content-Length and a Transfer-Encoding")
-        return cls(0, Line.SIZE)
+        return cls(0, ChunkLine.SIZE)
 
     def save(self) -> SavedBody:
         return SavedBody(self.left, self.line)
 
     @classmethod
     def restore(cls, saved: SavedBody) -> "Body":
-        return cls(saved.left, Line(saved.line) if saved.line else None)
+        return cls(saved.left, ChunkLine(saved.line) if saved.line else None)
 
     @property
     def is_complete(self) -> bool:
@@ -94,17 +94,17 @@ class Body:
         return taken
 
     def _on_line(self, line: bytes) -> None:
-        if self.line is Line.SIZE and (size := _CHUNK_SIZE.fullmatch(line)):
+        if self.line is ChunkLine.SIZE and (size := _CHUNK_SIZE.fullmatch(line)):
             self.left = int(size[1], 16)
-            self.line = Line.CHUNK_END if self.left else Line.TRAILER
-        elif self.line is not Line.SIZE and line == b"\r\n":
-            self.line = Line.SIZE if self.line is Line.CHUNK_END else None
-        elif not (self.line is Line.TRAILER and _TRAILER.fullmatch(line)):
+            self.line = ChunkLine.CHUNK_END if self.left else ChunkLine.TRAILER
+        elif self.line is not ChunkLine.SIZE and line == b"\r\n":
+            self.line = ChunkLine.SIZE if self.line is ChunkLine.CHUNK_END else None
+        elif not (self.line is ChunkLine.TRAILER and _TRAILER.fullmatch(line)):
             raise ValueError("its chunked body is malformed")
 
 
 @dataclass(slots=True)
-class Exchange:
+class HttpExchange:
     """One request and its response, as far as they have passed."""
 
     method: str
@@ -119,7 +119,7 @@ class Exchange:
         return SavedExchange(self.method, self.wants_upgrade, self.keeps_alive, request, response)
 
     @classmethod
-    def restore(cls, saved: SavedExchange) -> "Exchange":
+    def restore(cls, saved: SavedExchange) -> "HttpExchange":
         request = Body.restore(saved.request)
         response = Body.restore(saved.response) if saved.response else None
         return cls(saved.method, saved.wants_upgrade, saved.keeps_alive, request, response)
@@ -149,7 +149,7 @@ class Exchange:
         return head.status_code, _head(line, _end_to_end(head), option)
 
 
-class Request:
+class HttpRequest:
     """The head of a client's request, which takes up `size` bytes."""
 
     def __init__(self, head: h11.Request, size: int) -> None:
@@ -166,7 +166,7 @@ class Request:
         else:
             raise ValueError("its target is no http:// URL, and other schemes need CONNECT")
         options, is_current = _options(head), head.http_version == b"1.1"
-        self.exchange = Exchange(
+        self.exchange = HttpExchange(
             self.method,
             wants_upgrade=b"upgrade" in options and b"upgrade" in headers,
             keeps_alive=is_current and b"close" not in options,
@@ -174,7 +174,7 @@ class Request:
         )
 
     @classmethod
-    def read(cls, data: bytearray) -> "Request | None":
+    def read(cls, data: bytearray) -> "HttpRequest | None":
         """Give the request at the start of `data`, once its head is whole."""
         try:
             head, size = _next_head(h11.Connection(h11.SERVER, MAX_HEAD), data)

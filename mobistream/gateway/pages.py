@@ -11,7 +11,7 @@ from math import inf
 
 from mobistream.config import FLEET_SUFFIX
 from mobistream.fleet.listing import natural_order
-from mobistream.gateway.http import HttpError, Request
+from mobistream.gateway.http import HttpError, HttpRequest
 from mobistream.gateway.sightings import LastSightings
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import printable
@@ -36,7 +36,7 @@ ANSWER_TIME = 2.0  # A page waits so long for them, and then shows what is known
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class PeerRow:
     """A member or a nickname. What no nameserver has told us is None."""
 
     id: str
@@ -60,10 +60,10 @@ class Pages:
         self._sightings = LastSightings(endpoint.id)
         self._census: asyncio.Task[None] | None = None
         self._asked_at, self._due_at = -inf, -inf
-        self._listed: tuple[list[Row], str] | None = None
+        self._listed: tuple[list[PeerRow], str] | None = None
         endpoint.on_roster_change(self.forget_list)
 
-    async def get(self, request: Request) -> tuple[str, bytes]:
+    async def get(self, request: HttpRequest) -> tuple[str, bytes]:
         path = request.path.partition("?")[0]
         if request.method not in ("GET", "HEAD"):
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "these pages can only be read")
@@ -114,7 +114,7 @@ class Pages:
             return "this machine was removed from the fleet"
         return "" if self._online else "no nameserver answers, so who is online is not known"
 
-    async def _list(self) -> tuple[list[Row], str]:
+    async def _list(self) -> tuple[list[PeerRow], str]:
         """The rows, and the same as JSON, as a large fleet's takes too long to make each time."""
         self._ask_if_due()
         if self._census and (left := self._asked_at + ANSWER_TIME - self._loop.time()) > 0:
@@ -124,16 +124,16 @@ class Pages:
             self._listed = rows, json.dumps(list(map(asdict, rows)))
         return self._listed
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[PeerRow]:
         config, roster = self._config, self._membership.roster if self._membership else None
         members = roster.members if roster else {}
         for name in config.peers:
             if (peer := config.nickname(name)) and peer.id not in members:
-                yield Row(peer.id, name, name + FLEET_SUFFIX)
+                yield PeerRow(peer.id, name, name + FLEET_SUFFIX)
         for id, member in members.items():
             is_taken = (peer := config.nickname(member.name)) and peer.id != id
             host = (id if is_taken else member.name) + FLEET_SUFFIX
-            row = Row(id, member.name, host, member.group, self._online.get(id))
+            row = PeerRow(id, member.name, host, member.group, self._online.get(id))
             if roster and (seen := self._sightings.by_id.get(id)):
                 services = (each for each in seen.services if roster.allows(self._own_id, id, each))
                 version = printable(seen.version, 40) or None

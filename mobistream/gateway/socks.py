@@ -8,7 +8,7 @@ NO_LOGIN, NO_METHOD = b"\5\0", b"\5\xff"  # These answer a greeting.
 _CONNECT, _NAME = 1, 3
 
 
-class Code(enum.IntEnum):
+class ReplyCode(enum.IntEnum):
     SUCCEEDED = 0
     FAILURE = 1
     NOT_ALLOWED = 2
@@ -22,7 +22,7 @@ class Code(enum.IntEnum):
 
 
 class SocksError(Exception):
-    def __init__(self, code: Code, text: str) -> None:
+    def __init__(self, code: ReplyCode, text: str) -> None:
         super().__init__(text)
         self.code = code
 
@@ -37,22 +37,24 @@ def take_greeting(data: bytearray) -> bytes | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SocksRequest:
     host: str
     port: int
     size: int
 
     @classmethod
-    def read(cls, data: bytearray) -> "Request | None":
+    def read(cls, data: bytearray) -> "SocksRequest | None":
         """Give the request at the start of `data`, once it is whole."""
         if len(data) < 5:
             return None
         version, command, _, kind, length = data[:5]
         if (version, command) != (VERSION, _CONNECT):
-            raise SocksError(Code.COMMAND_NOT_SUPPORTED, "only SOCKS5's CONNECT is carried")
+            raise SocksError(ReplyCode.COMMAND_NOT_SUPPORTED, "only SOCKS5's CONNECT is carried")
         if kind != _NAME:
             cure = "have the client send the name, as with socks5h://"
-            raise SocksError(Code.NOT_ALLOWED, f"an IP address is no name in the fleet: {cure}")
+            raise SocksError(
+                ReplyCode.NOT_ALLOWED, f"an IP address is no name in the fleet: {cure}"
+            )
         if len(data) < (size := 7 + length):
             return None
         return cls(

@@ -27,7 +27,7 @@ from mobistream.transport import StreamTransport
 SETTLE_TIME, SETTLE_STEP = 0.1, 0.002
 
 
-class Client(Protocol):
+class LocalClient(Protocol):
     sock: socket.socket
 
     def abort(self) -> None: ...
@@ -41,7 +41,7 @@ class Client(Protocol):
 class Clients(Protocol):
     """A gateway's local connections, other than those that have become bridges."""
 
-    def __iter__(self) -> Iterator[Client]: ...
+    def __iter__(self) -> Iterator[LocalClient]: ...
 
     def restore(self, saved: SavedClient, stream: LiveStream | None) -> None: ...
 

@@ -39,14 +39,14 @@ async def connect(address: Address) -> socket.socket:
     return await _open(address, socket.socket.connect)
 
 
-class Packet(NamedTuple):
+class UdpPacket(NamedTuple):
     data: bytes
     source: Address
     waited: float  # It has been in the socket's queue for so many seconds, as over a reload.
     destination: Notes  # At a wildcard address, an answer needs this to come from the right one.
 
 
-def receive_all(sock: socket.socket) -> Iterator[Packet]:
+def receive_all(sock: socket.socket) -> Iterator[UdpPacket]:
     for _ in range(MOST_AT_ONCE):
         try:
             data, notes, _, source = sock.recvmsg(1 << 16, 2 * socket.CMSG_SPACE(20))
@@ -61,7 +61,7 @@ def receive_all(sock: socket.socket) -> Iterator[Packet]:
             for level, kind, value in notes
             if level != socket.SOL_SOCKET
         ]
-        yield Packet(data, Address(*source[:2]), waited, destination)
+        yield UdpPacket(data, Address(*source[:2]), waited, destination)
 
 
 async def _open(address: Address, step: Callable[[socket.socket, Any], None]) -> socket.socket:

@@ -44,7 +44,7 @@ class Branch(Roster):
         return entry
 
     def accept(self, *joins, **named):
-        return self.do(e.Accept, tuple(join.hash[:SHORT_HASH] for join in joins), **named)
+        return self.do(e.AcceptJoins, tuple(join.hash[:SHORT_HASH] for join in joins), **named)
 
     def remove(self, who, **named):
         member = self.member(who)

@@ -147,7 +147,7 @@ async def test_the_list_says_who_could_not_save_it(site, monkeypatch):
 async def test_a_nameserver_cannot_say_that_a_member_has_heard(site, world):
     await site.edit("remove", "alice")
     desk = await site.start("desk")
-    forged = m.Receipt(site.roster("desk").edit_digest, True, bytes(64))
+    forged = m.RosterReceipt(site.roster("desk").edit_digest, True, bytes(64))
     [fleet] = world.nameserver._fleets
     fleet.sightings.note(site.id("rover"), m.Sighting(0, (), "", forged))
     assert (await heard(desk))["rover"] == (None, None)

@@ -103,7 +103,7 @@ async def test_forgeries_add_no_member_move_no_name_and_widen_no_grant(robot, ro
 
 
 async def test_a_stolen_token_takes_no_name_with_a_nameservers_help(robot, roster):
-    await robot.hear(roster.do(e.Accept, tuple(each.hash[:16] for each in roster.entries)))
+    await robot.hear(roster.do(e.AcceptJoins, tuple(each.hash[:16] for each in roster.entries)))
     await robot.hear(roster.sign_join("ops", "liar", "alice"))
     assert robot.saved.id_of("alice") == id_of("alice")
     assert await robot.admits("alice") and not await robot.admits("liar")

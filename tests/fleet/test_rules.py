@@ -454,7 +454,7 @@ async def test_a_grant_ends_by_a_nameservers_clock(timed):
 
 
 def test_a_grant_ends_by_the_date_of_an_edit_only_if_that_follows_it(timed):
-    timed.do(e.Accept, (), at=NOW + 100)
+    timed.do(e.AcceptJoins, (), at=NOW + 100)
     assert not has_web(timed)
     timed.do(e.NarrowGrant, "ops", "robots", "web", until=NOW + 60)
     assert has_web(timed)
@@ -556,7 +556,7 @@ def test_an_invitation_has_room_for_few_joins_and_appeals_that_nobody_accepted()
     for entry in last, appeal(last, last.change.name):
         with pytest.raises(Rejected, match="used up"):
             screen(roster, entry, sender="alice")
-    roster.do(e.Accept, (last.hash[:16],))
+    roster.do(e.AcceptJoins, (last.hash[:16],))
     screen(roster, last, sender="alice")
 
 

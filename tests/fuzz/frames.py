@@ -41,7 +41,7 @@ MESSAGES = [
     m.Denied("no"),
     m.Relay(ID, TOKEN),
     m.Incoming(ID, TOKEN),
-    m.Accept(TOKEN),
+    m.AcceptRelay(TOKEN),
     m.Decline(TOKEN),
     m.Spliced(Address("192.0.2.1", 40000), may_unwrap=True),
     m.MayUnwrap(),
@@ -56,7 +56,7 @@ MESSAGES = [
     m.Appended(CURSOR, "no"),
     m.Census(ID, (ID, ID)),
     m.Presences((m.Presence(True, m.Sighting(1, ("ssh",), "0.2.0")), m.Presence(False, None))),
-    m.Receipt(bytes(16), True, bytes(64)),
+    m.RosterReceipt(bytes(16), True, bytes(64)),
     b"data",
 ]
 

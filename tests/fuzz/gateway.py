@@ -19,10 +19,12 @@ SEEDS = [
 
 def check_gateway(data):
     with contextlib.suppress(socks.SocksError):
-        if socks.take_greeting(rest := bytearray(data)) and (tunnel := socks.Request.read(rest)):
+        if socks.take_greeting(rest := bytearray(data)) and (
+            tunnel := socks.SocksRequest.read(rest)
+        ):
             assert tunnel.size <= len(rest)
     with contextlib.suppress(http.HttpError):
-        if request := http.Request.read(bytearray(data)):
+        if request := http.HttpRequest.read(bytearray(data)):
             assert request.size <= len(data) and request.for_server().endswith(b"\r\n\r\n")
     assert passed_on([data]) == passed_on([bytes([byte]) for byte in data[:2000]] + [data[2000:]])
     if passed := passed_on([data]):
@@ -31,7 +33,7 @@ def check_gateway(data):
 
 def passed_on(pieces):
     """What the client gets of a response, if that is whole. It is saved after each piece."""
-    exchange = http.Exchange("GET", False, True, http.Body(0))
+    exchange = http.HttpExchange("GET", False, True, http.Body(0))
     received, passed = bytearray(), b""
     with contextlib.suppress(ValueError):
         for piece in pieces:
@@ -39,7 +41,7 @@ def passed_on(pieces):
             while not exchange.response and (head := exchange.take_response_head(received)):
                 passed += head[1]
             passed += exchange.response.take(received) if exchange.response else b""
-            exchange = http.Exchange.restore(exchange.save())
+            exchange = http.HttpExchange.restore(exchange.save())
         if exchange.response and exchange.response.is_complete:
             return passed
     return None

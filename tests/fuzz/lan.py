@@ -10,7 +10,7 @@ from mobistream.testing import Network, run
 
 ID, INSTANCE, SOURCE = id_of(bytes(32)), b"i" * 16, Address("192.0.2.9", 40000)
 CIPHER, TICKET = lan.cipher_for(ID), b"t" * lan.TICKET_SIZE
-BODIES = lan.Body(INSTANCE), lan.Body(INSTANCE, 22)
+BODIES = lan.Plaintext(INSTANCE), lan.Plaintext(INSTANCE, 22)
 SEEDS = [
     lan.seal(CIPHER, kind, TICKET, bytes(lan.NONCE_SIZE), body)
     for kind in (lan.QUESTION, lan.ANSWER)

@@ -69,7 +69,7 @@ async def test_a_removed_member_loses_its_links_relays_and_records(site, daemon)
     relayed = await rover.dial(daemon)
     [record] = (await ask(control, m.Lookup(site.fleet))).records
     relayed.send([m.Relay(site.fleet, record.instance)])
-    accept = m.Accept((await desk.receive()).ticket)
+    accept = m.AcceptRelay((await desk.receive()).ticket)
     answerer = await site.admin.dial(daemon)
     assert await ask(answerer, accept) == m.Spliced(answerer.local, may_unwrap=True)
     assert daemon.nameserver.gauges.relays == 1

@@ -115,7 +115,7 @@ async def test_removing_an_id_drops_its_links_and_records(world):
     [
         (b"data", "a data frame has no place"),
         (m.Spliced(), "a Spliced frame has no place"),
-        (m.Accept(instance(1)), "Accept frame has no place"),
+        (m.AcceptRelay(instance(1)), "AcceptRelay frame has no place"),
         (m.Decline("text"), "malformed Decline"),
         (m.Denied("x" * 5000), "oversized frame"),
         (publish(instance=instance(1)), "one instance"),

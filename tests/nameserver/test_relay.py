@@ -28,7 +28,7 @@ async def spliced(world, **limits):
     await world.start(**limits)
     caller, ticket = await requested(world, await world.published(TARGET))
     answerer = await world.dial(TARGET)
-    assert await ask(answerer, m.Accept(ticket)) == m.Spliced(answerer.local, may_unwrap=True)
+    assert await ask(answerer, m.AcceptRelay(ticket)) == m.Spliced(answerer.local, may_unwrap=True)
     assert await caller.receive() == m.Spliced(caller.local, may_unwrap=True)
     return caller, answerer
 
@@ -92,7 +92,7 @@ async def test_an_unanswered_ticket_runs_out(world):
     await world.start(answer_timeout=3)
     caller, ticket = await requested(world, await world.published(TARGET))
     assert await asyncio.wait_for(caller.receive(), 3.1) == m.Denied("the peer did not answer")
-    assert "ticket" in (await ask(await world.dial(TARGET), m.Accept(ticket))).detail
+    assert "ticket" in (await ask(await world.dial(TARGET), m.AcceptRelay(ticket))).detail
 
 
 async def test_a_ticket_works_once_and_only_for_its_target(world):
@@ -100,7 +100,7 @@ async def test_a_ticket_works_once_and_only_for_its_target(world):
     _, ticket = await requested(world, await world.published(TARGET))
     (await world.published(THIRD)).send([m.Decline(ticket)])
     answers = [
-        await ask(await world.dial(who), m.Accept(ticket)) for who in (THIRD, TARGET, TARGET)
+        await ask(await world.dial(who), m.AcceptRelay(ticket)) for who in (THIRD, TARGET, TARGET)
     ]
     assert list(map(type, answers)) == [m.Denied, m.Spliced, m.Denied]
 

@@ -104,7 +104,7 @@ async def requested(site, daemon, target, identity=CALLER):
 async def spliced(site, calls_at, attached_to, accepts_at):
     caller, ticket = await requested(site, calls_at, await site.published(attached_to))
     answerer = await site.dial(accepts_at, TARGET)
-    assert await ask(answerer, m.Accept(ticket)) == m.Spliced(answerer.local, may_unwrap=True)
+    assert await ask(answerer, m.AcceptRelay(ticket)) == m.Spliced(answerer.local, may_unwrap=True)
     assert await caller.receive() == m.Spliced(caller.local, may_unwrap=True)
     return caller, answerer
 
@@ -148,7 +148,7 @@ async def test_a_link_that_the_target_left_behind_does_not_hide_its_new_one(site
     await site.published(one)
     caller, ticket = await requested(site, one, await site.published(other, serial=2))
     answerer = await site.dial(other, TARGET)
-    assert await ask(answerer, m.Accept(ticket)) == m.Spliced(answerer.local, may_unwrap=True)
+    assert await ask(answerer, m.AcceptRelay(ticket)) == m.Spliced(answerer.local, may_unwrap=True)
     assert await caller.receive() == m.Spliced(caller.local, may_unwrap=True)
 
 
@@ -156,7 +156,7 @@ async def test_consent_is_the_targets_alone_across_replicas(site):
     one, other = await site.replica(), await site.replica()
     target = await site.published(other)
     caller, ticket = await requested(site, one, target)
-    assert "ticket" in (await ask(await site.dial(one, THIRD), m.Accept(ticket))).detail
+    assert "ticket" in (await ask(await site.dial(one, THIRD), m.AcceptRelay(ticket))).detail
     target.send([m.Decline(ticket)])
     assert await caller.receive() == m.Denied("the peer declined", code="declined")
 

@@ -251,7 +251,7 @@ class Run:
                 (e.Cancel, pick(self.tokens).identity.id),
                 (e.Grant, pick(GROUPS), pick(GROUPS), None),
                 (e.Revoke, "ops", "robots", None),
-                (e.Accept, joins[-2:]),
+                (e.AcceptJoins, joins[-2:]),
                 (e.Rename, accomplice, pick(NAMES), None),
                 (e.Move, accomplice, "ops"),
                 (e.AddNameserver, str(pick(CONTACTS))),

@@ -132,7 +132,7 @@ def _check_members(roster, knew):
             require(is_new, "a removed id is a member")
         if member.contested or not invite:
             continue
-        if any(join.hash[:SHORT_HASH] in each.change.joins for each in among(edits, e.Accept)):
+        if any(join.hash[:SHORT_HASH] in each.change.joins for each in among(edits, e.AcceptJoins)):
             continue
         joins = among(roster.entries, e.Join, signer=member.invitation)
         users = {each.change.id for each in joins if each.hash not in appealed}

@@ -14,6 +14,9 @@ from mobistream.system import tcp
 SMALLEST_CHUNK = 1 << 11
 LARGEST_CHUNK = 1 << 18  # Beyond this, the copies no longer fit a processor's cache.
 CHUNK_TIME = 0.004  # A keystroke waits behind one or two chunks.
+# A write that finds less than a segment unsent counts as limited by the application, which keeps
+# BBR in its start-up, and losing packets. Linux sends two at once, so a few are worth more time.
+SEGMENT, FEW_SEGMENTS, FEW_SEGMENTS_TIME = 1500, 7000, 0.02
 LARGE_BUFFER = 1 << 20
 LARGE_BLOCK = 12 << 20
 
@@ -99,9 +102,11 @@ class TcpChunkSize(ChunkSize):
     def _on_writable(self, since: float) -> None:
         self.close()
         with contextlib.suppress(OSError):
-            if not tcp.unsent(self._descriptor):  # The path has had to wait for us.
-                self._resize(1.5)
-            elif self._loop.time() - since > CHUNK_TIME:
+            longest = CHUNK_TIME if self.size > FEW_SEGMENTS else FEW_SEGMENTS_TIME
+            is_slow = self._loop.time() - since > longest
+            if tcp.unsent(self._descriptor) < (1 if is_slow else SEGMENT):
+                self._resize(1.5)  # The path has had to wait for us, or nearly.
+            elif is_slow:
                 self._resize(0.7)
         self._on_room()
 

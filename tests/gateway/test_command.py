@@ -86,6 +86,9 @@ async def test_a_reload_keeps_connections_in_every_state(site, monkeypatch):
             assert await each.get("http://rover-8.fleet/") == (200, b"rover-8")
         assert f"forwards 127.0.0.1:{port} to *.fleet" in await run("status")
         await websocket.close()
+        # Bytes that are yet to be acknowledged when the gateway is killed would count as lost.
+        robots = site.robots.values()
+        await until(lambda: not any(s.stats.unacked for each in robots for s in each.streams))
     assert not gateway.events("request failed") and len(gateway.events("reloaded")) == 1
 
 

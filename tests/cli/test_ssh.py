@@ -174,6 +174,7 @@ def test_an_alias_with_a_pattern_leads_to_its_host_name(fleet, config):
     assert login("r7") == "rover-7"
 
 
+@needs.slow
 @pytest.mark.parametrize("own", ["HashKnownHosts no", "HashKnownHosts yes\nPort 2222"])
 def test_a_spare_causes_no_conflict_but_a_changed_host_key_does(fleet, config, own):
     config.write_text(own)

@@ -21,6 +21,7 @@ from mobistream.ids import Contact
 from mobistream.system import control, locks
 from mobistream.system.host import Host
 from nameserver.daemon import Nameserver
+from tests import needs
 from tests.loopback import Wire, connect, connected, contact, endpoint
 
 one_loop = pytest.mark.one_loop
@@ -177,6 +178,7 @@ class Counting(Host):
         return next(self.numbers).to_bytes(16)
 
 
+@needs.slow
 @one_loop
 async def test_ten_thousand_streams_get_ids_that_tell_them_apart(closed_port):
     async with endpoint(host=Counting()) as client, opening(client, closed_port, 10_000):
@@ -243,6 +245,7 @@ with mobistream.blocking.Endpoint():
 """
 
 
+@needs.slow
 @one_loop
 async def test_another_process_is_seen_whatever_its_tmpdir_then_stopped_then_killed(
     monkeypatch, tmp_path

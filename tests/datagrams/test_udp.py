@@ -193,6 +193,7 @@ async def test_another_user_on_a_closed_sender_s_port_does_not_get_its_flow(clie
             assert not target.waiting() and (how != "listens" or not theirs.waiting())
 
 
+@needs.slow
 @pytest.mark.one_loop
 async def test_a_flow_keeps_its_ports_through_reloads_and_a_stopped_process_passes_nothing_old():
     async def ages():

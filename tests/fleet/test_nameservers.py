@@ -209,6 +209,7 @@ async def long_roster(site):
     await site.edit("grant", "a", "b", [f"s{number}" for number in range(600)])
 
 
+@slow
 async def test_a_device_joins_a_roster_of_many_small_entries(site, long_roster):
     await site.add("drone", "robots")
     assert len(site.roster("drone").entries) > 600

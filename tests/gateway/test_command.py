@@ -11,6 +11,7 @@ import websockets
 from mobistream import ANYONE, Identity
 from mobistream.config import Home
 from mobistream.gateway import http
+from tests import needs
 from tests.cli.processes import Command, echoes, serving_peer, until
 from tests.gateway.site import Connection, digest_of, get
 from tests.loopback import endpoint
@@ -124,6 +125,7 @@ async def test_it_follows_new_nicknames_and_never_dials_through_itself(monkeypat
         assert await gateway.status() == 1 and "itself" in gateway.said
 
 
+@needs.slow
 async def test_serve_runs_and_reloads_the_config_s_forwards():
     async def opened(port):
         near = await asyncio.open_connection("127.0.0.1", port)
@@ -169,6 +171,7 @@ async def test_serve_runs_and_reloads_the_config_s_forwards():
     assert ended["duration"] > seconds_between(*reloaded_in)
 
 
+@needs.slow
 async def test_a_reload_changes_whom_a_forward_admits():
     port, path = free_port(), Home().path.with_name("local.sock")
     async with serving_peer() as peer:

@@ -18,6 +18,7 @@ from nameserver.daemon import Nameserver
 from nameserver.limits import Limits
 from nameserver.redis_store import RedisStore
 from nameserver.relay import CODEC, RelayFor
+from tests import needs
 from tests.nameserver.redis_servers import QUICK, Server, until
 from tests.nameserver.support import INSTANCE, ask, dial, echoes, publish, serve_echo
 from tests.nameserver.test_command import COMMAND
@@ -295,6 +296,7 @@ async def process(url, home):
         await daemon.communicate()
 
 
+@needs.slow
 @pytest.mark.parametrize("victim", ["replica", "redis"])
 async def test_kill_9_loses_no_stream_while_both_peers_move(victim, tmp_path):
     async with contextlib.AsyncExitStack() as stack:

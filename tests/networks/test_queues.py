@@ -95,6 +95,7 @@ async def test_the_queue_stays_short_and_the_link_full(scene, megabits, longest)
         await round_trip(*await scene.open("echo"))
 
 
+@slow
 @pytest.mark.parametrize(
     ("change", "longest"),
     [
@@ -134,6 +135,7 @@ async def beside_an_upload(scene, upward):
     return result
 
 
+@slow
 async def test_the_queue_of_an_upload_does_not_stop_downloads(scene):
     share, echo = await beside_an_upload(scene(4 * MEGABIT), Hop(MEGABIT))
     assert share > 0.9 and echo < 1

@@ -82,6 +82,7 @@ async def test_death_after_the_exec_is_a_reset_and_a_loss(installed):
             await near.reader.read()
 
 
+@slow
 async def test_streams_that_cannot_be_restored_are_lost_and_serving_goes_on(installed):
     async with served(installed) as (_, (near, far), open):
         installed.switch(fault="import mobistream.reload.endpoint as e; del e.restore_runtime")
@@ -93,6 +94,7 @@ async def test_streams_that_cannot_be_restored_are_lost_and_serving_goes_on(inst
         assert await works(*await open())
 
 
+@slow
 async def test_a_release_that_cannot_reload_is_named_and_left_running(installed):
     assert "no `serve`, `forward` or `gateway` is running" in await installed.fail_to_reload()
     imports = "from contextlib import nullcontext; from mobistream.system import control"

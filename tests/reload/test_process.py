@@ -70,6 +70,7 @@ def count_sockets(pid):
     return [*map(control.pid_of, control.sockets(control.ANY_PREFIX))].count(pid)
 
 
+@slow
 async def test_three_control_sockets_are_found_and_a_reload_leaves_one(installed, tmp_path):
     (file := tmp_path / "allow").write_text("a broken line\n")
     installed.switch(fault=A_SOCKET_FOR_EACH_TOPIC)
@@ -138,6 +139,7 @@ async def test_a_reload_does_not_try_each_of_a_billion_descriptors(installed):
         assert await works(*ends)
 
 
+@slow
 async def test_under_nohup_sighup_is_still_ignored(installed):
     async with served(installed, under=["nohup"]) as (serve, ends, _):
         await installed.reload()

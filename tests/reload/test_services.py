@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from mobistream import StreamLost
 from mobistream.cli.main import main
 from mobistream.config import Home
+from tests import needs
 from tests.cli.processes import contact_of, stranger
 from tests.reload.chain import Target, served, works
 
@@ -73,6 +74,7 @@ async def test_a_reload_follows_the_config_and_open_streams_go_on(installed, tmp
             assert await works(*changed)
 
 
+@needs.slow
 async def test_the_last_service_can_be_removed(installed):
     async with served(installed) as (_, ends, _):
         service("remove", "test")

@@ -20,6 +20,7 @@ def lab():
         yield lab
 
 
+@needs.slow
 def test_a_login_upgrades_the_serve_that_carries_it(lab, installed):
     site = Site(lab, nat=True)
     (ssh := OpenSsh(site)).listen(22)

@@ -40,6 +40,7 @@ async def transferring(near, far, size=100_000):
         done = True
 
 
+@slow
 @pytest.mark.parametrize("family", ["tcp", "unix"])
 async def test_both_ends_upgrade_at_once_with_busy_stalled_and_half_closed_streams(
     installed, family

@@ -619,6 +619,7 @@ async def test_network_events_that_change_nothing_do_not_keep_dials_quick(scene)
     assert await hourly(machine, HOUR) <= NEAR_IDLE
 
 
+@slow
 @pytest.mark.parametrize("nat", [[], ["server"]])
 @pytest.mark.parametrize("seed", range(8))
 async def test_a_write_gets_through_soon_after_a_long_stay_behind_a_portal(world, nat, seed):

@@ -39,7 +39,7 @@ class Bridge(OwnProtocol):
         self.sock: socket.socket | None = None
         self.transport: StreamTransport | None = None
         self.lent: weakref.ref[socket.socket] | None = None  # This is the application's end.
-        self.receiver = local.LocalReader()
+        self.receiver = local.LocalReceiver()
         self.input_over = asyncio.Event()  # No more will be read from the socket.
         self.input_complete = False  # The program has ended its output, and its FIN was dropped.
         self.ended = False

@@ -23,7 +23,7 @@ from mobistream.config import Home
 from mobistream.errors import PeerRefused, PeerUnreachable, StreamLost, describe
 from mobistream.process import run
 from mobistream.stream import State, Stream
-from mobistream.system.local import LocalReader
+from mobistream.system.local import LocalReceiver
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class _Worker:
 
 class _Stdin:
     def __init__(self) -> None:
-        self._worker, self._receiver = _Worker("stdin"), LocalReader()
+        self._worker, self._receiver = _Worker("stdin"), LocalReceiver()
         self._stopped, self._stop = os.pipe()
 
     async def read(self) -> bytes:

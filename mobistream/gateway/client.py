@@ -16,8 +16,8 @@ from mobistream.bridge.bridges import Bridges
 from mobistream.bridge.forwarder import OpenStream
 from mobistream.errors import PeerRefused, describe
 from mobistream.gateway import http, socks
-from mobistream.gateway.http import HttpError, HttpExchange
-from mobistream.gateway.socks import ReplyCode, SocksError
+from mobistream.gateway.http import HttpError, HttpExchange, HttpRequest
+from mobistream.gateway.socks import ReplyCode, SocksError, SocksRequest
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Chunks, printable
 from mobistream.protocol.reasons import Reason
@@ -58,9 +58,9 @@ class ClientOwner(Protocol):
     async def opener(self, host: str, port: int) -> OpenStream:
         """Raise `HttpError` unless that is a service of a known peer."""
 
-    def is_own(self, request: http.HttpRequest) -> bool: ...
+    def is_own(self, request: HttpRequest) -> bool: ...
 
-    async def page(self, request: http.HttpRequest) -> tuple[str, bytes]:
+    async def page(self, request: HttpRequest) -> tuple[str, bytes]:
         """Give its media type and its content."""
 
     def forget(self, client: "ProxyClient") -> None: ...
@@ -84,7 +84,7 @@ class ProxyClient:
         self._upstream: _Upstream | None = None
         self._exchange: HttpExchange | None = None
         self._task: asyncio.Task[None] | None = None
-        self._receiver = local.LocalReader()
+        self._receiver = local.LocalReceiver()
         self._timer = Timer(self._expire)
         self._since = self._loop.time()  # Its present wait began then.
         self._loop.call_soon(self.advance)
@@ -137,14 +137,14 @@ class ProxyClient:
         elif not self._is_socks:
             if self._input.startswith((b"\r", b"\n")):  # Old programs add that to a body.
                 self._input = self._input.lstrip(b"\r\n")
-            if request := http.HttpRequest.read(self._input):
+            if request := HttpRequest.read(self._input):
                 self._start(self._serve(request))
-        if self._is_socks and (tunnel := socks.SocksRequest.read(self._input)):
+        if self._is_socks and (tunnel := SocksRequest.read(self._input)):
             self._start(self._open_tunnel(tunnel.host, tunnel.port, tunnel.size))
         if self._input_ended and not self._task:
             self._close()
 
-    async def _serve(self, request: http.HttpRequest) -> None:
+    async def _serve(self, request: HttpRequest) -> None:
         exchange = request.exchange
         if self._owner.is_own(request):
             kind, content = await self._owner.page(request)

@@ -127,7 +127,7 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
-class LocalReader:
+class LocalReceiver:
     """Reads one socket, pipe or file, and widens it once its path has shown itself fast."""
 
     def __init__(self) -> None:

@@ -259,9 +259,8 @@ class ProxyClient:
                 self._pass_request(self._exchange, self._upstream.transport)
                 self._pass_response(self._exchange, self._upstream)
             self._send()
-            if self._phase is ClientPhase.WAITING and not (
-                self._task or self._output or self._is_over
-            ):
+            is_busy = self._task or self._output
+            if self._phase is ClientPhase.WAITING and not (is_busy or self._is_over):
                 self._take_request()
         except (HttpError, SocksError, OSError) as error:
             self._refuse(error)
@@ -337,15 +336,12 @@ class ProxyClient:
     def _expire(self) -> None:
         if self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self.abort()
-        elif (
-            self._loop.time() >= self._deadline
-            and self._phase is ClientPhase.WAITING
-            and self._input
-        ):
-            text = f"this request's head took over {TIME_LIMIT:g} s"
-            self._refuse(HttpError(HTTPStatus.REQUEST_TIMEOUT, text))
         elif self._loop.time() >= self._deadline:
-            self._end(reset=self._phase is ClientPhase.EXCHANGING)
+            if self._phase is ClientPhase.WAITING and self._input:
+                text = f"this request's head took over {TIME_LIMIT:g} s"
+                self._refuse(HttpError(HTTPStatus.REQUEST_TIMEOUT, text))
+            else:
+                self._end(reset=self._phase is ClientPhase.EXCHANGING)
         self.advance()
 
     def _refuse(self, error: Exception) -> None:

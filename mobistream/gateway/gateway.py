@@ -111,15 +111,11 @@ class Gateway:
     def _split(self, name: str) -> tuple[str, str]:
         """Give the service, if any, and the peer. Services and nicknames may both have dots."""
         labels = name.split(".")
-        at = next(
-            (
-                at
-                for at in range(len(labels))
-                if ".".join(labels[at:]) in self._endpoint.config.peers
-            ),
-            len(labels) - 1,
-        )
-        return ".".join(labels[:at]), ".".join(labels[at:])
+        # The peer is the longest ending that is a nickname, or else the last label.
+        for at in range(len(labels)):
+            if (peer := ".".join(labels[at:])) in self._endpoint.config.peers:
+                break
+        return ".".join(labels[:at]), peer
 
 
 def is_at(address: Address, place: Address) -> bool:

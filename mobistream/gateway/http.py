@@ -54,15 +54,15 @@ class Body:
     @classmethod
     def of(cls, head: h11.Request | h11.Response, otherwise: int | None) -> "Body":
         headers = dict(head.headers)
-        if b"transfer-encoding" not in headers:
-            if int(length := headers.get(b"content-length", 0)) > MAX_INT:
-                raise ValueError("its Content-Length is too large")
-            return cls(int(length) if b"content-length" in headers else otherwise)
-        if b"content-length" in headers and isinstance(
-            head, h11.Request
-        ):  # Servers disagree on where such a message ends.
-            raise ValueError("it has both a Content-Length and a Transfer-Encoding")
-        return cls(0, ChunkLine.SIZE)
+        length = headers.get(b"content-length")
+        if b"transfer-encoding" in headers:
+            # Servers disagree on where a request with both ends.
+            if length and isinstance(head, h11.Request):
+                raise ValueError("it has both a Content-Length and a Transfer-Encoding")
+            return cls(0, ChunkLine.SIZE)
+        if length and int(length) > MAX_INT:
+            raise ValueError("its Content-Length is too large")
+        return cls(int(length) if length else otherwise)
 
     def save(self) -> SavedBody:
         return SavedBody(self.left, self.line)

@@ -93,9 +93,8 @@ class Pages:
     async def _targets(self, service: str) -> list[object]:
         """An offline member stays listed, so that Prometheus shows it as down."""
         rows, _ = await self._list()
-        if (
-            not self._sightings.by_id and self._problem
-        ):  # After an error, Prometheus keeps its list.
+        # Prometheus keeps its targets after an error, but would drop them for an empty list.
+        if not self._sightings.by_id and self._problem:
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, self._problem)
         return [
             {

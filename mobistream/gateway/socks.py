@@ -52,11 +52,9 @@ class SocksRequest:
             raise SocksError(ReplyCode.COMMAND_NOT_SUPPORTED, "only SOCKS5's CONNECT is carried")
         if kind != _NAME:
             cure = "have the client send the name, as with socks5h://"
-            raise SocksError(
-                ReplyCode.NOT_ALLOWED, f"an IP address is no name in the fleet: {cure}"
-            )
+            text = f"an IP address is no name in the fleet: {cure}"
+            raise SocksError(ReplyCode.NOT_ALLOWED, text)
         if len(data) < (size := 7 + length):
             return None
-        return cls(
-            data[5 : size - 2].decode("latin-1"), int.from_bytes(data[size - 2 : size]), size
-        )
+        host, port = data[5 : size - 2], data[size - 2 : size]
+        return cls(host.decode("latin-1"), int.from_bytes(port), size)

@@ -17,6 +17,7 @@ from mobistream.bridge.forwarder import OpenStream
 from mobistream.errors import PeerRefused, describe
 from mobistream.gateway import http, socks
 from mobistream.gateway.http import HttpError, HttpExchange, HttpRequest
+from mobistream.gateway.pages import Pages
 from mobistream.gateway.socks import ReplyCode, SocksError, SocksRequest
 from mobistream.protocol.addresses import Address
 from mobistream.protocol.codec import Chunks, printable
@@ -53,15 +54,13 @@ class ClientPhase(enum.StrEnum):
 class ClientOwner(Protocol):
     bridges: Bridges
     tasks: Tasks
+    pages: Pages
     log_limiter: log.LogLimiter
 
     async def opener(self, host: str, port: int) -> OpenStream:
         """Raise `HttpError` unless that is a service of a known peer."""
 
     def is_own(self, request: HttpRequest) -> bool: ...
-
-    async def page(self, request: HttpRequest) -> tuple[str, bytes]:
-        """Give its media type and its content."""
 
     def forget(self, client: "ProxyClient") -> None: ...
 
@@ -147,7 +146,7 @@ class ProxyClient:
     async def _serve(self, request: HttpRequest) -> None:
         exchange = request.exchange
         if self._owner.is_own(request):
-            kind, content = await self._owner.page(request)
+            kind, content = await self._owner.pages.get(request)
             keeps_alive = exchange.keeps_alive and exchange.request.is_complete
             del self._input[: request.size]
             self._output += http.own_response(

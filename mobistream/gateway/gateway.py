@@ -33,7 +33,7 @@ class Gateway:
         self.bridges, self.tasks = self._runtime.bridges, Tasks()
         self.log_limiter = log.LogLimiter(asyncio.get_running_loop().time)
         self._clients: dict[ProxyClient, None] = {}
-        self._pages = Pages(endpoint, self.tasks)
+        self.pages = Pages(endpoint, self.tasks)
         self._runtime.table.waits_for_peers = False
         endpoint.clients = self
 
@@ -54,7 +54,7 @@ class Gateway:
             await asyncio.sleep(NICKNAMES_EVERY)
             if (peers := home.stored_config().peers) != self._endpoint.config.peers:
                 self._endpoint.config.peers = peers
-                self._pages.forget_list()
+                self.pages.forget_list()
 
     # What the endpoint asks, for a reload
 
@@ -92,9 +92,6 @@ class Gateway:
             text = f"the pages are at this machine's address, and not at {request.authority!r}"
             raise HttpError(HTTPStatus.FORBIDDEN, text)
         return True
-
-    async def page(self, request: HttpRequest) -> tuple[str, bytes]:
-        return await self._pages.get(request)
 
     def forget(self, client: ProxyClient) -> None:
         del self._clients[client]

@@ -64,6 +64,7 @@ class Pages:
         endpoint.on_roster_change(self.forget_list)
 
     async def get(self, request: HttpRequest) -> tuple[str, bytes]:
+        """Give the page's media type and its content."""
         path = request.path.partition("?")[0]
         if request.method not in ("GET", "HEAD"):
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "these pages can only be read")

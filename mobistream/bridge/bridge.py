@@ -84,7 +84,9 @@ class Bridge(OwnProtocol):
 
     def may_miss_a_loss(self) -> bool:
         """A reset tells the application nothing once it has closed its socket."""
-        return self.lent is not None and not _is_open(self.lent())
+        if not self.lent:
+            return False
+        return (theirs := self.lent()) is None or theirs.fileno() < 0
 
     def abort(self, reason: Reason = Reason.ABORTED, detail: str = "") -> None:
         """Reset the socket, and abort the stream."""
@@ -261,13 +263,9 @@ class Bridge(OwnProtocol):
             self._end(reset=self._stream_failed)
             return
         input_over = self.input_over.is_set()
-        self._watch(
-            read=bool(self.transport)
-            and not input_over
-            and (self._cannot_write or not self._stream_full),
-            write=not self._output_over
-            and bool(self._unsent or self._peer_ended or self._stream_over),
-        )
+        takes_input = bool(self.transport) and (self._cannot_write or not self._stream_full)
+        has_output = bool(self._unsent or self._peer_ended or self._stream_over)
+        self._watch(read=takes_input and not input_over, write=has_output and not self._output_over)
         if self._dropped or not self._reading:
             self._timer.set(self._loop.time() + POLL_INTERVAL)
         if self._output_over and not self._confirmed:
@@ -305,7 +303,3 @@ class Bridge(OwnProtocol):
             tcp.reset_on_close(self.sock, reset)
             self.sock.close()
         self._on_end(self)
-
-
-def _is_open(sock: socket.socket | None) -> bool:
-    return sock is not None and sock.fileno() >= 0

@@ -38,10 +38,8 @@ class Bridges:
         _everyone.add(self)
 
     def has_descriptors(self) -> bool:
-        return self._host.has_descriptors(self._count_promised)
-
-    def _count_promised(self) -> int:
-        return sum(not bridge.sock for bridge in self._all)
+        """A bridge that has no socket yet is promised one."""
+        return self._host.has_descriptors(lambda: sum(not bridge.sock for bridge in self._all))
 
     def check_room(self, others: int = 0) -> None:
         """Raise if one more bridge would take descriptors that links need to resume.
@@ -118,12 +116,6 @@ class Bridges:
             bridge.abort(Reason.SHUTDOWN)
         await self._tasks.aclose()
 
-    def let_go_in_child(self) -> None:
-        """A copy of our end in a forked child would keep the parent's resets from being sent."""
-        for bridge in self._all:
-            if bridge.sock:
-                bridge.sock.close()
-
     def _request(self, bridge: Bridge, open: OpenStream) -> None:
         async def request() -> None:
             if not bridge.transport:
@@ -191,8 +183,11 @@ async def _handle(work: Awaitable[object], bridge: Bridge) -> None:
 
 
 def _let_go_in_child() -> None:
+    """A copy of our end in a forked child would keep the parent's resets from being sent."""
     for bridges in _everyone:
-        bridges.let_go_in_child()
+        for bridge in bridges:
+            if bridge.sock:
+                bridge.sock.close()
 
 
 _everyone: weakref.WeakSet[Bridges] = weakref.WeakSet()

@@ -39,10 +39,6 @@ def list_members(group: str | None, as_json: bool, proxy: str | None) -> None:
     if group and not shown:
         groups = ", ".join(dict.fromkeys(each.group for each in members))
         raise ValueError(f"nobody is in the group {group}: the groups are {groups}")
-    rows = [
-        dataclasses.asdict(each) | {"last_seen": timestamp(_seen_at(each))}
-        for each in (shown if as_json else ())
-    ]
     cells = [
         (
             each.name + " (admin)" * each.admin + " (contested)" * bool(each.contested),
@@ -56,7 +52,7 @@ def list_members(group: str | None, as_json: bool, proxy: str | None) -> None:
         for each in shown
     ]
     headings = "NAME", "GROUP", "SEEN", "SERVICES", "VERSION", "ID", "ROSTER"
-    _show(rows if as_json else None, headings, cells)
+    click.echo(json.dumps(list(map(_as_row, shown))) if as_json else _table(headings, cells))
     for each in [each for each in shown if each.contested][:MAX_NAMED]:
         cure = f"run `mobistream fleet accept {each.name}`, or `remove`"
         click.echo(f"Warning: {each.name} reaches nobody, as {each.contested}: {cure}.", err=True)
@@ -74,7 +70,7 @@ def list_members(group: str | None, as_json: bool, proxy: str | None) -> None:
 def list_invitations(as_json: bool, proxy: str | None) -> None:
     """List the invitations. Their tokens are not kept."""
     roster, now = run(_current(proxy))[0], time.time()
-    rows = [
+    rows: list[Row] = [
         {
             "id": id,
             "group": each.terms.group,
@@ -89,16 +85,17 @@ def list_invitations(as_json: bool, proxy: str | None) -> None:
     ]
     cells = [
         (
-            short(id),
+            short(row["id"]),
             f"{row['group']} (as {row['name']})" if row["name"] else row["group"],
             row["state"],
             f"{row['used']} of {row['uses']}",
             row["expires"] or "never",
             row["made_by"],
         )
-        for id, row in zip(roster.invitations, rows, strict=True)
+        for row in rows
     ]
-    _show(rows if as_json else None, ("ID", "GROUP", "STATE", "USED", "EXPIRES", "MADE BY"), cells)
+    headings = "ID", "GROUP", "STATE", "USED", "EXPIRES", "MADE BY"
+    click.echo(json.dumps(rows) if as_json else _table(headings, cells))
 
 
 @click.command("grants")
@@ -107,7 +104,7 @@ def list_invitations(as_json: bool, proxy: str | None) -> None:
 def list_grants(as_json: bool, proxy: str | None) -> None:
     """List who may use which services of whom."""
     roster = run(_current(proxy))[0]
-    rows = [
+    rows: list[Row] = [
         {
             "from": side_of(each.source, roster),
             "to": side_of(each.target, roster),
@@ -120,7 +117,7 @@ def list_grants(as_json: bool, proxy: str | None) -> None:
     cells = [
         (row["from"], row["to"], row["service"] or "(all)", row["until"] or "-") for row in rows
     ]
-    _show(rows if as_json else None, ("FROM", "TO", "SERVICE", "UNTIL"), cells)
+    click.echo(json.dumps(rows) if as_json else _table(("FROM", "TO", "SERVICE", "UNTIL"), cells))
 
 
 @click.command("log")
@@ -144,7 +141,7 @@ def show_log(as_json: bool, proxy: str | None) -> None:
         (row["id"][:8], row["at"] or "unknown", row["by"], "(void) " * row["void"] + row["change"])
         for row in rows
     ]
-    _show(rows if as_json else None, ("ID", "WHEN", "WHO", "WHAT"), cells)
+    click.echo(json.dumps(rows) if as_json else _table(("ID", "WHEN", "WHO", "WHAT"), cells))
 
 
 COMMANDS = list_members, list_invitations, list_grants, show_log
@@ -182,6 +179,10 @@ async def _current(
     return roster, listing.list_members(roster, presences, id) if with_members else []
 
 
+def _as_row(member: MemberInfo) -> Row:
+    return dataclasses.asdict(member) | {"last_seen": timestamp(_seen_at(member))}
+
+
 def _seen_at(member: MemberInfo) -> float | None:
     return member.last_seen.timestamp() if member.last_seen else None
 
@@ -189,8 +190,10 @@ def _seen_at(member: MemberInfo) -> float | None:
 def _seen(member: MemberInfo) -> str:
     if member.online is None:
         return "unknown"
-    if member.online or (at := _seen_at(member)) is None:
-        return "online" if member.online else "never"
+    if member.online:
+        return "online"
+    if (at := _seen_at(member)) is None:
+        return "never"
     age = max(time.time() - at, 0)
     unit = next((unit for unit in "dhm" if age >= 2 * SECONDS_IN[unit]), "s")
     return f"{age // SECONDS_IN[unit]:.0f}{unit} ago"
@@ -202,10 +205,5 @@ def _heard(member: MemberInfo) -> str:
     return "unsaved" if not member.saved else "current" if member.heard else "behind"
 
 
-def _show(
-    as_json: list[Row] | None, headings: Sequence[str], cells: Sequence[Sequence[Any]]
-) -> None:
-    if as_json is not None:
-        click.echo(json.dumps(as_json))
-        return
-    click.echo("\n".join(table([headings, *cells])))
+def _table(headings: Sequence[str], cells: Sequence[Sequence[str]]) -> str:
+    return "\n".join(table([headings, *cells]))

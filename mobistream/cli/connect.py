@@ -30,6 +30,11 @@ T = TypeVar("T")
 STDIN, STDOUT, STDERR = 0, 1, 2
 NOTE_OUTAGE_AFTER = 3.0
 READ_SIZE = 1 << 20  # A read takes all that has come.
+WARNINGS = {
+    "waiting for peer": "waiting for {peer}: {cause}",
+    "proxy ignored": "ignored {cause}",
+    "two machines hold one id": "two machines serve {service} as {peer}: {cure}",
+}
 
 EXAMPLES = """\b
 Examples:
@@ -200,15 +205,8 @@ class _Warnings(logging.Handler):
     """Without a log, the user still hears the few events that explain a wait or a wrong peer."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        match record.msg:
-            case log.Event(name="waiting for peer", fields=fields):
-                _say("mobistream: waiting for {peer}: {cause}".format_map(fields))
-            case log.Event(name="proxy ignored", fields=fields):
-                _say("mobistream: ignored {cause}".format_map(fields))
-            case log.Event(name="two machines hold one id", fields=fields):
-                _say(
-                    "mobistream: two machines serve {service} as {peer}: {cure}".format_map(fields)
-                )
+        if isinstance(event := record.msg, log.Event) and event.name in WARNINGS:
+            _say(f"mobistream: {WARNINGS[event.name].format_map(event.fields)}")
 
 
 def _say(line: str) -> None:

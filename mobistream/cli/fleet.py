@@ -172,9 +172,8 @@ async def _is_only_admin(home: Home, proxy: str | None) -> bool:
 
 
 def _in_words(seconds: float) -> str:
-    unit = next(
-        (each for each in ("day", "hour", "minute") if seconds >= SECONDS_IN[each]), "second"
-    )
+    larger = "day", "hour", "minute"
+    unit = next((each for each in larger if seconds >= SECONDS_IN[each]), "second")
     count = round(seconds / SECONDS_IN[unit], 1)
     return f"{count:g} {unit}{'s' * (count != 1)}"
 
@@ -255,9 +254,8 @@ async def _refuse_if_access_stays(admin: Admin, member: Member) -> None:
     targets = {each.target for each in grants if each.source == member.group}
     is_target = any(each.target == member.group for each in grants)
     old = await _outdated_members(admin)
-    if keeping := [
-        each for each in old if each.group in targets or (is_target and each.id == member.id)
-    ]:
+    keeping = [m for m in old if m.group in targets or (is_target and m.id == member.id)]
+    if keeping:
         raise ValueError(
             f"{member.name} would stay in {member.group} for {names_of(keeping)}: "
             "first upgrade mobistream there, or add --force"

@@ -39,9 +39,8 @@ def command(
     if peer in ("add", "remove") and "=" not in routes[0]:
         raise ValueError(f"to change the config's forwards, run `mobistream forwards {peer}`")
     options.start_logging()
-    run_daemon(
-        _forward(options, peer, list(map(parse_route, routes)), any_user, Reloader(saved_state))
-    )
+    parsed = list(map(parse_route, routes))
+    run_daemon(_forward(options, peer, parsed, any_user, Reloader(saved_state)))
 
 
 async def _forward(

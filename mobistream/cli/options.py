@@ -239,8 +239,9 @@ def with_options(open_timeout: str = "30s") -> Callable[[Command], Command]:
             shared = {each.name: arguments.pop(each.name) for each in dataclasses.fields(Options)}
             command(Options(**shared), **arguments)
 
-        options = reversed([timeout_option, *_OPTIONS])
-        return functools.reduce(lambda inner, option: option(inner), options, gather)
+        for option in reversed([timeout_option, *_OPTIONS]):
+            gather = option(gather)
+        return gather
 
     return decorate
 

@@ -105,9 +105,8 @@ def command(
         )
     options.start_logging()
     if invitation:
-        member = run(
-            join.join_fleet(invitation, join.own_name(name, invitation), options.proxy, wait=True)
-        )
+        own_name = join.own_name(name, invitation)
+        member = run(join.join_fleet(invitation, own_name, options.proxy, wait=True))
         if warning := join.unused_choices(member, name, token=invitation):
             log.warning("already a member", detail=warning)
         log.info("in the fleet", name=member.name, group=member.group)
@@ -201,9 +200,8 @@ async def _start_forward(
         forward.peer, forward.service, forward.local, any_user=forward.any_user
     )
     try:
-        announce(
-            forward.local, await stack.enter_async_context(listening), forward.peer, forward.service
-        )
+        bound = await stack.enter_async_context(listening)
+        announce(forward.local, bound, forward.peer, forward.service)
     except OSError as error:
         return str(error.strerror)
     return ""

@@ -69,11 +69,10 @@ class Display:
 
     def moved(self, number: int, addresses: Mapping[str, str], resume: Recovery) -> None:
         together = len(addresses) > 1
-        who = (
-            ("both move at once", "bold magenta")
-            if together
-            else (f"{min(addresses)} moves", "bold")
-        )
+        if together:
+            who = "both move at once", "bold magenta"
+        else:
+            who = f"{min(addresses)} moves", "bold"
         self._print(f"move {number:<3} ", who, ", to ", (" and ".join(addresses.values()), "cyan"))
         self._print(
             " " * 9,

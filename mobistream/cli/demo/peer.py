@@ -143,9 +143,8 @@ async def _run(path: Path, barrier: socket.socket) -> None:
     protocol = asyncio.StreamReaderProtocol(commands)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
     nameserver, listen, peer, dials = json.loads(await commands.readuntil())
-    async with Endpoint(
-        nameserver=nameserver, listen=listen, settings=Settings(lan=False)
-    ) as endpoint:
+    endpoint = Endpoint(nameserver=nameserver, listen=listen, settings=Settings(lan=False))
+    async with endpoint:
         try:
             transfer = await _connect(endpoint, peer, dials=dials)
             _report("connected", address=endpoint.addresses[0])

@@ -101,8 +101,7 @@ async def examine(
 
 def show(finding: Finding) -> None:
     verdict = click.style(f"{finding.verdict:4}", fg=COLOURS.get(finding.verdict))
-    click.echo(
-        f"{verdict}  {finding.step:{STEP_WIDTH}}  {printable(finding.outcome, LONGEST_TEXT)}"
-    )
+    outcome = printable(finding.outcome, LONGEST_TEXT)
+    click.echo(f"{verdict}  {finding.step:{STEP_WIDTH}}  {outcome}")
     if finding.cure:
         click.echo(f"      -> {printable(finding.cure, LONGEST_TEXT)}")

@@ -271,9 +271,8 @@ class _PeerSearch(Search):
 
 def _about_punching(*, keeps_ports: bool) -> Finding:
     if keeps_ports:
-        return ok(
-            "hole punching", "this side keeps ports: if the peer's does too, streams go direct"
-        )
+        outcome = "this side keeps ports: if the peer's does too, streams go direct"
+        return ok("hole punching", outcome)
     return skip("hole punching", "a router on this side changes ports, so it is unlikely to work")
 
 

@@ -151,9 +151,8 @@ class Search(abc.ABC):
         await asyncio.gather(*map(self._try, new))
 
     def report(self, report: Report) -> None:
-        findings = (
-            f for route in filter(self._matters, self._tried) for f in self._findings[route]
-        )
+        routes = filter(self._matters, self._tried)
+        findings = (finding for route in routes for finding in self._findings[route])
         report_alternatives(findings, report, one_works=bool(self._links))
         for condition, finding in self._conditions():
             if condition not in self.probe.reported_conditions:

@@ -115,9 +115,7 @@ async def resumes(stream: Stream) -> AsyncIterator[Recovery]:
 
 def generate(path: Path) -> Path:
     """Make a file of random bytes, so that any misplaced piece changes the sum."""
-    with path.open("wb") as file:
-        for start in range(0, GENERATED_SIZE, CHUNK):
-            file.write(os.urandom(min(CHUNK, GENERATED_SIZE - start)))
+    path.write_bytes(os.urandom(GENERATED_SIZE))
     return path
 
 

@@ -247,13 +247,14 @@ class Circuit:
 
     def _on_event(self) -> None:
         self._active_at = now = loop_time()
-        for source, sink in (self.ends, self.ends[::-1]) if self._totals else ():
-            if source.was_reset:  # It may have given up the bytes that we hold (rule 19).
-                sink.link.drop()
-            elif source.has_data and not sink.is_closed and self._totals:
-                self._totals.relayed_bytes += source.pass_to(sink, now)
-            if source.is_closed and not source.has_data:
-                sink.link.finish()
+        if totals := self._totals:
+            for source, sink in self.ends, self.ends[::-1]:
+                if source.was_reset:  # It may have given up the bytes that we hold (rule 19).
+                    sink.link.drop()
+                elif source.has_data and not sink.is_closed:
+                    totals.relayed_bytes += source.pass_to(sink, now)
+                if source.is_closed and not source.has_data:
+                    sink.link.finish()
         self._waiters.check()
 
 

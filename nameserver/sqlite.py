@@ -224,10 +224,8 @@ class SqliteStore(Store):
                 _lock(stack.enter_context(open(f"{path}.lock", "a")), path)
                 # The records are private, and SQLite would let anyone read a file that it made.
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-                self._database = sqlite3.connect(
-                    path, timeout=BUSY_TIMEOUT, check_same_thread=False
-                )
-                stack.callback(self._database.close)
+                database = sqlite3.connect(path, timeout=BUSY_TIMEOUT, check_same_thread=False)
+                self._database = stack.enter_context(contextlib.closing(database))
                 self._prepare()
             except (OSError, sqlite3.Error) as error:
                 if _code_of(error) not in _TRANSIENT:

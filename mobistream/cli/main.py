@@ -50,15 +50,14 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module, name = COMMANDS[cmd_name].split(":")
+        path, name = COMMANDS[cmd_name].split(":")
         gc.disable()  # Imports leave no garbage, so collections would only slow them.
         try:
-            command: click.Command = getattr(
-                importlib.import_module(f"mobistream.cli.{module}"), name
-            )
+            module = importlib.import_module(f"mobistream.cli.{path}")
         finally:
             gc.freeze()
             gc.enable()
+        command: click.Command = getattr(module, name)
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -132,9 +132,8 @@ async def _listening(name: str, prefix: str, answer: Answerer) -> AsyncIterator[
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(conversations.aclose)
-        inherited = handover.take(label := f"{prefix}control socket")
-        sock = socket.socket(fileno=inherited) if inherited else socket.socket(socket.AF_UNIX)
-        stack.enter_context(handover.keep(label, sock))
+        inherited = handover.take_socket(label := f"{prefix}control socket")
+        sock = stack.enter_context(inherited or handover.keep(label, socket.socket(socket.AF_UNIX)))
         if not inherited:
             _listen(sock, name)
         path = Path(sock.getsockname()).with_suffix(".sock")

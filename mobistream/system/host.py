@@ -18,6 +18,7 @@ from pathlib import Path
 
 import platformdirs
 
+from mobistream.errors import describe
 from mobistream.files import write_private
 from mobistream.protocol.addresses import Address, LineAddress
 from mobistream.protocol.frames import TOKEN_SIZE
@@ -119,22 +120,17 @@ class Host:
 
     async def bind(self, address: Address) -> socket.socket:
         """A listening socket. With no host, it takes both IPv4 and IPv6 where it can."""
-        if inherited := handover.take(label := f"listener {address}"):
-            return handover.keep(label, socket.socket(fileno=inherited))
-        try:
+        if inherited := handover.take_socket(label := f"listener {address}"):
+            return inherited
+        with naming_the_listener(address):
             host = address.host
             if host and not address.ip:
                 host = (await self.resolve(host))[0]
             both = host in ("", "::") and socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else family_of(host)
             where = socket_address(host, address.port)
-            return handover.keep(
-                label, socket.create_server(where, family=family, dualstack_ipv6=both)
-            )
-        except OSError as error:
-            code = error.errno or errno.EINVAL
-            cause = os.strerror(code) if code > 0 else error.strerror
-            raise OSError(code, f"cannot listen on {address}: {cause}") from None
+            sock = socket.create_server(where, family=family, dualstack_ipv6=both)
+        return handover.keep(label, sock)
 
     async def open_device(self, address: LineAddress, protocol: asyncio.Protocol) -> None:
         """Open a serial port raw, 8N1 and without flow control, locked against other programs."""
@@ -250,6 +246,14 @@ def closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
     except BaseException:
         sock.close()
         raise
+
+
+@contextlib.contextmanager
+def naming_the_listener(place: Address | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"cannot listen on {place}: {describe(error)}") from None
 
 
 def _prepare(sock: socket.socket, options: DialOptions) -> None:

@@ -111,8 +111,8 @@ def is_dead(instance: bytes, own_instance: bytes) -> bool:
 
 def _bind_abstract(name: str) -> Release | None:
     """A lock with no file, which all of a Linux network namespace sees."""
-    if inherited := handover.take(label := f"abstract lock {name}"):
-        return handover.keep(label, socket.socket(fileno=inherited)).close
+    if inherited := handover.take_socket(label := f"abstract lock {name}"):
+        return inherited.close
     sock = handover.keep(label, socket.socket(socket.AF_UNIX))
     try:
         sock.bind(f"\0mobistream-{name}")

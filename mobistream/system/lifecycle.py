@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import signal
+import socket
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -110,6 +111,14 @@ class Handover:
                 self._inherited.remove(each)
                 return each.number
         return None
+
+    def take_socket(self, name: str) -> socket.socket | None:
+        """Take a socket, and keep it for the next program too."""
+        if (number := self.take(name)) is None:
+            return None
+        sock = socket.socket(fileno=number)
+        sock.setblocking(False)
+        return self.keep(name, sock)
 
     def close_untaken(self) -> None:
         while self._inherited:

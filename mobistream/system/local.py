@@ -22,10 +22,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
 from mobistream.system import tcp
-from mobistream.system.host import BACKLOG, Host, closed_on_error
+from mobistream.system.host import BACKLOG, Host, closed_on_error, naming_the_listener
 from mobistream.system.interfaces import SocketAddress, family_of, socket_address
 from mobistream.system.lifecycle import handover
 
@@ -90,10 +89,9 @@ async def _connect_unix(sock: socket.socket, path: str | SocketAddress) -> None:
 
 
 async def listen(place: Place) -> socket.socket:
-    if inherited := handover.take(label := f"local listener {place}"):
-        (sock := socket.socket(fileno=inherited)).setblocking(False)
-        return handover.keep(label, sock)
-    try:
+    if inherited := handover.take_socket(label := f"local listener {place}"):
+        return inherited
+    with naming_the_listener(place):
         family, address = (await resolve(place))[0]
         with _new_socket(family, address) as sock:
             if isinstance(place, str):
@@ -104,9 +102,7 @@ async def listen(place: Place) -> socket.socket:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 sock.bind(address)
             sock.listen(BACKLOG)
-            return handover.keep(label, sock)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot listen on {place}: {describe(error)}") from None
+    return handover.keep(label, sock)
 
 
 def pair() -> tuple[socket.socket, socket.socket]:

@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from mobistream.errors import describe
 from mobistream.protocol.addresses import Address
 from mobistream.system import local
-from mobistream.system.host import closed_on_error
+from mobistream.system.host import closed_on_error, naming_the_listener
 from mobistream.system.lifecycle import handover
 
 MOST_AT_ONCE = 64
@@ -26,13 +25,10 @@ Notes = list[tuple[int, int, bytes]]
 
 
 async def listen(address: Address) -> socket.socket:
-    if inherited := handover.take(label := f"local listener {address}"):
-        (sock := socket.socket(fileno=inherited)).setblocking(False)
-        return handover.keep(label, sock)
-    try:
+    if inherited := handover.take_socket(label := f"local listener {address}"):
+        return inherited
+    with naming_the_listener(address):
         return handover.keep(label, await _open(address, socket.socket.bind))
-    except OSError as error:
-        raise OSError(error.errno, f"cannot listen on {address}: {describe(error)}") from None
 
 
 async def connect(address: Address) -> socket.socket:

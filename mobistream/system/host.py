@@ -112,7 +112,7 @@ class Host:
         self, address: Address, accept: Callable[[], asyncio.BaseProtocol]
     ) -> BoundPort:
         sock = await self.bind(address)
-        _send_promptly(sock)  # Accepted sockets inherit the option.
+        tcp.send_promptly(sock)  # Accepted sockets inherit the option.
         host, port = sock.getsockname()[:2]
         host += "".join(address.host.partition("%")[1:])  # The kernel leaves out the zone.
         server = await asyncio.get_running_loop().create_server(accept, sock=sock, backlog=BACKLOG)
@@ -258,20 +258,15 @@ def naming_the_listener(place: Address | str) -> Iterator[None]:
 
 def _prepare(sock: socket.socket, options: DialOptions) -> None:
     sock.setblocking(False)
-    _send_promptly(sock)
+    tcp.send_promptly(sock)
     if options.segment_size:
-        with contextlib.suppress(OSError):  # macOS allows this only on a connected socket.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, options.segment_size)
+        tcp.limit_segments(sock, options.segment_size)
     if options.interface:
         sock.setsockopt(socket.SOL_SOCKET, SO_BINDTODEVICE, os.fsencode(options.interface))
     if options.source_port:
         tcp.share_port(sock)
     if options.source:
         sock.bind(socket_address(options.source, options.source_port))
-
-
-def _send_promptly(sock: socket.socket) -> None:
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def cache_file(folder: str, name: str) -> Path:

@@ -119,7 +119,7 @@ def pair() -> tuple[socket.socket, socket.socket]:
                     break
                 ours.close()  # Another process was quicker.
     theirs.settimeout(socket.getdefaulttimeout())
-    theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    tcp.send_promptly(theirs)
     return ours, theirs
 
 
@@ -186,11 +186,10 @@ def _new_socket(
             # If we were killed, an end of file would make half a transfer look whole. So closing
             # resets, until an orderly end says otherwise. Accepted sockets inherit the option.
             tcp.reset_on_close(sock)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tcp.send_promptly(sock)
             if Address(*address[:2]).is_loopback:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, LOOPBACK_BUFFER)
-                with contextlib.suppress(OSError):  # macOS allows this only once connected.
-                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, LOOPBACK_SEGMENT)
+                tcp.limit_segments(sock, LOOPBACK_SEGMENT)
         yield sock
 
 

@@ -29,6 +29,15 @@ def reset_on_close(sock: socket.socket, reset: bool = True) -> None:
     _set(sock, socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
 
+def send_promptly(sock: socket.socket) -> None:
+    _set(sock, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def limit_segments(sock: socket.socket, size: int) -> None:
+    """Call it before connecting. On macOS, which allows it only afterwards, it does nothing."""
+    _set(sock, socket.IPPROTO_TCP, socket.TCP_MAXSEG, size)
+
+
 def limit_unsent(sock: socket.socket, count: int) -> None:
     """Make it writable only while fewer than `count` bytes wait to leave. Zero lifts the limit."""
     _set(sock, socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, count)

@@ -45,7 +45,8 @@ async def serve(answer: Answerer, prefix: str = "") -> None:
     while True:
         try:
             async with _listening(name, prefix, answer) as path:
-                await _keep_until_removed(path)
+                while locks.refresh(path):
+                    await asyncio.sleep(locks.CHECK_INTERVAL)
         except OSError as error:
             if str(error) != complaint:
                 complaint = str(error)
@@ -151,20 +152,6 @@ def _listen(sock: socket.socket, name: str) -> None:
     sock.listen()
     draft.chmod(0o600)
     draft.rename(draft.with_suffix(".sock"))
-
-
-async def _keep_until_removed(path: Path) -> None:
-    removed = asyncio.Event()
-
-    def restore() -> None:
-        if not path.exists():
-            removed.set()
-
-    kept = locks.Upkeep(path, restore)
-    try:
-        await removed.wait()
-    finally:
-        kept.stop()
 
 
 async def _converse(

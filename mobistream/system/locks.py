@@ -38,27 +38,18 @@ def runtime_folder() -> Path:
     return folder
 
 
-class Upkeep:
-    """Keeps `path` from cleaners of /tmp until `stop`. `restore` remakes it if it is gone."""
-
-    def __init__(self, path: Path, restore: Callable[[], object]) -> None:
-        self._path = path
-        self._restore = restore
-        self._check()
-
-    def stop(self) -> None:
-        self._timer.cancel()
-
-    def _check(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(CHECK_INTERVAL, self._check)
-        with contextlib.suppress(OSError):  # The next check tries again.
-            self._restore()
-            found = self._path.stat()
-            # Cleaners read the wall clock, which jumps when it is set and when the machine wakes.
-            if time.time() - found.st_mtime > TOUCH_AGE:
-                os.utime(self._path)
-            if stat.S_IMODE(found.st_mode) != MODE:
-                self._path.chmod(MODE)
+def refresh(path: Path) -> bool:
+    """Keep `path` from cleaners of /tmp until the next check. Return False if it is gone."""
+    with contextlib.suppress(OSError):  # The next check tries again.
+        if not path.exists():
+            return False
+        found = path.stat()
+        # Cleaners read the wall clock, which jumps when it is set and when the machine wakes.
+        if time.time() - found.st_mtime > TOUCH_AGE:
+            os.utime(path)
+        if stat.S_IMODE(found.st_mode) != MODE:
+            path.chmod(MODE)
+    return True
 
 
 def lock(file: int | IO[Any], *, wait: bool = True) -> None:
@@ -96,24 +87,31 @@ def open_locked(path: Path) -> Iterator[BinaryIO]:
 
 
 class _Claim:
+    """Owns a lock and its file, which it makes again if a cleaner takes it."""
+
     def __init__(self, path: Path, descriptor: int) -> None:
         self._path = path
         self._descriptor = descriptor
-        self._upkeep = Upkeep(self._path, self._restore)
+        self._check()
 
     def fileno(self) -> int:
         return self._descriptor
 
     def release(self) -> None:
-        self._upkeep.stop()
+        self._timer.cancel()
         if _is_at(self._path, self._descriptor):  # Any other file there is someone else's.
             self._path.unlink(missing_ok=True)
         os.close(self._descriptor)
         self._descriptor = -1
 
+    def _check(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(CHECK_INTERVAL, self._check)
+        if not _is_at(self._path, self._descriptor):
+            with contextlib.suppress(OSError):  # The next check tries again.
+                self._restore()
+        refresh(self._path)
+
     def _restore(self) -> None:
-        if _is_at(self._path, self._descriptor):
-            return
         if (descriptor := _lock(runtime_folder() / self._path.name)) is not None:
             os.close(self._descriptor)
             self._descriptor = descriptor

@@ -17,9 +17,11 @@ import struct
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from mobistream.protocol.codec import message
 
+PROC_NET = Path("/proc/self/net")  # Unlike /proc/net, it is there under systemd's ProcSubset=pid.
 MOST_ROUTES = 1024  # We read this many of each family, as a router's table can hold a million.
 TICK = 1.0
 SLEPT_AFTER = 3.0
@@ -221,8 +223,7 @@ def _read_short(sock: socket.socket, command: int, interface: str) -> int:
 
 
 def _table(name: str, most_rows: int | None = None) -> list[list[str]]:
-    # Unlike /proc/net, this path is there under systemd's ProcSubset=pid.
-    with unless_withheld(), open(f"/proc/self/net/{name}", "rb") as file:
+    with unless_withheld(), open(PROC_NET / name, "rb") as file:
         return [list(map(os.fsdecode, row.split())) for row in itertools.islice(file, most_rows)]
     return []
 

@@ -19,13 +19,12 @@ import struct
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from mobistream.protocol.addresses import Address
 from mobistream.system import tcp
 from mobistream.system.host import BACKLOG, Host, closed_on_error, naming_the_listener
-from mobistream.system.interfaces import SocketAddress, family_of, socket_address
+from mobistream.system.interfaces import PROC_NET, SocketAddress, family_of, socket_address
 from mobistream.system.lifecycle import handover
 
 TELLS_USERS = sys.platform == "linux"
@@ -316,6 +315,7 @@ def _search_proc(family: int, client: _Name, server: _Name) -> _Client | None:
 
 
 def _proc_rows(protocol: str) -> Iterator[tuple[str, list[str]]]:
-    for table in protocol, f"{protocol}6":
-        for line in Path("/proc/net", table).read_text().splitlines()[1:]:
+    has_ipv6 = (PROC_NET / f"{protocol}6").exists()
+    for table in (protocol, f"{protocol}6") if has_ipv6 else (protocol,):
+        for line in (PROC_NET / table).read_text().splitlines()[1:]:
             yield table, line.split()

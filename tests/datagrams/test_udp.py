@@ -131,13 +131,14 @@ async def test_only_so_many_senders_are_kept(client, server, monkeypatch):
             assert "1 senders" in runtime_of(client).forwarders[0].problem
 
 
+def forbidden(*_):
+    raise PermissionError
+
+
 @on_linux
 @pytest.mark.parametrize("netlink", [True, False])
 @pytest.mark.parametrize(("family", "host"), [(socket.AF_INET, LOOPBACK), (socket.AF_INET6, "::1")])
 def test_a_sender_s_user_is_known_while_its_socket_is_open(monkeypatch, netlink, family, host):
-    def forbidden(*_):
-        raise PermissionError
-
     if not netlink:
         monkeypatch.setattr(local, "_ask_netlink", forbidden)
     with Udp(family) as ours, Udp(family) as loose, Udp(family) as connected:
@@ -149,6 +150,17 @@ def test_a_sender_s_user_is_known_while_its_socket_is_open(monkeypatch, netlink,
             assert local.udp_user_of(ours, source) == os.geteuid()
             sender.close()
             assert local.udp_user_of(ours, source) is None
+
+
+@on_linux
+def test_a_sender_s_user_is_known_with_neither_netlink_nor_ipv6(monkeypatch, tmp_path):
+    (tmp_path / "udp").symlink_to(local.PROC_NET / "udp")
+    monkeypatch.setattr(local, "PROC_NET", tmp_path)
+    monkeypatch.setattr(local, "_ask_netlink", forbidden)
+    with Udp() as ours, Udp() as sender:
+        ours.bind((LOOPBACK, 0))
+        sender.sendto(b"", ours.getsockname())
+        assert local.udp_user_of(ours, UdpAddress(*ours.recvfrom(1)[1])) == os.geteuid()
 
 
 @on_linux

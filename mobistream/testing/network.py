@@ -20,7 +20,6 @@ from mobistream.system.host import BoundPort, DialOptions, Host
 from mobistream.system.instances import Origin
 from mobistream.system.interfaces import LocalAddress, Uplink
 from mobistream.system.multicast import Multicast, OnPacket
-from mobistream.testing.lan import LanSocket
 from mobistream.testing.pipe import PipeEnd, Wire, os_error
 
 # These are the bytes of IPv4's and TCP's headers, of a SYN, and of a name's look-up.
@@ -59,10 +58,10 @@ class Network:
 
     def neighbours(self, machine: "Machine") -> list["Machine"]:
         """The machines on its LAN, with itself."""
-        on_lan = (each for each in self._holders.values() if each.lan == machine.lan)
-        if not machine.lan:
+        if not machine.lan or machine.silenced:
             return []
-        return [each for each in dict.fromkeys(on_lan) if not (each.silenced or machine.silenced)]
+        everyone = dict.fromkeys(self._holders.values())
+        return [each for each in everyone if each.lan == machine.lan and not each.silenced]
 
     def untranslated(self, ip: str) -> str:
         """The IPv4 address that `ip` stands for, if it is under the NAT64 prefix."""
@@ -231,7 +230,7 @@ class Machine(Host):
         return interface == "eth0" and self.lan is not None
 
     def open_multicast(self, on_group: OnPacket, on_reply: OnPacket) -> Multicast:
-        return LanSocket(next(self._ports), on_group, on_reply, self.sockets, self._send_on_lan)
+        return LanSocket(self, next(self._ports), on_group, on_reply)
 
     def watch(
         self, on_change: Callable[[], None], on_wake: Callable[[], None]
@@ -317,10 +316,8 @@ class Machine(Host):
     async def _punch(self, link: Link, local: Address, target: Address) -> None:
         """Whichever of the two ends connects later joins them."""
         self.traffic += SYN
-        public, other = (
-            Address(self._public[local.host], local.port),
-            self.network.holder_of(target.host),
-        )
+        public = Address(self._public[local.host], local.port)
+        other = self.network.holder_of(target.host)
         await asyncio.sleep(self.network.round_trip)
 
         def is_open() -> bool:
@@ -367,11 +364,11 @@ class Machine(Host):
     def _reach(self, public: str, ip: str, *, through_nat: bool = False) -> "Machine | None":
         """The machine at `ip`, if packets pass between it and our address `public`."""
         sender, holder = self.network.holder_of(public), self.network.holder_of(ip)
-        if sender and (
-            near := [each for each in self.network.neighbours(sender) if ip in each.ips]
-        ):
+        if sender is None or sender.silenced:
+            return None
+        if near := [each for each in self.network.neighbours(sender) if ip in each.ips]:
             return near[0]
-        if sender is None or holder is None or sender.silenced or holder.silenced:
+        if holder is None or holder.silenced:
             return None
         if (holder.nat and not through_nat) or not (sender.has_gateway and holder.has_gateway):
             return None
@@ -390,3 +387,32 @@ class Machine(Host):
     def _set_public(self, public: dict[str, str]) -> None:
         self.network.reassign(self, self._public.values(), public.values())
         self._public = public
+
+
+class LanSocket(Multicast):
+    """One endpoint's UDP sockets. It is among its machine's `sockets` until it is closed."""
+
+    def __init__(self, machine: Machine, port: int, on_group: OnPacket, on_reply: OnPacket) -> None:
+        self._machine, self._port = machine, port
+        self._on_group, self._on_reply = on_group, on_reply
+        self._families: set[bool] = set()
+        machine.sockets.append(self)
+
+    def join(self, addresses: Iterable[LocalAddress]) -> None:
+        self._families = {":" in each.ip for each in addresses}
+
+    def send_to_group(self, packet: bytes, addresses: Iterable[LocalAddress]) -> None:
+        for each in addresses:
+            self._machine._send_on_lan(packet, self._port, None, each.ip)
+
+    def reply(self, packet: bytes, to: Address, source: str | None) -> None:
+        self._machine._send_on_lan(packet, self._port, to, source)
+
+    def receive(self, packet: bytes, source: Address, to: Address | None) -> None:
+        if to and to.port == self._port:
+            self._on_reply(packet, source)
+        elif not to and (":" in source.host) in self._families:
+            self._on_group(packet, source)
+
+    def close(self) -> None:
+        self._machine.sockets.remove(self)

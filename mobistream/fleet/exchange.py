@@ -6,7 +6,6 @@ each `Next`, and then the other does the same. docs/spec/fleet-protocol.md has t
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from mobistream.driver import Driver, DriverEvent
 from mobistream.fleet.roster import Roster
@@ -21,18 +20,8 @@ ANNOUNCE_AFTER = 3.0  # Within these seconds, most peers hear of an edit from a 
 FINISH_TIMEOUT = 3.0
 
 
-@dataclass
-class _Partner:
-    download: Download
-    theirs: f.Summary | None = None
-    # Our cursor and theirs at the time, so that a difference that stays is not worked on again.
-    answered: tuple[f.Cursor, f.Cursor] | None = None
-    offered: tuple[f.Cursor, f.Cursor] | None = None
-    is_sending: bool = False
-
-
 class Exchange:
-    """Owns what we know of each peer's roster."""
+    """Owns a `_Partner` for each peer that shares rosters, and tells them all of an edit."""
 
     def __init__(self, roster: Roster, on_gain: Callable[[], None]) -> None:
         self._roster, self._on_gain = roster, on_gain
@@ -56,71 +45,85 @@ class Exchange:
     def on_event(self, driver: Driver, event: DriverEvent) -> None:
         match event:
             case Resumed() if f.ROSTER in driver.connection.parameters.agreed:
-                partner = self._partner(driver)
-                partner.answered = partner.offered = None
-                self._tell_if_apart(driver, partner)
+                self._partner(driver).on_resumed()
             case Phase.CLOSED:
                 self._partners.pop(driver, None)
                 if not self._partners:
                     self._announcement.cancel()
             # A roster that was lost must come from a nameserver, as a peer's may lack its removal.
             case f.Summary() if self._roster.entries:
-                self._on_summary(driver, self._partner(driver), event)
+                self._partner(driver).on_summary(event)
             case f.Entries() if self._roster.entries:
-                self._on_entries(driver, self._partner(driver), event)
+                self._partner(driver).on_entries(event)
             case f.Next(cursor) if self._roster.entries:
-                self._send_entries(driver, self._partner(driver), cursor)
+                self._partner(driver).send_entries(cursor)
         self._waiters.check()
 
-    def _partner(self, driver: Driver) -> _Partner:
+    def _partner(self, driver: Driver) -> "_Partner":
         if driver not in self._partners:
-            self._partners[driver] = _Partner(Download(self._roster, driver.peer_id))
+            self._partners[driver] = _Partner(driver, self._roster, self._on_gain)
         return self._partners[driver]
 
     def _announce(self) -> None:
-        for driver, partner in self._partners.items():
-            self._tell_if_apart(driver, partner)
+        for partner in self._partners.values():
+            partner.tell_if_apart()
 
-    def _tell_if_apart(self, driver: Driver, partner: _Partner) -> None:
-        if self._roster.entries and not (
-            partner.theirs and partner.theirs.cursor == self._roster.cursor
-        ):
-            self._tell(driver)
 
-    def _tell(self, driver: Driver) -> None:
-        driver.notify(f.Summary(self._roster.cursor, self._roster.earlier_cursors))
+class _Partner:
+    """Owns what we know of one peer's roster, and the entries that are arriving from it."""
 
-    def _on_summary(self, driver: Driver, partner: _Partner, theirs: f.Summary) -> None:
-        partner.theirs, ours = theirs, self._roster.cursor
-        if ours == theirs.cursor or (ours, theirs.cursor) == partner.answered:
+    def __init__(self, driver: Driver, roster: Roster, on_gain: Callable[[], None]) -> None:
+        self.is_sending = False
+        self._driver, self._roster, self._on_gain = driver, roster, on_gain
+        self._download = Download(roster, driver.peer_id)
+        self._theirs: f.Summary | None = None
+        # These hold both ends' cursors, so that a difference that stays is not worked on again.
+        self._answered: tuple[f.Cursor, f.Cursor] | None = None
+        self._offered: tuple[f.Cursor, f.Cursor] | None = None
+
+    def on_resumed(self) -> None:
+        self._answered = self._offered = None
+        self.tell_if_apart()
+
+    def on_summary(self, theirs: f.Summary) -> None:
+        self._theirs, ours = theirs, self._roster.cursor
+        if ours == theirs.cursor or (ours, theirs.cursor) == self._answered:
             return
-        partner.answered = ours, theirs.cursor
+        self._answered = ours, theirs.cursor
         if ours.count <= theirs.cursor.count:
-            self._tell(driver)
+            self._tell()
         if ours.count >= theirs.cursor.count:
-            self._offer(driver, partner)
+            self._offer()
 
-    def _on_entries(self, driver: Driver, partner: _Partner, frame: f.Entries) -> None:
-        roster, download, before = self._roster, partner.download, self._roster.cursor
-        if download.is_over_limit:
+    def on_entries(self, frame: f.Entries) -> None:
+        if self._download.is_over_limit:
             return
-        download.take(frame)
-        if roster.cursor != before:
+        before = self._roster.cursor
+        self._download.take(frame)
+        if self._roster.cursor != before:
             self._on_gain()
-            self._tell(driver)
+            self._tell()
         if frame.more:
-            driver.notify(f.Next(frame.cursor))
+            self._driver.notify(f.Next(frame.cursor))
         else:
-            self._offer(driver, partner)
+            self._offer()
 
-    def _offer(self, driver: Driver, partner: _Partner) -> None:
-        ours, theirs = self._roster.cursor, partner.theirs
-        if not theirs or ours == theirs.cursor or (ours, theirs.cursor) == partner.offered:
+    def tell_if_apart(self) -> None:
+        is_in_step = self._theirs and self._theirs.cursor == self._roster.cursor
+        if self._roster.entries and not is_in_step:
+            self._tell()
+
+    def send_entries(self, *cursors: f.Cursor) -> None:
+        frame = self._roster.entries_for(self._driver.peer_id, cursors, FRAME_ROOM)
+        self._driver.notify(frame)
+        self.is_sending = frame.more
+
+    def _tell(self) -> None:
+        self._driver.notify(f.Summary(self._roster.cursor, self._roster.earlier_cursors))
+
+    def _offer(self) -> None:
+        ours, theirs = self._roster.cursor, self._theirs
+        if not theirs or ours == theirs.cursor or (ours, theirs.cursor) == self._offered:
             return
-        partner.offered = ours, theirs.cursor
-        self._send_entries(driver, partner, theirs.cursor, *theirs.earlier)
-
-    def _send_entries(self, driver: Driver, partner: _Partner, *cursors: f.Cursor) -> None:
-        frame = self._roster.entries_for(driver.peer_id, cursors, FRAME_ROOM)
-        driver.notify(frame)
-        partner.is_sending = frame.more
+        self._offered = ours, theirs.cursor
+        self.send_entries(theirs.cursor, *theirs.earlier)

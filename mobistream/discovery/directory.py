@@ -191,9 +191,8 @@ class Directory:
             on_change()
 
     def on_incoming(self, client: Client, incoming: m.Incoming) -> None:
-        if self._accepting < MAX_ACCEPTING and (
-            incoming.id in self._watchers or self._consents(incoming.id)
-        ):
+        has_room = self._accepting < MAX_ACCEPTING
+        if has_room and (incoming.id in self._watchers or self._consents(incoming.id)):
             self._accepting += 1
             self._links.tasks.start(self._accept(client, incoming))
         else:

@@ -94,9 +94,8 @@ class Lan:
     def ask(self, search: "LanSearch", *, background: bool) -> None:
         questions = self._background if background else self._own
         if self._addresses and questions.try_take(self._loop.time()):
-            question = self._seal(
-                search.cipher, QUESTION, search.ticket, Plaintext(search.instance)
-            )
+            body = Plaintext(search.instance)
+            question = self._seal(search.cipher, QUESTION, search.ticket, body)
             self._multicast.send_to_group(question, self._addresses)
 
     def close(self) -> None:

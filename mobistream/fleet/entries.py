@@ -318,9 +318,8 @@ class Entry:
 
 def sign_receipt(fleet: str, digest: bytes, saved: bool, identity: Identity) -> RosterReceipt:
     """A member's statement of which edits it has, and of whether they are on its disk."""
-    return RosterReceipt(
-        digest, saved, identity.private_key.sign(_receipt_text(fleet, digest, saved))
-    )
+    signature = identity.private_key.sign(_receipt_text(fleet, digest, saved))
+    return RosterReceipt(digest, saved, signature)
 
 
 def is_signed_by(receipt: RosterReceipt, id: str, fleet: str) -> bool:

@@ -52,13 +52,13 @@ class Invitation:
         """A cancel without a date is from release 0.2.0, which accepted no joins before it."""
         return self.is_void or any(cancel.date for cancel in self.cancels)
 
-    def has_expired(self, now: float) -> bool:
-        return self.terms.expires is not None and now >= self.terms.expires
-
     def problem(self, now: float) -> str | None:
         """Why nobody can join with it."""
-        used_up = "used up" if len(self.used_by) >= self.terms.uses else None
-        return self.ending or used_up or ("expired" if self.has_expired(now) else None)
+        if ending := self.ending:
+            return ending
+        if len(self.used_by) >= self.terms.uses:
+            return "used up"
+        return "expired" if self.terms.expires is not None and now >= self.terms.expires else None
 
 
 @dataclass(slots=True)
@@ -223,9 +223,8 @@ class MemberTable:
                 if invitation and self._concerns(edit, invitation):
                     self.invitations[invitation].used_by.add(id)
                 if id in self._renames_and_moves:
-                    self._reserved |= {
-                        each: None for each, to in self._reserved.items() if to == id
-                    }
+                    its_names = [each for each, to in self._reserved.items() if to == id]
+                    self._reserved |= dict.fromkeys(its_names)
                 if name:
                     self._reserved[name], self.former_names[id] = None, name
 

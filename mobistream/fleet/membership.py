@@ -61,12 +61,16 @@ class Membership:
         if self.is_current:
             return
         clients = self._directory.clients
+
+        def is_decided() -> bool:
+            return self.is_current or self._unreachable.issuperset(clients)
+
         if not self.roster.id_of(name):
-            await self._wait(UNKNOWN_NAME_TIMEOUT, lambda: False)
+            await self._waiters.within(UNKNOWN_NAME_TIMEOUT, lambda: self.is_current)
             return
-        await self._wait(CONNECT_TIMEOUT, lambda: self._unreachable.issuperset(clients))
+        await self._waiters.within(CONNECT_TIMEOUT, is_decided)
         if any(each.has_connected and each not in self._unreachable for each in clients):
-            await self._wait(ANSWER_TIMEOUT, lambda: self._unreachable.issuperset(clients))
+            await self._waiters.within(ANSWER_TIMEOUT, is_decided)
         self.is_current = True
 
     async def members(self) -> list[MemberInfo]:
@@ -112,9 +116,6 @@ class Membership:
                 self._catch_up()
 
     # Internals
-
-    async def _wait(self, timeout: float, is_hopeless: Callable[[], bool]) -> None:
-        await self._waiters.within(timeout, lambda: self.is_current or is_hopeless())
 
     def _stop_waiting(self) -> None:
         self.is_current = True

@@ -230,10 +230,8 @@ class Nameservers:
     def require_one(self) -> None:
         """Raise if none was reached. A refusal says more than silence."""
         if not self.reached:
-            failures = sorted(
-                self.failures.values(), key=lambda each: isinstance(each, Unreachable)
-            )
-            raise failures[0] if failures else Unreachable("no nameserver is set")
+            failures = self.failures.values() or [Unreachable("no nameserver is set")]
+            raise min(failures, key=lambda each: isinstance(each, Unreachable))
 
     async def reach(self, contacts: Sequence[Contact]) -> None:
         """Add one nameserver, given its addresses."""

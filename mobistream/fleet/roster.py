@@ -81,9 +81,8 @@ class Grants:
             undoing = [*revocations.get(key, ()), *revocations.get((source, target, None), ())]
             undoing += [*removals.get(source, ()), *removals.get(target, ())]
             until = change.until if isinstance(change, e.NarrowGrant) else None
-            if history.follows_all(edit, undoing) and not (
-                until is not None and _is_outlived(edit, until, newest_first, history)
-            ):
+            is_over = until is not None and _is_outlived(edit, until, newest_first, history)
+            if history.follows_all(edit, undoing) and not is_over:
                 self._between[source, target].append(Permission(*key, until, edit))
         self.timed = [each for each in self if each.until is not None]
 
@@ -248,11 +247,9 @@ class Roster:
         if member.contested:
             cure = member.how_to_accept
             return f"its place in the fleet is contested, as {member.contested}: {cure}"
-        if target not in self.members:
+        if not (peer := self.members.get(target)):
             return "the peer is no longer in the fleet"
-        return (
-            f"the group {member.group} has no grant for {service} on {self.members[target].group}"
-        )
+        return f"the group {member.group} has no grant for {service} on {peer.group}"
 
     def grants(self) -> list[Permission]:
         """The grants that hold now. Of several that are alike, only the longest is given."""

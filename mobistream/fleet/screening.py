@@ -134,6 +134,5 @@ class Download:
         except Rejected as error:
             self._refused += 1
             if self._log_limiter.allows(""):
-                (log.debug if self._sender else log.warning)(
-                    "roster entry ignored", cause=str(error)
-                )
+                report = log.debug if self._sender else log.warning
+                report("roster entry ignored", cause=str(error))

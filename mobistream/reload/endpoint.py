@@ -18,7 +18,6 @@ from mobistream.peers.table import Table
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.stream import StreamState
 from mobistream.runtime import Runtime
-from mobistream.saved import SavedClient, SavedState
 from mobistream.server import Allows
 from mobistream.stream import LiveStream
 from mobistream.system.lifecycle import handover
@@ -35,7 +34,7 @@ class LocalClient(Protocol):
     @property
     def transport(self) -> StreamTransport | None: ...
 
-    def save(self, channel: int | None) -> SavedClient: ...
+    def save(self, channel: int | None) -> s.SavedClient: ...
 
 
 class Clients(Protocol):
@@ -43,7 +42,7 @@ class Clients(Protocol):
 
     def __iter__(self) -> Iterator[LocalClient]: ...
 
-    def restore(self, saved: SavedClient, stream: LiveStream | None) -> None: ...
+    def restore(self, saved: s.SavedClient, stream: LiveStream | None) -> None: ...
 
 
 class ReloadableEndpoint(Endpoint):
@@ -65,7 +64,7 @@ class ReloadableEndpoint(Endpoint):
         open = functools.partial(self._open, peer, service, self._max_age_at(listen))
         return self._forward(open, peer, service, listen, any_user)
 
-    def continue_from(self, saved: SavedState) -> None:
+    def continue_from(self, saved: s.SavedState) -> None:
         """Be the instance that saved this. Then enter the endpoint, and at once `restore`."""
         if saved.runtime.id != self.id:
             raise ValueError("the identity has changed, which takes a restart")
@@ -85,7 +84,7 @@ class ReloadableEndpoint(Endpoint):
                 while not all(bridge.sock for bridge in self._running().bridges):
                     await asyncio.sleep(SETTLE_STEP)
 
-    def save(self, reloads: int) -> SavedState:
+    def save(self, reloads: int) -> s.SavedState:
         """The result holds only until the loop's next turn."""
         runtime = self._running()
         flush_pending(runtime.table)
@@ -96,7 +95,7 @@ class ReloadableEndpoint(Endpoint):
         joined = (transport.stream for transport in transports if transport)
         streams = list(dict.fromkeys([*runtime.table.streams.values(), *joined]))
         places: dict[object, int] = {each.transport: place for place, each in enumerate(streams)}
-        return SavedState(
+        return s.SavedState(
             reloads,
             save_runtime(runtime, streams),
             tuple(bridge.save(places.get(bridge.transport)) for bridge in runtime.bridges),
@@ -131,7 +130,7 @@ class ReloadableEndpoint(Endpoint):
             if place not in joined:  # Whatever read and wrote it has gone with the old program.
                 stream.transport.fail(Reason.ABORTED, "its program was reloaded")
 
-    def _abandon(self, saved: SavedState, streams: list[LiveStream]) -> None:
+    def _abandon(self, saved: s.SavedState, streams: list[LiveStream]) -> None:
         """Undo a `restore`, however far it got."""
         runtime = self._running()
         untaken = set(saved.sockets)

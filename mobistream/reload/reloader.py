@@ -236,8 +236,7 @@ def _fill_pipe(pieces: list[Chunk]) -> tuple[int, int]:
     source, sink = os.pipe()
     try:
         # Python warns of forking with threads, but the child never takes their locks.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             writer = os.fork()
     except OSError:
         os.close(source)

@@ -414,8 +414,7 @@ class Receiver:
         parts.data[start:end] = data
         parts.missing &= ~((1 << end) - (1 << start))
         if not parts.missing:
-            self._keep(
-                number, Packet(PacketKind.DATA, part.channel, part.seq, 0, bytes(parts.data))
-            )
+            whole = Packet(PacketKind.DATA, part.channel, part.seq, 0, bytes(parts.data))
+            self._keep(number, whole)
         elif end == size:
             self._nak(number, now)

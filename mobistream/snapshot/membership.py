@@ -274,10 +274,10 @@ class Joiner:
         while True:
             try:
                 if contact.id not in self._chosen:
-                    opening = self._endpoint.create_connection(
+                    _, channel = await self._endpoint.create_connection(
                         self._new_candidate, str(contact), name
                     )
-                    await (await opening)[1].closed.wait()
+                    await channel.closed.wait()
             except PeerUnreachable as error:
                 log_wait("waiting for a member", group=name, cause=str(error))
                 log_wait = log.debug

@@ -167,9 +167,8 @@ def hardware() -> str:
     paths = [*permanent_wired, *(path for pattern in _SERIALS for path in glob.glob(pattern))]
     serials = (_read(path) for path in paths if "/usb" not in os.path.realpath(path))
     # Linux makes these up for a disk with no unique id, and emulators give all disks the same.
-    return " ".join(
-        sorted(each for each in serials if not each.startswith(("t10.", "nvme.")))
-    ).strip()
+    unique = (each for each in serials if not each.startswith(("t10.", "nvme.")))
+    return " ".join(sorted(unique)).strip()
 
 
 def _macos_boot() -> str:

@@ -82,10 +82,8 @@ class Forward:
         name, at, where = peer.strip().partition("@")
         Contact.parse((_ANY_ID if is_nickname(without_suffix(name)) else name) + at + where)
         local, service = parse_route(route)
-        if (
-            isinstance(place := parse_place(local := plain_place(local)), Address)
-            and not place.port
-        ):
+        local = plain_place(local)
+        if isinstance(place := parse_place(local), Address) and not place.port:
             raise ValueError("a forward in the config needs a port of its own, and not 0")
         return cls(peer.strip(), local, check_service(service), any_user)
 
@@ -316,10 +314,8 @@ class Home:
     """The config folder. It owns the files in it, and keeps none of their content in memory."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        chosen = (
-            path or os.environ.get("MOBISTREAM_HOME") or platformdirs.user_config_dir("mobistream")
-        )
-        self.path = Path(chosen).expanduser()
+        chosen = path or os.environ.get("MOBISTREAM_HOME")
+        self.path = Path(chosen or platformdirs.user_config_dir("mobistream")).expanduser()
         self.config_file = self.path / "config"
         self.identity_file = self.path / "identity"
         self.roster_file = self.path / "roster"

@@ -24,9 +24,9 @@ class DatagramTransport(asyncio.DatagramTransport):
         self._close_timer = Timer(inner.close)
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
-        return (
-            self._stream.peer_id if name == "peername" else self.inner.get_extra_info(name, default)
-        )
+        if name == "peername":
+            return self._stream.peer_id
+        return self.inner.get_extra_info(name, default)
 
     def get_protocol(self) -> asyncio.BaseProtocol:
         return self._protocol

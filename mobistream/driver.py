@@ -235,9 +235,8 @@ class Driver:
             link.send(frames)
             if self.is_unwatched:
                 self._owner.on_event(self, Activity.TRAFFIC)
-            if not (
-                session.buffer.unsent or connection.mux.has_output or (flows and flows.has_output)
-            ):
+            has_more = session.buffer.unsent or connection.mux.has_output
+            if not (has_more or (flows and flows.has_output)):
                 break
         if session.phase is not Phase.CLOSED:
             self._timer.set(connection.deadline)

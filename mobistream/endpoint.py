@@ -120,11 +120,8 @@ class Endpoint:
     @property
     def addresses(self) -> list[str]:
         """Where it tells others that it can be dialled, the likeliest first."""
-        return (
-            list(map(str, self._runtime.links.monitor.address_update.addresses))
-            if self._runtime
-            else []
-        )
+        addresses = self._runtime.links.monitor.address_update.addresses if self._runtime else ()
+        return list(map(str, addresses))
 
     @property
     def advertised(self) -> list[str]:

@@ -96,11 +96,9 @@ class Candidates:
 
     def restore(self, saved: SavedCandidates) -> None:
         self.services, self._given, self._line = set(saved.services), list(saved.given), saved.line
-        self._reached = (
-            Route(saved.reached, looked_up=saved.reached_name, found=Found.CACHE)
-            if saved.reached
-            else None
-        )
+        self._reached = None
+        if saved.reached:
+            self._reached = Route(saved.reached, looked_up=saved.reached_name, found=Found.CACHE)
         self._needed_relay, self._told = saved.needed_relay, saved.told
         self._told_moves = -1 if saved.told_moves is None else saved.told_moves
 
@@ -178,10 +176,10 @@ class Candidates:
         for record in self.others if with_others else ():
             routes |= self._routes_to(record, other_delay)
         for address, answerer in self.lan.found.items() if self.lan else ():
-            if answerer == instance or (with_others and self.services):
-                routes[Route(address, found=Found.LAN)] = (
-                    0.0 if answerer == instance else other_delay
-                )
+            if answerer == instance:
+                routes[Route(address, found=Found.LAN)] = 0.0
+            elif with_others and self.services:
+                routes[Route(address, found=Found.LAN)] = other_delay
         if self.listed:
             routes |= self._routes_to(self.listed, 0.0)
         told = (Route(address, found=Found.PEER) for address in self._told)
@@ -273,9 +271,8 @@ class Finder(Goal):
         """What was tried, and what happened."""
         listings = self._directory.report(self.target.id, self.target.service)
         dials, lan = self.dialler.report(self._lines.problem), self.candidates.lan
-        return "; ".join(
-            filter(None, [self.refusal, *listings, *dials, lan.problem if lan else ""])
-        )
+        parts = self.refusal, *listings, *dials, lan.problem if lan else ""
+        return "; ".join(filter(None, parts))
 
     @property
     @abc.abstractmethod

@@ -140,9 +140,8 @@ class Resumer(Finder):
     @property
     def _awaits_standby(self) -> bool:
         """The standby link may have died with the other, so a fresh link takes its place."""
-        return (
-            self._session.phase is Phase.RESUMING and self._session.link is self._last_from_standby
-        )
+        session = self._session
+        return session.phase is Phase.RESUMING and session.link is self._last_from_standby
 
     def _on_punched(self, link: Link, route: Route) -> None:
         if link.peer_instance == self._driver.instance and self.wants(route):

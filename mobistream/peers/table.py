@@ -161,18 +161,15 @@ class Table:
         self, peer: Peer, instance: bytes, id: bytes, wrap: int, *, initiator: bool
     ) -> Driver:
         """The caller goes on to give it a link, or to restore it."""
-        settings, known = (
-            self.settings,
-            (PUNCH, PACING, DATAGRAMS, *[ROSTER] * bool(self._exchange)),
-        )
+        settings = self.settings
+        known = PUNCH, PACING, DATAGRAMS, *([ROSTER] if self._exchange else [])
         parameters = Parameters(id, initiator, wrap, settings.patience, settings.heartbeat, known)
         # A checkpoint frees bytes a round trip later than a stream's reader can.
         window = peer.window(2 * settings.window, largest_window(wrap))
         connection = Connection[Link](parameters, window, self._loop.time())
         connection.announce(self._links.monitor.address_update)
-        driver = self.drivers[peer.id, instance, id, initiator] = Driver(
-            peer.id, instance, connection, self
-        )
+        driver = Driver(peer.id, instance, connection, self)
+        self.drivers[peer.id, instance, id, initiator] = driver
         peer.drivers[driver] = None
         self._note_idle(driver)
         return driver
@@ -235,9 +232,8 @@ class Table:
         """With a `max_age`, it is a flow of datagrams."""
         assert target.service
         peer, id = self.peer(target.id), self._links.host.token()
-        core = StreamState(
-            id, target.service, True, peer.window(self.settings.window), _flow(max_age)
-        )
+        window = peer.window(self.settings.window)
+        core = StreamState(id, target.service, True, window, _flow(max_age))
         stream = self.add_stream(peer, core)
         self.await_answer(target, stream)
         peer.open(target, stream)

@@ -166,9 +166,8 @@ class Mux:
     def cancel(self, numbers: Iterable[int]) -> None:
         """Rule 19: the peer has reset these streams, further on in the pipe."""
         for number in numbers:
-            if number in self._streams or (
-                number > self._their_highest and not self._is_ours(number)
-            ):
+            is_yet_to_open = number > self._their_highest and not self._is_ours(number)
+            if number in self._streams or is_yet_to_open:
                 self._cancelled.add(number)
         if len(self._cancelled) > len(self._streams) + MAX_UNANSWERED:
             raise ProtocolError(f"more than {MAX_UNANSWERED} cancelled opens")

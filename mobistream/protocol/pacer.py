@@ -160,9 +160,8 @@ class Pacer:
     def _on_first_burst(self, covered: int, now: float) -> None:
         """A burst shows the path's rate at once. From here on, each round trip has a checkpoint."""
         self._has_sampled, self._checkpoints.largest_step = True, DRAINED
-        if (
-            covered >= FIRST_SAMPLE * self.bursts.first
-        ):  # Otherwise it was asked for before the burst.
+        # A checkpoint that covers less was asked for before the burst, and says nothing of it.
+        if covered >= FIRST_SAMPLE * self.bursts.first:
             spread = max(now - self._first_burst_at - self._empty, 0) + TARGET_SECONDS
             path_holds = covered / spread * self._empty
             self._least_round = min(max(path_holds, self.bursts.first), LARGEST_SECOND_ROUND)
@@ -227,11 +226,8 @@ class Pacer:
     def _target(self) -> float:
         """The queue that we aim at. It has room for a part of a burst, as a request follows one."""
         fastest = max(*self._rates, self.bursts.smallest)
-        return (
-            TARGET_ROUND_TRIPS * self._empty
-            + TARGET_SECONDS
-            + self.bursts.at(fastest) / fastest / 3
-        )
+        burst_time = self.bursts.at(fastest) / fastest
+        return TARGET_ROUND_TRIPS * self._empty + TARGET_SECONDS + burst_time / 3
 
 
 def shows_hidden_queue(covered: int, round_trip: float, lowest: float) -> bool:

@@ -8,11 +8,11 @@ from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import BEST, Route
 from mobistream.peers.finder import Finder, Target, Ways
 from mobistream.peers.punch import Puncher
-from mobistream.peers.standby import StandbyKeeper
+from mobistream.peers.standby import StandbyHolder, StandbyKeeper
 from mobistream.peers.watchdog import Watchdog
 from mobistream.protocol.addresses import AddressUpdate
 from mobistream.protocol.connection import Use
-from mobistream.protocol.frames import Dead, Ping, Punch, Query
+from mobistream.protocol.frames import Dead, Punch, Query
 from mobistream.protocol.reasons import Loss, Reason
 from mobistream.protocol.session import ABSENT, Dropped, Interrupted, Phase, Resumed
 from mobistream.system.instances import Origin
@@ -31,7 +31,7 @@ class Resumer(Finder):
         self._standby = StandbyKeeper(driver, self, ways.links, self._watchdog) if standby else None
         self._puncher = Puncher(driver, ways.links, ways.punches, self._on_punched)
         self._last_from_standby: Link | None = None
-        self._peers_standby: Link | None = None
+        self.peers_standby = StandbyHolder(driver, ways.links.tasks)
         if driver.link:
             self._on_new_link(driver.link)
 
@@ -73,19 +73,8 @@ class Resumer(Finder):
         if self._standby and event is NetworkEvent.CHANGED:
             self._standby.dialler.hurry()
 
-    def hold(self, link: Link) -> None:
-        """The peer has a new standby link."""
-        if self._peers_standby:
-            self._peers_standby.drop()
-        self._peers_standby = link
-
-    def unhold(self, link: Link) -> None:
-        if link is self._peers_standby:
-            self._peers_standby = None
-
     def close(self) -> None:
-        if self._peers_standby:
-            self._peers_standby.drop()
+        self.peers_standby.close()
         if self._standby:
             self._standby.close()
         self._watchdog.stop()
@@ -204,8 +193,7 @@ class Resumer(Finder):
         if self._session.phase is not Phase.SILENT and self._driver.connection.streams:
             self._directory.retry_now()
             self._directory.check()
-        if self._peers_standby:
-            self._peers_standby.send([Ping()])
+        self.peers_standby.ping()
 
     def _on_records(self) -> None:
         candidates = self.candidates

@@ -5,7 +5,7 @@ Only the end that dialled it resumes on it. The other end pings it to say that i
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from mobistream import log
 from mobistream.driver import Driver, DriverEvent
@@ -21,6 +21,7 @@ from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.connection import Use
 from mobistream.protocol.rates import NOTICE_BURST, NOTICE_RATE, TokenBucket
 from mobistream.protocol.session import Phase, Resumed
+from mobistream.tasks import Tasks
 
 ANSWER_TIMEOUT = 5.0  # An idle modem has to wake first.
 HEARTBEATS_TO_EXPIRY = 4
@@ -98,7 +99,7 @@ class StandbyKeeper(Goal):
         driver = self._driver
         try:
             await self._ask(link, f.Standby(driver.id, driver.initiator))
-            self._driver.standby = link
+            driver.standby = link
             self._watchdog.alert()
             self.dialler.restart()  # The next one then starts afresh.
             log.debug("standby up", interface=link.carrier.interface, path=str(link.path))
@@ -109,7 +110,7 @@ class StandbyKeeper(Goal):
                 await self._ask(link, f.Ping())
         except (OSError, ProtocolError) as error:
             log.debug("standby down", interface=link.carrier.interface, cause=describe(error))
-            if self._driver.standby:
+            if driver.standby:
                 self.dialler.restart()
             self.close()
 
@@ -132,18 +133,44 @@ class StandbyKeeper(Goal):
         self.dialler.update()
 
 
-async def hold_standby(link: Link, driver: Driver) -> f.Resume:
-    """Keep a link that the peer has dialled, answering its pings until it resumes on it."""
-    pings = TokenBucket(NOTICE_RATE, NOTICE_BURST)
-    while not pings.take(1, driver.loop.time()):
-        if link.room:
-            link.send([f.Pong()])
-        async with asyncio.timeout(
-            HEARTBEATS_TO_EXPIRY * driver.connection.parameters.idle_time + ANSWER_TIMEOUT
-        ):
-            frame = await link.receive()
-        if isinstance(frame, f.Resume):
-            return frame
-        if not isinstance(frame, f.Ping):
-            raise ProtocolError("expected resume")
-    raise ProtocolError(f"more than {NOTICE_RATE} pings a second")
+class StandbyHolder:
+    """Owns one session's standby link, at the end that was dialled."""
+
+    def __init__(self, driver: Driver, tasks: Tasks) -> None:
+        self._driver, self._tasks = driver, tasks
+        self._link: Link | None = None
+
+    def hold(self, link: Link, on_resume: Callable[[Link, f.Resume], None]) -> None:
+        """It replaces any earlier one, and is given up if the peer resumes on it."""
+        self.close()
+        self._link = link
+        self._tasks.start(self._hold(link, on_resume))
+
+    def ping(self) -> None:
+        if self._link:
+            self._link.send([f.Ping()])
+
+    def close(self) -> None:
+        if self._link:
+            self._link.drop()
+
+    async def _hold(self, link: Link, on_resume: Callable[[Link, f.Resume], None]) -> None:
+        with contextlib.suppress(OSError, ProtocolError), link.dropped_on_error():
+            greeting = await self._answer_until_resume(link)
+            if link is self._link:
+                self._link = None
+            on_resume(link, greeting)
+
+    async def _answer_until_resume(self, link: Link) -> f.Resume:
+        driver, pings = self._driver, TokenBucket(NOTICE_RATE, NOTICE_BURST)
+        while not pings.take(1, driver.loop.time()):
+            if link.room:
+                link.send([f.Pong()])
+            expiry = HEARTBEATS_TO_EXPIRY * driver.connection.parameters.idle_time
+            async with asyncio.timeout(expiry + ANSWER_TIMEOUT):
+                frame = await link.receive()
+            if isinstance(frame, f.Resume):
+                return frame
+            if not isinstance(frame, f.Ping):
+                raise ProtocolError("expected resume")
+        raise ProtocolError(f"more than {NOTICE_RATE} pings a second")

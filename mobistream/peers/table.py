@@ -1,7 +1,6 @@
 """All of an endpoint's peers, sessions and streams, and where each event and link goes."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,7 @@ from mobistream.links.link import Link
 from mobistream.links.monitor import NetworkEvent
 from mobistream.peers.finder import Target, Ways
 from mobistream.peers.peer import Peer
-from mobistream.peers.resumer import Resumer
-from mobistream.peers.standby import hold_standby
 from mobistream.protocol.checkpoints import largest_window
-from mobistream.protocol.codec import ProtocolError
 from mobistream.protocol.connection import Accepted, Connection, Returned, Revoked, Use
 from mobistream.protocol.datagrams import Flow
 from mobistream.protocol.endings import Endings, Key
@@ -144,16 +140,9 @@ class Table:
         driver = self.drivers.get(key)
         if driver and (resumer := self.peers[driver.peer_id].drivers[driver]):
             self._acceptor.release(link)
-            resumer.hold(link)
-            self._links.tasks.start(self._hold(link, driver, resumer))
+            resumer.peers_standby.hold(link, self._on_handshake)
         else:
             _answer(link, Close(Reason.UNKNOWN_STREAM))
-
-    async def _hold(self, link: Link, driver: Driver, resumer: Resumer) -> None:
-        with contextlib.suppress(OSError, ProtocolError), link.dropped_on_error():
-            greeting = await hold_standby(link, driver)
-            resumer.unhold(link)
-            self._on_handshake(link, greeting)
 
     # Sessions
 

@@ -33,12 +33,9 @@ def needed_relay(host: Host, id: str) -> bool:
     return "relay" in host.recall(PATHS, id)
 
 
-def remember_path(host: Host, id: str, *, needed_relay: bool) -> None:
-    host.remember(PATHS, id, ["relay"] * needed_relay)
-
-
-def remember_addresses(host: Host, id: str, addresses: Sequence[Address]) -> None:
-    """These replace what was known of their program. Other ports may be other programs'."""
+def remember_peer(host: Host, id: str, addresses: Sequence[Address], *, needed_relay: bool) -> None:
+    """The addresses replace what was known of their program. Other ports may be other programs'."""
     ports = {each.port for each in addresses}
     others = [each for each in last_addresses(host, id) if each.port not in ports]
     host.remember(PEERS, id, [str(each) for each in (*addresses, *others[:MAX_OF_OTHER_PROGRAMS])])
+    host.remember(PATHS, id, ["relay"] * needed_relay)

@@ -11,7 +11,7 @@ from mobistream.discovery.lan import Lan, LanSearch
 from mobistream.discovery.messages import ONLY_SERVER, Code, Record, Relay
 from mobistream.discovery.relay import RelayDenied, splice
 from mobistream.links.budget import Budgets, DataBudget
-from mobistream.links.cache import last_addresses, needed_relay, remember_addresses, remember_path
+from mobistream.links.cache import last_addresses, needed_relay, remember_peer
 from mobistream.links.dialler import Dialler, Goal, head_start
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
@@ -160,8 +160,7 @@ class Candidates:
         addresses = candidates([*reached, *self._told], source=next(iter(reached), None))
         is_news = self.services and self._told and (addresses, self._needed_relay) != self._noted
         if is_news and self._notes.try_take(asyncio.get_running_loop().time()):
-            remember_addresses(self._host, self._target.id, addresses)
-            remember_path(self._host, self._target.id, needed_relay=self._needed_relay)
+            remember_peer(self._host, self._target.id, addresses, needed_relay=self._needed_relay)
             self._noted = addresses, self._needed_relay
 
     # What to try
@@ -305,6 +304,7 @@ class Finder(Goal):
             raise
 
     def _on_records(self) -> None:
+        self.candidates.reread()
         if self.is_waiting:
             self._explain_soon()
 

@@ -360,7 +360,6 @@ class Opener(Finder):
             self._send(stream, driver)
 
     def _on_records(self) -> None:
-        self.candidates.reread()
         super()._on_records()
         self._directory.note_clones(self.target.id, self._name)
         self._refusers.clear()

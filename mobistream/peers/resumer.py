@@ -198,9 +198,8 @@ class Resumer(Finder):
     def _on_records(self) -> None:
         candidates = self.candidates
         before, others_before = candidates.listed, candidates.others
-        candidates.reread()
-        record = candidates.listed
         super()._on_records()
+        record = candidates.listed
         if self._standby:
             self._standby.dialler.update()
         if candidates.others:

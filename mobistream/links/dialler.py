@@ -33,7 +33,6 @@ UNKNOWN_ROUND_TRIP = 0.3
 LOOK_UP_HEAD_START = 0.15  # A name's last addresses wait this long, in case it has new ones.
 FIRST_HOLD, LONGEST_HOLD = 2.0, 60.0
 
-
 Routes = Mapping[Route, float]  # The others get to go first for that many seconds.
 
 
@@ -80,7 +79,7 @@ def through_nat64(routes: Routes, links: LinkManager, answers: Sequence[str]) ->
 
 
 def on_backups(
-    routes: Routes, links: LinkManager, lag: float, answered: Collection[Route] = ()
+    routes: Routes, links: LinkManager, lag: float, answered: Collection[Route]
 ) -> dict[Route, float]:
     """A route that has `answered`, if only with a refusal, needs no backup."""
     return {
@@ -120,7 +119,7 @@ class Goal(abc.ABC):
     """Whoever wants a link: which routes may lead to it, and what becomes of it."""
 
     @abc.abstractmethod
-    def routes(self) -> Mapping[Route, float] | None:
+    def routes(self) -> Routes | None:
         """Each route to try, with how long the others get to go first. None if all is well."""
 
     @abc.abstractmethod
@@ -161,8 +160,8 @@ class Dialler:
 
     A round starts an attempt on each route, and leaves earlier ones running. So a slow path gets
     all the time that it needs, and a path that has just healed does not wait for TCP's own
-    retransmission timer. A narrow path gets one attempt at a time, and rests
-    ever longer between those that come to nothing. Other paths take turns within a `DataBudget`.
+    retransmission timer. A narrow path gets one attempt at a time, and rests ever longer between
+    those that come to nothing. Other paths take turns within a `DataBudget`.
     """
 
     def __init__(
@@ -291,7 +290,7 @@ class Dialler:
             if self.failures and not any(self._attempts.values()):
                 self._goal.on_failure()
 
-    def _race(self, routes: Mapping[Route, float]) -> None:
+    def _race(self, routes: Routes) -> None:
         now = self._loop.time()
         if now >= self._backoff.due and self._turn_at is None:
             self._turn_at = self._limit.next_round()
@@ -359,11 +358,10 @@ class Dialler:
                     return
             await self._follow(route)
         except (OSError, ProtocolError) as error:
-            if isinstance(error, ProxyLoginError) and self.failures.get(route) != describe(error):
-                log.warning(
-                    "proxy refused the login", proxy=str(route.proxy), cause=describe(error)
-                )
-            self.failures[route] = describe(error)
+            cause = describe(error)
+            if isinstance(error, ProxyLoginError) and self.failures.get(route) != cause:
+                log.warning("proxy refused the login", proxy=str(route.proxy), cause=cause)
+            self.failures[route] = cause
             if getattr(error, "errno", None) == errno.ECONNREFUSED:
                 self._refused.add(route)
             self._count_attempt(route)
@@ -483,7 +481,7 @@ class _SingleLink(Goal):
         self.link: asyncio.Future[Link] = asyncio.get_running_loop().create_future()
         self._links, self._ids, self._codec, self._once = links, ids, codec, once
 
-    def routes(self) -> Mapping[Route, float] | None:
+    def routes(self) -> Routes | None:
         return None if self.link.done() else dict.fromkeys(map(Route, self._ids), 0.0)
 
     def wants(self, route: Route) -> bool:

@@ -28,6 +28,8 @@ BACKGROUND_ROUNDS = 20  # So many rounds may start each second, after the first 
 
 
 class DialLimit:
+    """Limits how many attempts its diallers have under way, and how often they start a round."""
+
     def __init__(self, rounds_a_second: float = inf) -> None:
         self._loop = asyncio.get_running_loop()
         self._free = asyncio.Semaphore(max_dials())

@@ -192,14 +192,11 @@ class NetworkMonitor:
 
     def track(self, link: Link) -> None:
         self._links[link] = link.local.host if link.local else None
-        link.when_closed(self._untrack)
+        link.when_closed(self._links.__delitem__)
         self._place(link)
         if link.next_hop and not link.next_hop.is_loopback:
             with contextlib.suppress(OSError):
                 self._links[link] = self._host.source_for(link.next_hop.host)
-
-    def _untrack(self, link: Link) -> None:
-        del self._links[link]
 
     def _place(self, link: Link) -> None:
         if link.local and link.next_hop:

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Protocol
 
 from mobistream import log
 from mobistream.driver import Driver, DriverEvent, LinkDown, LinkUp
 from mobistream.ids import short
+from mobistream.links.dialler import Routes
 from mobistream.links.link import Link
 from mobistream.links.routes import Route
 from mobistream.peers.finder import Finder, Target, Ways
@@ -287,7 +288,7 @@ class Opener(Finder):
     def report(self) -> str:
         return "; ".join(filter(None, ["no nameserver is set" * self._is_alone, super().report()]))
 
-    def routes(self) -> Mapping[Route, float] | None:
+    def routes(self) -> Routes | None:
         if not self._wants_link:
             return None
         lag = RESUME_HEAD_START if self._peer.fitting(self.target) else 0.0

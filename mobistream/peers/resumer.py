@@ -1,8 +1,7 @@
 """Keeping one session on a link, and on the best path to its instance."""
 
-from collections.abc import Mapping
-
 from mobistream.driver import Activity, Driver, DriverEvent
+from mobistream.links.dialler import Routes
 from mobistream.links.link import Link
 from mobistream.links.monitor import NetworkEvent
 from mobistream.links.routes import BEST, Route
@@ -85,7 +84,7 @@ class Resumer(Finder):
     def is_waiting(self) -> bool:
         return self._session.phase not in (Phase.CONNECTED, Phase.CLOSED)
 
-    def routes(self) -> Mapping[Route, float] | None:
+    def routes(self) -> Routes | None:
         if self.is_waiting:
             return self.candidates.routes()
         link = self._driver.link

@@ -5,12 +5,12 @@ Only the end that dialled it resumes on it. The other end pings it to say that i
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from mobistream import log
 from mobistream.driver import Driver, DriverEvent
 from mobistream.errors import describe
-from mobistream.links.dialler import Dialler, Goal
+from mobistream.links.dialler import Dialler, Goal, Routes
 from mobistream.links.link import Link
 from mobistream.links.manager import LinkManager
 from mobistream.links.routes import Route
@@ -65,7 +65,7 @@ class StandbyKeeper(Goal):
 
     # The dialler's goal
 
-    def routes(self) -> Mapping[Route, float] | None:
+    def routes(self) -> Routes | None:
         if self._driver.standby or not self._other_uplinks():
             return None
         routes = self._finder.candidates.routes(with_others=False)

@@ -137,9 +137,6 @@ class Codec:
     def encode(self, frames: Iterable[object]) -> bytes:
         return b"".join(self.pieces(frames))
 
-    def decode(self, kind: int, body: Chunk) -> object:
-        return decode(self.messages[kind], body)
-
 
 # It is given a message, and gives its bytes.
 pack: Callable[[object], bytes] = functools.partial(msgpack.packb, default=values_of)
@@ -196,7 +193,7 @@ class Parser:
                 break
             else:
                 at = body + length
-                message = self.codec.decode(kind, received[body:at])
+                message = decode(self.codec.messages[kind], received[body:at])
                 if kind == HELLO:
                     self._check_hello(message)
                 else:

@@ -229,9 +229,9 @@ class Driver:
         connection, session, self._owes_run = self.connection, self.session, False
         if flows := connection.flows:
             flows.clock = self._owner.clock()
-        while (link := session.links.sending) and (
-            frames := connection.transmit(self.loop.time(), link.room)
-        ):
+        while link := session.links.sending:
+            if not (frames := connection.transmit(self.loop.time(), link.room)):
+                break
             link.send(frames)
             if self.is_unwatched:
                 self._owner.on_event(self, Activity.TRAFFIC)

@@ -261,7 +261,7 @@ class Link(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._throttle = ReadThrottle(self._transport, self._tls_context.rate_limiter)
-        if tcp.IS_LINUX and (sock := transport.get_extra_info("socket")):
+        if tcp.TELLS_QUEUE and (sock := transport.get_extra_info("socket")):
             self.chunk = TcpChunkSize(sock, self.resume_writing)
         elif outer := transport.get_extra_info("outer_chunk"):
             self.chunk = InnerChunkSize(outer)

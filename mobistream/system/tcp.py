@@ -9,9 +9,9 @@ import termios
 from math import inf
 from typing import NamedTuple
 
-IS_LINUX = sys.platform == "linux"
+TELLS_QUEUE = sys.platform == "linux"  # Elsewhere, `unsent` and `queued` don't work.
 # Pythons built against old headers, such as conda-forge's, lack this in `socket`.
-TCP_NOTSENT_LOWAT = 25 if IS_LINUX else 0x201
+TCP_NOTSENT_LOWAT = 25 if sys.platform == "linux" else 0x201
 _SIOCOUTQNSD = 0x894B  # This is from linux/sockios.h.
 # Of linux/tcp.h's tcp_info, this reads unacked, last_data_recv, last_ack_recv, rtt and rttvar.
 _INFO = struct.Struct("24xI24xII8xII")
@@ -66,12 +66,12 @@ def state(sock: socket.socket) -> TcpState:
 
 
 def unsent(descriptor: int) -> int:
-    """The bytes that have yet to leave. Only Linux tells."""
+    """The bytes that have yet to leave."""
     return int.from_bytes(fcntl.ioctl(descriptor, _SIOCOUTQNSD, bytes(4)), sys.byteorder)
 
 
 def queued(descriptor: int) -> int:
-    """The bytes that are unsent or unacknowledged. Only Linux tells."""
+    """The bytes that are unsent or unacknowledged."""
     return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 

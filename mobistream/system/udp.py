@@ -16,8 +16,9 @@ MOST_AT_ONCE = 64
 RECEIVE_BUFFER = 1 << 20
 _SO_TIMESTAMP = 29 if sys.platform == "linux" else 0x400
 _TIMEVAL = struct.Struct("ll" if sys.platform == "linux" else "li")
+# These are IP_PKTINFO and IPV6_RECVPKTINFO.
 _TELL_DESTINATION = {
-    socket.AF_INET: (socket.IPPROTO_IP, 8 if sys.platform == "linux" else 26),  # IP_PKTINFO
+    socket.AF_INET: (socket.IPPROTO_IP, 8 if sys.platform == "linux" else 26),
     socket.AF_INET6: (socket.IPPROTO_IPV6, 49 if sys.platform == "linux" else 61),
 }
 

@@ -20,6 +20,11 @@ def runtime_of(endpoint):
     return endpoint._runtime
 
 
+def start_over(endpoint, saved):
+    """Let it be entered again, as the program that follows a reload."""
+    endpoint._runtime, endpoint._saved = None, saved
+
+
 def membership_of(endpoint):
     return runtime_of(endpoint).membership
 

@@ -17,7 +17,7 @@ from mobistream.reload.endpoint import flush_pending, restore_runtime, save_runt
 from mobistream.runtime import SHUTDOWN
 from mobistream.saved import SavedState
 from mobistream.tasks import Tasks
-from tests.internals import runtime_of
+from tests.internals import runtime_of, start_over
 from tests.reload.states import handed_over
 
 
@@ -35,7 +35,7 @@ async def reload(life):
 
     endpoint._host = life.machine = node.machine = node.machine.exec()
     _disconnect(old, streams)
-    endpoint._runtime, endpoint._saved = None, saved
+    start_over(endpoint, saved)
     new = runtime_of(await endpoint.__aenter__())
     _keep_the_program(old, new)
     with _using_again(streams):
